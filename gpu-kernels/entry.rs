@@ -1,0 +1,112 @@
+//! Turns one table into PTX entries on the GPU, and into typed descriptors on the host.
+//!
+//! A body takes its options at run time. An entry may *pin* some of them: it overwrites those
+//! arguments with constants before it calls the body, and the compiler drops the branches that
+//! cannot be taken. The host picks an entry only if pinning leaves the arguments as they were,
+//! so a pin changes the speed and never the result.
+
+use crate::element::Precision;
+
+/// The entries of one body, the most specialised first.
+pub struct Kernel<Args: 'static> {
+    pub entries: &'static [Entry<Args>],
+}
+
+pub struct Entry<Args> {
+    /// The name in the PTX, and so in a profiler.
+    pub name: &'static str,
+    pub precision: Precision,
+    /// Whether the arguments already have the values that this entry pins.
+    pub fits: fn(&Args) -> bool,
+    #[cfg(feature = "sim")]
+    pub body: fn(&Args),
+}
+
+impl<Args> Kernel<Args> {
+    pub fn select(&self, precision: Precision, args: &Args) -> Option<&'static Entry<Args>> {
+        let mut entries = self.entries.iter();
+        entries.find(|entry| entry.precision == precision && (entry.fits)(args))
+    }
+}
+
+/// The threads of a launch, and what they are given.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Grid {
+    pub blocks: u32,
+    /// Threads along x and y. Their product is a multiple of 32, and at most 1024.
+    pub block: [u32; 2],
+    /// Blocks in a cluster. It divides `blocks`.
+    pub cluster: u32,
+    pub shared_bytes: u32,
+    /// Lets the kernel start before the one ahead of it has ended. The body must then call
+    /// `grid::wait_for_producers` before it touches device memory.
+    pub dependent: bool,
+}
+
+impl Grid {
+    /// An ordinary launch with no shared memory.
+    pub fn new(blocks: u32, block: [u32; 2]) -> Self {
+        Self {
+            blocks,
+            block,
+            cluster: 1,
+            shared_bytes: 0,
+            dependent: false,
+        }
+    }
+}
+
+/// Declares kernels. Each line in the braces makes one entry for each element type that it lists,
+/// named `<name>_<type>`. The body sees that type as `T`.
+///
+/// ```text
+/// entries! {
+///     pub static SOFTMAX: Args = softmax::<T> => {
+///         softmax_aligned: [F16, Bf16] = |args| args.aligned();
+///         softmax: [F32, F16, Bf16] = |args| args;
+///     }
+/// }
+/// ```
+macro_rules! entries {
+    ($(
+        $(#[$attribute:meta])*
+        pub static $kernel:ident: $args:ty = $body:expr => {
+            $($name:ident: [$($element:ident),+] = $pin:expr;)+
+        }
+    )+) => {$(
+        #[cfg(target_arch = "nvptx64")]
+        const _: () = {$($({
+            #[unsafe(export_name = entries!(@name $name $element))]
+            extern "ptx-kernel" fn entry(args: $args) {
+                #[allow(dead_code)]
+                type T = $crate::element::$element;
+                let pin: fn($args) -> $args = $pin;
+                $body(&pin(args));
+            }
+        })+)+};
+
+        #[cfg(not(target_arch = "nvptx64"))]
+        $(#[$attribute])*
+        pub static $kernel: $crate::entry::Kernel<$args> = $crate::entry::Kernel {
+            entries: &[$($({
+                #[allow(dead_code)]
+                type T = $crate::element::$element;
+                const PIN: fn($args) -> $args = $pin;
+                #[cfg(not(feature = "sim"))]
+                const _: fn(&$args) = $body;
+                $crate::entry::Entry {
+                    name: entries!(@name $name $element),
+                    precision: $crate::element::Precision::$element,
+                    fits: |args| PIN(*args) == *args,
+                    #[cfg(feature = "sim")]
+                    body: $body,
+                }
+            },)+)+],
+        };
+    )+};
+    (@name $name:ident F32) => { concat!(stringify!($name), "_f32") };
+    (@name $name:ident F16) => { concat!(stringify!($name), "_f16") };
+    (@name $name:ident Bf16) => { concat!(stringify!($name), "_bf16") };
+}
+
+pub(crate) use entries;

@@ -1,0 +1,5 @@
+//! The `rowfuse` program.
+
+fn main() -> std::process::ExitCode {
+    rowfuse::cli::main()
+}

@@ -1,0 +1,58 @@
+//! Plans: how a problem is spread over the GPU. They change the speed, never the meaning.
+
+use crate::Schedule;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// How an operation's main kernel is launched. Get one from
+/// [`Operation::plan`](crate::raw::Operation::plan) and change it, or from the autotuner.
+///
+/// The threads that share a row are a *team*. A plan that does not suit the problem or the device
+/// is refused with an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// Never `Auto`.
+    pub schedule: Schedule,
+    /// A team's threads in each block: a power of two, or a multiple of 32.
+    pub threads: u32,
+    /// The teams in a block.
+    pub teams: u32,
+    /// The blocks that each team spans.
+    pub cluster: u32,
+    /// The rows that a team keeps in shared memory. With 0, each pass reads the row again.
+    pub stages: u32,
+    /// The blocks that share a multiprocessor. With 0, as many as fit.
+    pub blocks_per_multiprocessor: u32,
+    /// Starts the kernel, and its reads into L2, while the one before it is still running.
+    pub dependent_launch: bool,
+    /// Marks the rows as the first thing for L2 to give up.
+    pub streaming: bool,
+    /// In a norm's backward, sums the parameters' gradients in a pass of their own.
+    pub separate_sums: bool,
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let schedule = format!("{:?}", self.schedule).to_lowercase();
+        write!(formatter, "{schedule} {}x{}", self.teams, self.threads)?;
+        if self.cluster > 1 {
+            write!(formatter, " cluster={}", self.cluster)?;
+        }
+        match self.stages {
+            0 => write!(formatter, " looping")?,
+            1 => {}
+            stages => write!(formatter, " stages={stages}")?,
+        }
+        if self.blocks_per_multiprocessor > 0 {
+            write!(formatter, " blocks={}", self.blocks_per_multiprocessor)?;
+        }
+        let flags = [
+            (self.dependent_launch, " dependent"),
+            (self.streaming, " streaming"),
+            (self.separate_sums, " separate-sums"),
+        ];
+        let mut set = flags.into_iter().filter(|(on, _)| *on);
+        set.try_for_each(|(_, name)| formatter.write_str(name))
+    }
+}

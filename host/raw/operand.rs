@@ -1,0 +1,95 @@
+//! Descriptions of device memory. They own nothing.
+
+use crate::DType;
+
+/// Consecutive elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Array {
+    /// The device address of the first element.
+    pub address: u64,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The number of elements.
+    pub len: usize,
+}
+
+impl Array {
+    /// `len` elements from `address` on.
+    pub fn new(address: u64, dtype: DType, len: usize) -> Self {
+        Self {
+            address,
+            dtype,
+            len,
+        }
+    }
+}
+
+/// Rows of elements, in one or more slabs. Strides count elements and may be negative.
+///
+/// The heads of one token in a QKV buffer are a slab. An operation sees the rows of all slabs in
+/// order, and an operand with one slab goes with any other that has as many rows in all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Matrix {
+    /// The device address of the first element of the first row.
+    pub address: u64,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The number of slabs.
+    pub slabs: usize,
+    /// The number of rows in each slab.
+    pub rows: usize,
+    /// The number of elements in each row.
+    pub columns: usize,
+    /// The distance from one slab to the next.
+    pub slab_stride: i64,
+    /// The distance from one row of a slab to the next.
+    pub row_stride: i64,
+    /// The distance from one element to the next. Only a norm's forward takes an `x` whose column
+    /// stride is not 1.
+    pub column_stride: i64,
+}
+
+impl Matrix {
+    /// One slab of rows with no gap between them.
+    pub fn new(address: u64, dtype: DType, rows: usize, columns: usize) -> Self {
+        Self {
+            address,
+            dtype,
+            slabs: 1,
+            rows,
+            columns,
+            slab_stride: 0,
+            row_stride: columns as i64,
+            column_stride: 1,
+        }
+    }
+
+    /// Sets the distance from one row to the next.
+    pub fn with_row_stride(self, row_stride: i64) -> Self {
+        Self { row_stride, ..self }
+    }
+
+    /// Sets the distance from one element of a row to the next.
+    pub fn with_column_stride(self, column_stride: i64) -> Self {
+        Self {
+            column_stride,
+            ..self
+        }
+    }
+
+    /// Repeats the rows `slabs` times, `slab_stride` elements apart.
+    pub fn with_slabs(self, slabs: usize, slab_stride: i64) -> Self {
+        Self {
+            slabs,
+            slab_stride,
+            ..self
+        }
+    }
+
+    /// The number of rows in all slabs together.
+    pub fn total_rows(&self) -> usize {
+        self.slabs.saturating_mul(self.rows)
+    }
+}
