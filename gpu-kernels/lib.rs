@@ -15,6 +15,7 @@
 #[cfg(not(target_arch = "nvptx64"))]
 extern crate std;
 
+pub mod bench;
 pub mod device;
 pub mod element;
 pub mod entry;

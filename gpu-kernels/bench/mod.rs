@@ -1,0 +1,1 @@
+//! The kernels of the benchmark: its data, its ceiling and its unfused baseline.
