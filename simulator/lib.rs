@@ -1,33 +1,105 @@
-//! Runs GPU kernels on the CPU.
+//! Runs GPU kernels on the CPU, and reports the faults that a GPU would let pass.
+//!
+//! A kernel reaches the hardware only through `gpu_kernels::device`, so the very same body runs
+//! here. Each GPU thread is a coroutine that runs until it has to wait for another.
+//!
+//! ```
+//! use gpu_kernels::{device::{global, thread}, entry::Grid};
+//! use simulator::{Fault, Simulator};
+//!
+//! let gpu = Simulator::new(0);
+//! let numbers = gpu.allocate(32 * 4).unwrap();
+//! let count = || {
+//!     let index = thread::thread_idx_x();
+//!     // SAFETY: the simulator checks the address.
+//!     unsafe { global::store::<4>(numbers + 4 * u64::from(index), [index; 4]) }
+//! };
+//!
+//! assert!(gpu.launch(&Grid::new(1, [32, 1]), &count).is_ok());
+//! let too_many = gpu.launch(&Grid::new(1, [64, 1]), &count);
+//! assert!(matches!(too_many, Err(Fault::OutOfBounds(_))));
+//! ```
+
+mod block;
+mod cluster;
+mod fault;
+mod global;
+mod machine;
+mod mailbox;
+mod scheduler;
+mod shared;
+mod stacks;
+
+pub use fault::{Fault, Report};
+
+use global::Memory;
 use gpu_kernels::entry::Grid;
-#[derive(Debug, thiserror::Error)]
-pub enum Fault {
-    #[error("there is no simulator")]
-    Absent,
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A GPU and its memory. Calls from several host threads take turns.
+pub struct Simulator {
+    seed: u64,
+    memory: Mutex<Memory>,
 }
-pub struct Simulator;
+
 impl Simulator {
+    /// The most that can be allocated at one time.
     pub const MEMORY_BYTES: usize = 1 << 30;
-    pub fn new(_seed: u64) -> Self {
-        Self
+
+    /// `seed` decides the order in which clusters, warps and lanes run.
+    pub fn new(seed: u64) -> Self {
+        Self {
+            seed,
+            memory: Mutex::default(),
+        }
     }
-    pub unsafe fn on_host_memory(_seed: u64) -> Self {
-        Self
+
+    /// A GPU whose device memory is this process's memory. It checks the alignment of an access
+    /// there, but cannot know its bounds or whether it was initialised.
+    ///
+    /// # Safety
+    /// Every address that a kernel, [`read`](Self::read) or [`write`](Self::write) touches is valid
+    /// for that access, and nothing else uses it in a conflicting way during the call.
+    pub unsafe fn on_host_memory(seed: u64) -> Self {
+        Self {
+            seed,
+            // SAFETY: the caller makes the same promise.
+            memory: Mutex::new(unsafe { Memory::of_host() }),
+        }
     }
+
     pub fn free_bytes(&self) -> usize {
-        0
+        self.memory().free_bytes()
     }
-    pub fn allocate(&self, _bytes: usize) -> Option<u64> {
-        None
+
+    /// The address, a multiple of 256, of `bytes` uninitialised bytes, if that many are free.
+    pub fn allocate(&self, bytes: usize) -> Option<u64> {
+        self.memory().allocate(bytes)
     }
-    pub fn free(&self, _address: u64) {}
-    pub fn write(&self, _address: u64, _bytes: &[u8]) -> Result<(), Fault> {
-        Err(Fault::Absent)
+
+    /// Ends the allocation that starts at `address`, if there is one.
+    pub fn free(&self, address: u64) {
+        self.memory().free(address);
     }
-    pub fn read(&self, _address: u64, _bytes: &mut [u8]) -> Result<(), Fault> {
-        Err(Fault::Absent)
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
+        let written = self.memory().write(address, bytes);
+        written.map_err(|violation| violation.by(None))
     }
-    pub fn launch(&self, _grid: &Grid, _body: &dyn Fn()) -> Result<(), Fault> {
-        Err(Fault::Absent)
+
+    /// Uninitialised bytes read as `0xFF`, which is NaN in every float format.
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Fault> {
+        let read = self.memory().read(address, bytes);
+        read.map_err(|violation| violation.by(None))
+    }
+
+    /// Runs `body` once for every thread of `grid`, and stops at the first fault. The simulator
+    /// stays usable after one. `body` must not call the simulator's own methods.
+    pub fn launch(&self, grid: &Grid, body: &dyn Fn()) -> Result<(), Fault> {
+        scheduler::launch(grid, self.seed, &mut self.memory(), body)
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,0 +1,196 @@
+//! The GPU as the running thread sees it: each instruction is checked, and may suspend the thread.
+
+use crate::block::{Activity, Block};
+use crate::cluster::{Cluster, ThreadId};
+use crate::fault::{Checked, Violation, violation};
+use crate::global::Memory;
+use corosensei::Yielder;
+use gpu_kernels::device::{Machine, Packet, Position};
+use gpu_kernels::entry::Grid;
+use std::cell::{Cell, RefCell, RefMut};
+use std::ptr::NonNull;
+
+/// A thread hands control back with `Ok` to wait, and with `Err` for good.
+pub type ThreadYielder = Yielder<(), Checked>;
+
+pub struct Gpu {
+    pub grid: Grid,
+    pub memory: RefCell<Memory>,
+    pub cluster: RefCell<Cluster>,
+    pub running: Cell<ThreadId>,
+    yielder: Cell<Option<NonNull<ThreadYielder>>>,
+}
+
+impl Gpu {
+    pub fn new(grid: Grid, memory: Memory) -> Self {
+        Self {
+            grid,
+            memory: memory.into(),
+            cluster: RefCell::default(),
+            running: Cell::default(),
+            yielder: Cell::default(),
+        }
+    }
+
+    /// The whole life of one thread, inside its coroutine.
+    pub fn run_thread(&self, yielder: &ThreadYielder, body: &dyn Fn()) -> Checked {
+        self.yielder.set(Some(yielder.into()));
+        body();
+        self.in_block(Block::exit)
+    }
+
+    #[inline]
+    fn suspend(&self, outcome: Checked) {
+        let yielder = self.yielder.take().expect("a thread is running");
+        // SAFETY: a thread sets its own yielder when it starts and whenever it resumes, and that
+        // lives as long as the thread.
+        unsafe { yielder.as_ref() }.suspend(outcome);
+        self.yielder.set(Some(yielder));
+    }
+
+    #[cold]
+    fn stop(&self, violation: Box<Violation>) -> ! {
+        self.suspend(Err(violation));
+        unreachable!("a thread is not resumed after a fault")
+    }
+
+    #[inline]
+    fn or_stop<T>(&self, checked: Checked<T>) -> T {
+        checked.unwrap_or_else(|violation| self.stop(violation))
+    }
+
+    #[inline]
+    fn wait(&self, activity: Activity) {
+        let is_over = self.in_cluster(|cluster, id| {
+            cluster.thread_mut(id).activity = activity;
+            cluster.can_run(id)
+        });
+        if !is_over {
+            self.suspend(Ok(()));
+        }
+    }
+
+    #[inline]
+    fn in_cluster<T>(&self, act: impl FnOnce(&mut Cluster, ThreadId) -> T) -> T {
+        act(&mut self.cluster.borrow_mut(), self.running.get())
+    }
+
+    #[inline]
+    fn in_block<T>(&self, act: impl FnOnce(&mut Block, usize) -> T) -> T {
+        self.in_cluster(|cluster, id| act(&mut cluster.blocks[id.rank], id.thread))
+    }
+
+    /// Device memory, for an access to `address`, if the thread may touch it yet.
+    #[inline]
+    fn global(&self, address: u64) -> Checked<RefMut<'_, Memory>> {
+        let has_waited = || self.in_cluster(|cluster, id| cluster.thread(id).waited_for_producers);
+        if self.grid.dependent && !has_waited() {
+            violation!(
+                EarlyAccess,
+                "touches global address {address:#x} before `wait_for_producers`"
+            );
+        }
+        Ok(self.memory.borrow_mut())
+    }
+
+    fn own_mailbox(&self, address: u32) -> usize {
+        self.or_stop(self.in_cluster(|cluster, id| cluster.find_mailbox(id, id.rank, address)))
+    }
+}
+
+impl Machine for Gpu {
+    fn position(&self) -> Position {
+        let name = self.cluster.borrow().name(self.running.get());
+        let (thread, width) = (name.thread as u32, self.grid.block[0]);
+        Position {
+            thread: [thread % width, thread / width],
+            block_dim: self.grid.block,
+            block: name.block,
+            blocks: self.grid.blocks,
+            cluster_size: self.grid.cluster,
+        }
+    }
+
+    fn sync_threads(&self) {
+        self.wait(self.in_block(|block, _| block.arrive_at_barrier()));
+    }
+
+    fn shuffle_xor(&self, value: f32, lane_mask: u32) -> f32 {
+        let number = self.in_block(|block, thread| block.offer(thread, value));
+        self.wait(Activity::AtShuffle { number });
+        self.in_block(|block, thread| block.take_offer(thread, number, lane_mask))
+    }
+
+    fn wait_for_producers(&self) {
+        self.in_cluster(|cluster, id| cluster.thread_mut(id).waited_for_producers = true);
+    }
+
+    fn load_global(&self, address: u64, bytes: &mut [u8]) {
+        let memory = self.global(address);
+        self.or_stop(memory.and_then(|mut memory| memory.load(address, bytes)));
+    }
+
+    fn store_global(&self, address: u64, bytes: &[u8]) {
+        let memory = self.global(address);
+        self.or_stop(memory.and_then(|mut memory| memory.store(address, bytes)));
+    }
+
+    fn atomic_max(&self, address: u64, value: i32) {
+        let memory = self.global(address);
+        self.or_stop(memory.and_then(|mut memory| memory.atomic_max(address, value)));
+    }
+
+    fn load_shared(&self, address: u32, words: &mut [u32]) {
+        self.or_stop(self.in_block(|block, thread| block.load(thread, address, words)));
+    }
+
+    fn store_shared(&self, address: u32, words: &[u32]) {
+        self.or_stop(self.in_block(|block, thread| block.store(thread, address, words)));
+    }
+
+    fn start_copy(&self, slot: u32, source: u64, bytes: u32) {
+        let memory = match bytes {
+            0 => Ok(self.memory.borrow_mut()),
+            _ => self.global(source),
+        };
+        let packet = memory.and_then(|mut memory| memory.load_for_copy(source, bytes as usize));
+        let packet = self.or_stop(packet);
+        self.or_stop(self.in_block(|block, thread| block.start_copy(thread, slot, packet)));
+    }
+
+    fn commit_copies(&self) {
+        self.in_block(Block::commit_copies);
+    }
+
+    fn wait_for_copies(&self, pending: u32) {
+        self.in_block(|block, thread| block.wait_for_copies(thread, pending));
+    }
+
+    fn cluster_arrive(&self) {
+        self.or_stop(self.in_cluster(Cluster::arrive));
+    }
+
+    fn cluster_wait(&self) {
+        self.wait(self.or_stop(self.in_cluster(Cluster::start_wait)));
+    }
+
+    fn init_mailbox(&self, mailbox: u32) {
+        self.or_stop(self.in_block(|block, thread| block.init_mailbox(thread, mailbox)));
+    }
+
+    fn expect(&self, mailbox: u32, bytes: u32) {
+        let index = self.own_mailbox(mailbox);
+        self.or_stop(self.in_block(|block, _| block.mailboxes[index].expect(bytes)));
+    }
+
+    fn send(&self, rank: u32, mailbox: u32, slot: u32, packet: Packet) {
+        let rank = rank as usize;
+        self.or_stop(self.in_cluster(|cluster, id| cluster.send(id, rank, mailbox, slot, packet)));
+    }
+
+    fn receive(&self, mailbox: u32, parity: u32) {
+        let index = self.own_mailbox(mailbox);
+        self.wait(Activity::AtMailbox { index, parity });
+        self.in_block(|block, thread| block.mailboxes[index].receive(thread));
+    }
+}

@@ -1,0 +1,63 @@
+use crate::*;
+use gpu_kernels::device::{cluster, thread::sync_threads, warp};
+
+#[test]
+fn shuffles_sum_each_warp() {
+    passes(on_two_warps(|t| {
+        let step = |sum, mask| sum + warp::shuffle_xor(sum, mask);
+        let sum = [16, 8, 4, 2, 1].into_iter().fold(t as f32, step);
+        assert_eq!(sum, [496.0, 1520.0][t as usize / 32]);
+    }));
+}
+
+#[test]
+fn a_shuffle_needs_its_whole_warp() {
+    let shuffle_below = |limit: u32| {
+        on_two_warps(move |t| {
+            if t < limit {
+                warp::shuffle_xor(1.0, 1);
+            }
+            sync_threads();
+        })
+    };
+    passes(shuffle_below(32));
+    let phrases = ["at a shuffle", "thread 40 waits at `sync_threads`"];
+    fails(Fault::Deadlock, &phrases, shuffle_below(40));
+}
+
+#[test]
+fn a_barrier_needs_its_whole_block() {
+    let sync_below = |limit: u32| {
+        on_two_warps(move |t| {
+            if t < limit {
+                sync_threads();
+            }
+        })
+    };
+    passes(sync_below(64));
+    fails(Fault::Deadlock, &["thread 63 has exited"], sync_below(63));
+}
+
+#[test]
+fn the_cluster_barrier_needs_every_arrival_but_not_every_wait() {
+    let in_two_blocks = |second_block: fn()| {
+        move |gpu: &Simulator| {
+            let mut grid = two_warps();
+            (grid.blocks, grid.cluster) = (2, 2);
+            gpu.launch(&grid, &|| match cluster::rank() {
+                0 => {
+                    cluster::arrive();
+                    cluster::wait();
+                }
+                _ => second_block(),
+            })
+        }
+    };
+    passes(in_two_blocks(cluster::arrive));
+    let exited = ["block 1, thread 0 has exited"];
+    fails(Fault::Deadlock, &exited, in_two_blocks(|| ()));
+    let only_waits = in_two_blocks(cluster::wait);
+    fails(Fault::Deadlock, &["without arriving"], only_waits);
+    let twice = in_two_blocks(|| (0..2).for_each(|_| cluster::arrive()));
+    fails(Fault::Deadlock, &["twice"], twice);
+}
