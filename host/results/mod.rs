@@ -1,39 +1,37 @@
-//! Result files, and the commands that read them.
-#![allow(dead_code)]
+//! Result files, and the commands that read them. `docs/result-files.md` describes both.
 
+mod cells;
+mod compare;
+mod decode;
+mod draw;
+mod number;
+mod pairing;
+mod plot;
+mod read;
 mod row;
+mod table;
 mod text;
 mod write;
 
+pub use compare::{CompareArgs, compare, parse_ratio};
+pub use plot::{PlotArgs, plot};
+pub use read::ResultFile;
 pub use row::{FORMAT_VERSION, Metadata, Row, dtype_name};
 pub use text::printable;
 pub use write::{Format, Writer};
 
-use std::{path::PathBuf, process::ExitCode};
+use std::io::{self, ErrorKind, Write};
 
-#[derive(clap::Args)]
-pub struct CompareArgs {
-    /// The file to compare against
-    pub a: PathBuf,
-    /// The file to judge
-    pub b: PathBuf,
-    /// Exit with status 1 if B is slower than this speedup allows
-    #[arg(long, value_name = "RATIO", value_parser = parse_ratio)]
-    pub fail_below: Option<f64>,
+/// Writes to standard output. A reader that has had enough, as `head` does, is no error.
+fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
 }
 
-/// Reads the value of `--fail-below`.
-pub fn parse_ratio(text: &str) -> Result<f64, String> {
-    let ratio = text.trim().parse().ok();
-    let ratio = ratio.filter(|ratio: &f64| ratio.is_finite() && *ratio > 0.0);
-    ratio.ok_or_else(|| "expected a speedup above 0, such as 0.97".into())
-}
-
-pub fn compare(_: &CompareArgs) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("not built")
-}
-#[derive(clap::Args)]
-pub struct PlotArgs {}
-pub fn plot(_: &PlotArgs) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("not built")
+fn print_warnings(warnings: &[String]) {
+    for warning in warnings {
+        eprintln!("warning: {}", printable(warning));
+    }
 }

@@ -7,10 +7,9 @@ use std::collections::BTreeMap;
 /// The version of the files that this build writes, and the newest that it reads.
 pub const FORMAT_VERSION: u32 = 1;
 
-/// The columns that the original tool has too.
-pub(super) const STANDARD_COLUMNS: usize = 9;
+pub(super) const FORMAT_KEY: &str = "rowfuse_format";
 
-/// The header. These are also the names of [`Row`]'s fields in JSON.
+/// The header, which starts with the original tool's nine columns. These are also the names of [`Row`]'s fields in JSON.
 pub(super) const COLUMNS: [&str; 21] = [
     "kind",
     "tag",

@@ -1,7 +1,7 @@
 //! Writes a result file, a row at a time.
 
 use super::{
-    row::{COLUMNS, FORMAT_VERSION, Metadata, Row},
+    row::{COLUMNS, FORMAT_KEY, FORMAT_VERSION, Metadata, Row},
     text::escape,
 };
 use anyhow::{Context, Result};
@@ -41,7 +41,7 @@ impl Format {
         if self == Self::Json {
             let metadata = serde_json::to_string(metadata)?;
             return Ok(format!(
-                "{{\"rowfuse_format\":{FORMAT_VERSION},\"metadata\":{metadata},\"rows\":["
+                "{{\"{FORMAT_KEY}\":{FORMAT_VERSION},\"metadata\":{metadata},\"rows\":["
             ));
         }
         let facts = metadata.0.iter();
@@ -50,7 +50,7 @@ impl Format {
             .collect();
         let header = COLUMNS.join("\t");
         Ok(format!(
-            "# rowfuse_format={FORMAT_VERSION}\n{facts}{header}\n"
+            "# {FORMAT_KEY}={FORMAT_VERSION}\n{facts}{header}\n"
         ))
     }
 
