@@ -108,6 +108,18 @@ impl Pool {
         self.memory.as_raw().address + (set * self.layout.bytes) as u64
     }
 
+    /// The bytes from `address` on, after the stream's earlier work. They must lie in the pool.
+    pub fn read(&self, stream: &Stream, address: u64, bytes: usize) -> Result<Vec<u8>> {
+        let start = address.wrapping_sub(self.memory.as_raw().address) as usize;
+        self.memory.read(stream, start..start.saturating_add(bytes))
+    }
+
+    /// Whether the bytes from `address` on lie in the pool.
+    pub fn contains(&self, address: u64, bytes: usize) -> bool {
+        let start = address.wrapping_sub(self.memory.as_raw().address) as usize;
+        start.saturating_add(bytes) <= self.memory.len()
+    }
+
     /// Queues a fill of every byte of every set.
     pub fn fill(&mut self, stream: &Stream, byte: u8) -> Result<()> {
         self.memory.fill_bytes(stream, byte)
@@ -139,8 +151,26 @@ impl ColdTimer {
         sets: usize,
         call: impl FnMut(usize) -> Result<()>,
     ) -> Result<Timing> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.time_in_place(stream, effort, sets, || Ok(()), call) }
+    }
+
+    /// As [`time`](Self::time), for calls that overwrite their inputs. Before each replay, and
+    /// outside the timing, `restore` queues what brings those back.
+    ///
+    /// # Safety
+    /// The memory that the calls touch stays live until this returns.
+    pub unsafe fn time_in_place(
+        &mut self,
+        stream: &Stream,
+        effort: Effort,
+        sets: usize,
+        mut restore: impl FnMut() -> Result<()>,
+        call: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Timing> {
         let graph = Graph::capture(stream, || (0..sets).try_for_each(call))?;
         let mut replay = || {
+            restore()?;
             // The GPU is still filling while the host queues the graph, so the events see no gap.
             for _ in 0..sets.div_ceil(CALLS_HIDDEN_BY_A_FLUSH) {
                 self.flush.fill_bytes(stream, 0)?;

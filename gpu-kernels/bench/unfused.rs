@@ -1,0 +1,183 @@
+//! The unfused baseline: kernels that each do one step, from device memory to device memory, as a
+//! framework runs them in eager mode. Accesses are coalesced, and several are in flight at once.
+
+use super::view::{BATCH, Table, block_reduce, thread_in_grid};
+use crate::{
+    device::{math, thread},
+    element::Float,
+    entry::entries,
+};
+use core::f32::consts::{LN_2, LOG2_E};
+
+/// What [`MAP`] makes of the elements `a`, `b` and `c`, and the constant `k`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u32)]
+pub enum Formula {
+    /// `a`, in the type of the output.
+    Convert,
+    /// `a * a`
+    Square,
+    /// `a * b`
+    Multiply,
+    /// `a + k * b`
+    Add,
+    /// `1 / sqrt(a + k)`
+    InverseRoot,
+    /// `k * a * b^3`
+    InverseRootGradient,
+    /// `a - b - ln(c)`
+    LogSoftmax,
+    /// `a - exp(b) * c`
+    LogSoftmaxGradient,
+}
+
+/// An elementwise step. A block takes `BATCH` elements of one row for each of its threads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+pub struct MapArgs {
+    /// `a`, `b` and `c`. An empty table reads as zeros.
+    pub inputs: [Table; 3],
+    pub out: Table,
+    pub formula: Formula,
+    pub constant: f32,
+}
+
+fn map<T: Float>(args: &MapArgs) {
+    let (row, first) = block_place(args.out.columns, BATCH * thread::block_dim_x());
+    let column = |step| first + step * thread::block_dim_x() + thread::thread_idx_x();
+    let [a, b, c] = args.inputs;
+    let read = |table: Table| table.batch(|step| (row, column(step)));
+    let (a_bits, b_bits, c_bits) = (read(a), read(b), read(c));
+    for (step, ((a_bits, b_bits), c_bits)) in (0..).zip(a_bits.iter().zip(&b_bits).zip(&c_bits)) {
+        let (a, b) = (a.decode::<T>(*a_bits), b.decode::<T>(*b_bits));
+        let (c, k) = (c.decode::<T>(*c_bits), args.constant);
+        let value = match args.formula {
+            Formula::Convert => a,
+            Formula::Square => a * a,
+            Formula::Multiply => a * b,
+            Formula::Add => a + k * b,
+            Formula::InverseRoot => math::rsqrt(a + k),
+            Formula::InverseRootGradient => k * a * b * b * b,
+            Formula::LogSoftmax => a - b - LN_2 * math::log2(c),
+            Formula::LogSoftmaxGradient => a - exp(b) * c,
+        };
+        args.out.set::<T>(row, column(step), value);
+    }
+}
+
+/// What [`REDUCE_ROWS`] makes of a row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u32)]
+pub enum Fold {
+    Sum,
+    Max,
+    /// The sum of `exp(element - shift)`.
+    SumOfExp,
+}
+
+/// One value from each row, times `scale`. A block takes one row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+pub struct ReduceArgs {
+    pub input: Table,
+    pub shift: Table,
+    pub out: Table,
+    pub fold: Fold,
+    pub scale: f32,
+}
+
+fn reduce_rows<T: Float>(args: &ReduceArgs) {
+    let (row, threads) = (thread::block_idx_x(), thread::block_dim_x());
+    let is_max = args.fold == Fold::Max;
+    let neutral = if is_max { f32::NEG_INFINITY } else { 0.0 };
+    let combine = |a: f32, b: f32| if is_max { a.max(b) } else { a + b };
+    let shift = args.shift.get::<T>(row, 0);
+
+    let (mut total, mut first) = (neutral, thread::thread_idx_x());
+    while first < args.input.columns {
+        let column = |step| first + step * threads;
+        for (step, bits) in (0..).zip(&args.input.batch(|step| (row, column(step)))) {
+            let value = args.input.decode::<T>(*bits);
+            let term = match args.fold {
+                _ if column(step) >= args.input.columns => neutral,
+                Fold::SumOfExp => exp(value - shift),
+                Fold::Sum | Fold::Max => value,
+            };
+            total = combine(total, term);
+        }
+        first += BATCH * threads;
+    }
+    let total = block_reduce(total, neutral, combine);
+    if thread::thread_idx_x() == 0 {
+        args.out.set::<T>(row, 0, args.scale * total);
+    }
+}
+
+/// Row `i` of `out` is the sum of group `i` of the input's rows. A thread makes one element.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+pub struct ColumnSumArgs {
+    pub input: Table,
+    pub out: Table,
+    /// A group has this many times `BATCH` rows.
+    pub batches: u32,
+}
+
+fn sum_columns<T: Float>(args: &ColumnSumArgs) {
+    let (group, first) = block_place(args.out.columns, thread::block_dim_x());
+    let column = first + thread::thread_idx_x();
+    let mut total = 0.0;
+    for index in group * args.batches..(group + 1) * args.batches {
+        for bits in &args.input.batch(|step| (index * BATCH + step, column)) {
+            total += args.input.decode::<T>(*bits);
+        }
+    }
+    args.out.set::<T>(group, column, total);
+}
+
+/// The negative log-likelihood of each row, and the gradient of their mean. A thread takes one row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+pub struct LikelihoodArgs {
+    pub log_probabilities: Table,
+    /// The low words of the class indices.
+    pub targets: Table,
+    pub losses: Table,
+    /// Starts as zeros.
+    pub gradient: Table,
+}
+
+fn likelihood<T: Float>(args: &LikelihoodArgs) {
+    let row = thread_in_grid();
+    let target = args.targets.bits(row, 0);
+    let loss = -args.log_probabilities.get::<T>(row, target);
+    args.losses.set::<T>(row, 0, loss);
+    let share = math::reciprocal(args.gradient.rows as f32);
+    args.gradient.set::<T>(row, target, -share);
+}
+
+/// The row of this block and its first column, where each block takes `width` columns.
+fn block_place(columns: u32, width: u32) -> (u32, u32) {
+    let blocks_per_row = columns.div_ceil(width.max(1)).max(1);
+    let block = thread::block_idx_x();
+    (block / blocks_per_row, block % blocks_per_row * width)
+}
+
+fn exp(value: f32) -> f32 {
+    math::exp2(value * LOG2_E)
+}
+
+entries! {
+    pub static MAP: MapArgs = map::<T> => {
+        bench_unfused_map: [F32, F16, Bf16] = |args| args;
+    }
+    pub static REDUCE_ROWS: ReduceArgs = reduce_rows::<T> => {
+        bench_unfused_reduce_rows: [F32, F16, Bf16] = |args| args;
+    }
+    pub static SUM_COLUMNS: ColumnSumArgs = sum_columns::<T> => {
+        bench_unfused_sum_columns: [F32, F16, Bf16] = |args| args;
+    }
+    pub static LIKELIHOOD: LikelihoodArgs = likelihood::<T> => {
+        bench_unfused_likelihood: [F32, F16, Bf16] = |args| args;
+    }
+}

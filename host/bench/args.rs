@@ -1,0 +1,204 @@
+//! The flags of `rowfuse bench`.
+
+use super::cell::name;
+use crate::{DType, Schedule, check::DeviceChoice, results, timing::Effort};
+use anyhow::{Result, anyhow, ensure};
+use clap::ValueEnum;
+use std::{path::PathBuf, time::Duration};
+
+const DEFAULT_WARMUP: Duration = Duration::from_millis(100);
+const DEFAULT_MEASURE: Duration = Duration::from_millis(300);
+const LONGEST_MILLISECONDS: f64 = 3_600_000.0;
+
+/// Lists stay text here, because a shell splits `8192 x 4096, 29x17389` into several arguments.
+#[derive(clap::Args)]
+pub struct Args {
+    /// training (the default), widths, schedules, layernorm, llama, decode, or all
+    #[arg(long, alias = "suites", value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
+    pub(super) suite: Vec<String>,
+    /// rmsnorm, layernorm, cross_entropy, or all
+    #[arg(long, alias = "kernels", value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
+    pub(super) kernel: Vec<String>,
+    /// fwd, bwd, fwd_bwd, add_fwd, fwd_tiled, fwd_gather, fwd_persistent, ln_fwd, ln_bwd, ce, or all.
+    /// A kind that no chosen suite has runs on those suites' shapes and data
+    #[arg(long, alias = "kind", value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
+    pub(super) kinds: Vec<String>,
+    /// Shapes in place of the suite's, such as 8192x4096,2048x16384
+    #[arg(long, alias = "shape", value_name = "MxN", num_args = 1.., help_heading = "Cells")]
+    pub(super) shapes: Vec<String>,
+    /// Types in place of the suite's: bf16, fp16, fp32
+    #[arg(long, alias = "dtype", value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
+    pub(super) dtypes: Vec<String>,
+    /// Outputs of the forward in place of the suite's: none, fp8, fp8_t
+    #[arg(long, value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
+    pub(super) quant: Vec<String>,
+    /// Leave out the FP8 outputs
+    #[arg(long, help_heading = "Cells")]
+    pub(super) no_fp8: bool,
+    /// Leave out the kinds that time a forward
+    #[arg(long, help_heading = "Cells")]
+    pub(super) no_fwd: bool,
+    /// Leave out the kinds that time a backward
+    #[arg(long, help_heading = "Cells")]
+    pub(super) no_bwd: bool,
+
+    /// Where to run
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value_t,
+        help_heading = "Method"
+    )]
+    pub(super) device: DeviceChoice,
+    /// The schedule of a norm's forward
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value = "auto",
+        help_heading = "Method"
+    )]
+    pub(super) schedule: ScheduleName,
+    /// Use the autotuner's plan in every cell
+    #[arg(long, overrides_with = "no_autotune", help_heading = "Method")]
+    pub(super) autotune: bool,
+    /// Use the default plan in every cell
+    #[arg(long, help_heading = "Method")]
+    pub(super) no_autotune: bool,
+    /// How to time [default: cold, but sustained in the layernorm suite]
+    #[arg(long, value_enum, ignore_case = true, help_heading = "Method")]
+    pub(super) timing: Option<TimingName>,
+    /// How long to run a cell before timing it [default: 100]
+    #[arg(long, value_name = "MS", value_parser = parse_milliseconds, allow_negative_numbers = true, help_heading = "Method")]
+    pub(super) warmup_ms: Option<Duration>,
+    /// How long to time a cell [default: 300]
+    #[arg(long, value_name = "MS", value_parser = parse_milliseconds, allow_negative_numbers = true, help_heading = "Method")]
+    pub(super) rep_ms: Option<Duration>,
+    /// Stop at the first cell that fails
+    #[arg(long, help_heading = "Method")]
+    pub(super) fail_fast: bool,
+
+    /// A label for this run in the result file
+    #[arg(long, default_value = "rowfuse", help_heading = "Output")]
+    pub(super) tag: String,
+    /// Write a result file: TSV, or JSON if the name ends in .json
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub(super) out: Option<PathBuf>,
+    /// Print JSON in place of the table
+    #[arg(long, help_heading = "Output")]
+    pub(super) json: bool,
+    /// Print each ceiling's variants on stderr; when autotuning, time and print every plan
+    #[arg(short, long, help_heading = "Output")]
+    pub(super) verbose: bool,
+    /// Run nothing, and compare two result files as `rowfuse compare` does
+    #[arg(long, num_args = 2, value_names = ["A", "B"], action = clap::ArgAction::Set, conflicts_with_all = ["out", "json"], help_heading = "Output")]
+    pub(super) compare: Vec<PathBuf>,
+    /// With --compare, exit with status 1 if B is slower than this speedup allows
+    #[arg(long, value_name = "RATIO", value_parser = results::parse_ratio, requires = "compare", help_heading = "Output")]
+    pub(super) fail_below: Option<f64>,
+}
+
+impl Args {
+    pub(super) fn effort(&self) -> Effort {
+        Effort {
+            warmup: self.warmup_ms.unwrap_or(DEFAULT_WARMUP),
+            measure: self.rep_ms.unwrap_or(DEFAULT_MEASURE),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum TimingName {
+    /// Graph replays on inputs that are not in L2: the median and the spread
+    Cold,
+    /// The mean of back-to-back launches
+    Sustained,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum ScheduleName {
+    Auto,
+    Tiled,
+    Gather,
+    Persistent,
+}
+
+impl From<ScheduleName> for Schedule {
+    fn from(name: ScheduleName) -> Self {
+        match name {
+            ScheduleName::Auto => Self::Auto,
+            ScheduleName::Tiled => Self::Tiled,
+            ScheduleName::Gather => Self::Gather,
+            ScheduleName::Persistent => Self::Persistent,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum DTypeName {
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(aliases = ["f16", "float16", "half"])]
+    Fp16,
+    #[value(aliases = ["f32", "float32", "float"])]
+    Fp32,
+}
+
+impl From<DTypeName> for DType {
+    fn from(name: DTypeName) -> Self {
+        match name {
+            DTypeName::Bf16 => Self::Bf16,
+            DTypeName::Fp16 => Self::F16,
+            DTypeName::Fp32 => Self::F32,
+        }
+    }
+}
+
+/// The values that a flag names, each once, or `None` if the flag is absent. Case does not matter,
+/// nor does `-` for `_`.
+pub fn parse_names<T: ValueEnum + PartialEq>(
+    flag: &str,
+    arguments: &[String],
+) -> Result<Option<Vec<T>>> {
+    if arguments.is_empty() {
+        return Ok(None);
+    }
+    let known: Vec<_> = T::value_variants().iter().map(name).collect();
+    let choices = format!("choose from {}, or all", known.join(", "));
+    let text = arguments.join(" ").replace([',', ';'], " ");
+    let mut values = Vec::new();
+    for word in text.split_whitespace() {
+        if word.eq_ignore_ascii_case("all") {
+            values.extend_from_slice(T::value_variants());
+        } else {
+            let value = T::from_str(&word.replace('-', "_"), true);
+            values.push(value.map_err(|_| anyhow!("{flag}: {word:?} is unknown; {choices}"))?);
+        }
+    }
+    ensure!(!values.is_empty(), "{flag} is empty; {choices}");
+    Ok(Some(distinct(values)))
+}
+
+/// Keeps the first of equal values.
+pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for value in values {
+        if !kept.contains(&value) {
+            kept.push(value);
+        }
+    }
+    kept
+}
+
+fn parse_milliseconds(text: &str) -> Result<Duration, String> {
+    let number = text.trim().trim_end_matches("ms").trim_end().parse::<f64>();
+    match number {
+        Ok(ms) if (0.0..=LONGEST_MILLISECONDS).contains(&ms) => {
+            Ok(Duration::from_secs_f64(ms / 1e3))
+        }
+        _ => Err(format!(
+            "expected milliseconds from 0 to {LONGEST_MILLISECONDS}"
+        )),
+    }
+}

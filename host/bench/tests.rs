@@ -1,0 +1,113 @@
+//! Proves that the check before timing can fail, by spoiling what it looks at.
+
+use super::{
+    baseline::Baseline,
+    call::Call,
+    cell::Cell,
+    data::{Data, flat},
+    expect::{Claim, claims},
+    failure::Failure,
+    select::cells_of,
+    verify::verify,
+    workload::Workload,
+};
+use crate::{Architecture, DType, Device, Stream, raw::Array};
+use std::slice;
+
+fn prepare(cell: &Cell) -> (Stream, Workload) {
+    let stream = Stream::new(&Device::simulator(Architecture::Sm90, 0)).unwrap();
+    let workload = Workload::new(&stream, cell).unwrap();
+    (stream, workload)
+}
+
+fn is_wrong<T>(verdict: Result<T, Failure>) -> bool {
+    matches!(verdict, Err(Failure::Wrong(_)))
+}
+
+/// Fills a buffer of any type with bytes that are a finite number in every type.
+fn overwrite(stream: &Stream, array: Array) {
+    let words = (array.len * array.dtype.size()).div_ceil(4);
+    let data = Data::Constant(f32::from_bits(0x7171_7171));
+    // SAFETY: the array is a whole buffer of a live pool.
+    unsafe { data.fill(stream, Array::new(array.address, DType::F32, words), 0) }.unwrap();
+}
+
+#[test]
+fn every_claim_fails_on_an_output_that_is_wrong_or_was_not_written() {
+    let mut names = Vec::new();
+    for cell in cells_of("--kinds all --quant all --dtypes bf16 --shapes 20x40") {
+        let (stream, mut workload) = prepare(&cell);
+        let claims = workload.check(&stream).unwrap();
+        let fails = |workload: &Workload, claim| {
+            is_wrong(verify(workload.probe(&stream), slice::from_ref(claim), 0.0))
+        };
+        for claim in &claims {
+            let (name, output) = match claim {
+                Claim::Values { name, output, .. } => (*name, flat(*output)),
+                Claim::Amax { amax, .. } => {
+                    workload.check(&stream).unwrap();
+                    ("amax", *amax)
+                }
+            };
+            overwrite(&stream, output);
+            assert!(fails(&workload, claim), "{cell}: {name}");
+            names.push(name);
+        }
+        workload.reset(&stream).unwrap();
+        assert!(claims.iter().all(|claim| fails(&workload, claim)), "{cell}");
+    }
+    names.sort_unstable();
+    names.dedup();
+    assert_eq!(
+        names.join(" "),
+        "amax dbias dweight dx gradient loss mean rstd scale_inv sum transposed y"
+    );
+}
+
+#[test]
+fn a_weight_gradient_that_lacks_one_row_is_wrong() {
+    let (stream, workload) = prepare(&cells_of("--kinds bwd --dtypes bf16 --shapes 300x64")[0]);
+    let call = workload.set(0).timed[0];
+    let mut claims = claims(workload.probe(&stream), &call, None).unwrap();
+    claims.retain(|claim| {
+        matches!(
+            claim,
+            Claim::Values {
+                name: "dweight",
+                ..
+            }
+        )
+    });
+    for (rows, wrong) in [(300, false), (299, true)] {
+        let Call::Backward(mut short) = call else {
+            panic!("the kind is a backward");
+        };
+        (short.x.rows, short.dy.rows, short.dx.rows, short.rstd.len) = (rows, rows, rows, rows);
+        // SAFETY: the operands are the first rows of the workload's.
+        unsafe { Call::Backward(short).launch(&stream) }.unwrap();
+        assert_eq!(
+            is_wrong(verify(workload.probe(&stream), &claims, 0.0)),
+            wrong
+        );
+    }
+}
+
+#[test]
+fn the_baseline_agrees_with_the_reference_and_not_on_other_data() {
+    let shapes = "1x1,1x300,2x2,130x33,3x4099";
+    for cell in cells_of(&format!("--suite llama --dtypes all --shapes {shapes}")) {
+        let (stream, mut workload) = prepare(&cell);
+        let claims = workload.check(&stream).unwrap();
+        workload.reset(&stream).unwrap();
+        let baseline = Baseline::new(&stream, &cell, &workload).unwrap();
+        let verdict = baseline.check(&stream, claims.clone());
+        assert!(verdict.is_ok(), "{cell}: {verdict:?}");
+
+        if cell.shape.columns > 2 {
+            let (x, data) = workload.set(0).inputs[0];
+            // SAFETY: this is one of the workload's inputs.
+            unsafe { data.fill(&stream, x, 99) }.unwrap();
+            assert!(is_wrong(baseline.check(&stream, claims)), "{cell}");
+        }
+    }
+}

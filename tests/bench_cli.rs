@@ -1,0 +1,243 @@
+//! `rowfuse bench` and `rowfuse info` as a user runs them, on the simulator.
+#![cfg(feature = "cli")]
+
+use rowfuse::results::{ResultFile, Row};
+use std::{
+    fs, io,
+    process::{Command, Output},
+};
+use tempfile::TempDir;
+
+const ONE_CELL: &str = "--kinds fwd --quant none --dtypes bf16 --shapes 4x64";
+
+/// A folder to run in, which also holds the tuning cache. No GPU is visible from it.
+struct Sandbox(TempDir);
+
+impl Sandbox {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_rowfuse"));
+        command.args(words.split_whitespace()).current_dir(&self.0);
+        command.env("ROWFUSE_TUNE_CACHE", self.0.path().join("plans.json"));
+        command
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .env_remove("ROWFUSE_ARCH");
+        command
+    }
+
+    /// Standard output and standard error, of a run that must end with `status`.
+    fn run(&self, words: &str, status: i32) -> (String, String) {
+        let Output {
+            status: found,
+            stdout,
+            stderr,
+        } = self.command(words).output().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(found.code(), Some(status), "{words}\n{stdout}\n{stderr}");
+        (stdout, stderr)
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    fn rows(&self, name: &str) -> Vec<Row> {
+        ResultFile::open(&self.0.path().join(name)).unwrap().rows
+    }
+}
+
+#[test]
+fn with_no_gpu_it_says_so_and_labels_every_figure() {
+    let sandbox = Sandbox::new();
+    let (table, notes) = sandbox.run("bench --out a.tsv --tag first", 0);
+    assert!(
+        notes.contains("no usable CUDA device") && notes.contains("simulator"),
+        "{notes}"
+    );
+    assert!(table.starts_with("CPU simulator") && table.contains("ceiling, on the simulator"));
+    assert!(
+        !(table + &notes).contains(['\x1b', '\r']),
+        "a pipe gets clean text"
+    );
+
+    let file = sandbox.read("a.tsv");
+    assert!(file.contains("# device=CPU simulator\n") && file.contains("# tag=first\n"));
+    assert!(file.contains("\nkind\ttag\tdtype\tquant\tM\tN\tms\tGBs\tnote\t"));
+    let rows = sandbox.rows("a.tsv");
+    assert_eq!(rows.len(), 16);
+    for row in rows {
+        assert!(
+            row.note.contains("simulator") && row.timing == "simulator",
+            "{row:?}"
+        );
+        assert!(row.tag == "first" && row.ms > Some(0.0), "{row:?}");
+    }
+}
+
+#[test]
+fn every_suite_runs_and_its_figures_agree_with_each_other() {
+    let sandbox = Sandbox::new();
+    let (table, _) = sandbox.run("bench --suite all --shapes 5x264 --out all.json", 0);
+    let rows = sandbox.rows("all.json");
+    assert_eq!(rows.len(), 8 + 1 + 18 + 1 + 2 + 2);
+    let close = |a: f64, b: f64| (a / b - 1.0).abs() < 1e-9;
+    for row in &rows {
+        let (ms, ceiling) = (row.ms.expect(&row.note), row.ceiling_ms.unwrap());
+        assert!(close(row.ceiling_percent.unwrap(), 100.0 * ceiling / ms));
+        assert!(!row.plan.is_empty());
+        assert_eq!(row.baseline_ms.is_some(), row.suite == "llama");
+        if let Some(schedule) = row.kind.strip_prefix("fwd_").filter(|rest| *rest != "bwd") {
+            assert!(row.plan.starts_with(schedule), "{row:?}");
+        }
+        if row.kind == "ce" {
+            let logits = 5 * 264 * 2;
+            assert!(close(row.gbs.unwrap() * ms * 1e6, 2.0 * logits as f64));
+            assert!(row.extra_bytes < Some(logits) && row.baseline_extra_bytes > Some(3 * logits));
+        }
+    }
+    assert_eq!(
+        table.matches("the speed of the unfused baseline").count(),
+        2
+    );
+}
+
+#[test]
+fn every_kind_runs_at_any_shape_and_type() {
+    let flags = "--kinds all --dtypes all --quant all --shapes 1x1,37x131 --json";
+    let (json, _) = Sandbox::new().run(&format!("bench --device sim {flags}"), 0);
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let rows = json["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), (6 * 3 + 4) * 3 * 2);
+    for row in rows {
+        assert!(row["ms"].is_f64(), "{row}");
+    }
+}
+
+#[test]
+fn a_cell_that_is_too_large_is_a_row_and_the_run_goes_on() {
+    let sandbox = Sandbox::new();
+    sandbox.run(
+        "bench --kinds bwd --dtypes f32 --shapes 1000000x1000000,4x64 --fail-fast --out a.tsv",
+        0,
+    );
+    let rows = sandbox.rows("a.tsv");
+    assert!(rows[0].note.contains("too large") && rows[1].ms.is_some());
+    assert!(
+        sandbox
+            .read("a.tsv")
+            .contains("\t1000000\t1000000\tnan\tnan\t")
+    );
+}
+
+#[test]
+fn bad_usage_is_refused_and_leaves_the_file_alone() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.0.path().join("kept.tsv"), "earlier results").unwrap();
+    for (flags, message) in [
+        ("--shapes 8192", "not a shape"),
+        ("--shapes 0x8", "at least 1"),
+        ("--shapes 99999999999999999999x8", "impossible"),
+        ("--shapes ,", "no shape"),
+        (
+            "--dtypes bf16,fp64",
+            "\"fp64\" is unknown; choose from bf16, fp16, fp32",
+        ),
+        ("--suite ,", "--suite is empty"),
+        ("--quant int4", "\"int4\" is unknown"),
+        ("--no-fwd --no-bwd", "no cell"),
+        ("--suite widths --kernel layernorm", "no cell"),
+        ("--rep-ms -1", "milliseconds"),
+        ("--warmup-ms nan", "milliseconds"),
+        ("--rep-ms 1e300", "milliseconds"),
+        ("--fail-below 0.9", "--compare"),
+        ("--device cuda", "no usable CUDA device"),
+    ] {
+        let (table, error) = sandbox.run(&format!("bench --out kept.tsv {flags}"), 2);
+        assert!(
+            table.is_empty() && error.contains(message),
+            "{flags}: {error}"
+        );
+        assert_eq!(sandbox.read("kept.tsv"), "earlier results");
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_written_fails_before_the_run() {
+    for path in ["absent/a.tsv", "."] {
+        let (table, error) = Sandbox::new().run(&format!("bench --out {path}"), 2);
+        assert!(
+            table.is_empty() && error.contains("cannot write"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_error_and_the_file_is_finished() {
+    let sandbox = Sandbox::new();
+    let cells = "bench -v --kinds fwd --dtypes bf16 --shapes 4x64";
+    for words in [
+        "info -v",
+        cells,
+        &format!("{cells} --json"),
+        &format!("{cells} --out a.tsv"),
+    ] {
+        let (reader, writer) = io::pipe().unwrap();
+        drop(reader);
+        let mut command = sandbox.command(words);
+        command.stdout(writer.try_clone().unwrap()).stderr(writer);
+        assert_eq!(command.status().unwrap().code(), Some(0), "{words}");
+    }
+    assert_eq!(sandbox.rows("a.tsv").len(), 3);
+}
+
+#[test]
+fn verbose_autotuning_prints_each_plan_and_uses_the_best() {
+    let sandbox = Sandbox::new();
+    let (_, log) = sandbox.run(&format!("bench {ONE_CELL} --autotune -v --out a.tsv"), 0);
+    let trials: Vec<_> = log
+        .lines()
+        .filter(|line| line.starts_with("plan fwd bf16 none 4x64"))
+        .collect();
+    assert!(
+        trials.len() > 1 && trials.iter().all(|line| line.contains("on the simulator")),
+        "{log}"
+    );
+    let best = trials.iter().find(|line| line.ends_with(" best")).unwrap();
+    let row = &sandbox.rows("a.tsv")[0];
+    assert!(row.tuned == Some(true) && best.contains(&format!("[{}]", row.plan)));
+
+    sandbox.run(&format!("bench {ONE_CELL} --autotune --out b.tsv"), 0);
+    assert_eq!(sandbox.rows("b.tsv")[0].plan, row.plan);
+}
+
+#[test]
+fn compare_is_also_a_flag_of_bench() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("bench {ONE_CELL} --out a.tsv"), 0);
+    let (report, _) = sandbox.run("bench --compare a.tsv a.tsv", 0);
+    assert!(report.lines().last().unwrap().contains("1.000"), "{report}");
+    assert_eq!(report, sandbox.run("compare a.tsv a.tsv", 0).0);
+    sandbox.run("bench --compare a.tsv a.tsv --fail-below 1.5", 1);
+    sandbox.run("bench --compare a.tsv absent.tsv", 2);
+}
+
+#[test]
+fn info_names_what_is_missing_and_shows_the_ptx() {
+    let sandbox = Sandbox::new();
+    let (info, _) = sandbox.run("info -v", 0);
+    for fact in [
+        "a usable GPU: ",
+        "sm_90: ",
+        "sm_80: ",
+        "bench_stream_x1_f32",
+    ] {
+        assert!(info.contains(fact), "{info}");
+    }
+    let (ptx, _) = sandbox.run("info --ptx bench_stream_x1_f32", 0);
+    assert!(ptx.starts_with(".version") && ptx.contains("ld.global.v4"));
+    assert!(sandbox.run("info --ptx absent", 2).1.contains("no entry"));
+}
