@@ -46,6 +46,12 @@ impl LossDefinition<'_> {
         vec![if stays { total } else { total / denominator }]
     }
 
+    /// The log-sum-exp of a row, after the softcap.
+    pub fn lse(&self, logits: &[f64]) -> Approx {
+        let z: Vec<_> = logits.iter().map(|&x| self.capped(x).0).collect();
+        log_sum_exp(&z)
+    }
+
     /// The loss of a row, and its gradient times `upstream / denominator`.
     pub fn row(&self, logits: &[f64], target: i64, upstream: f64, denominator: Approx) -> LossRow {
         let (z, slopes): (Vec<_>, Vec<_>) = logits.iter().map(|&x| self.capped(x)).unzip();

@@ -54,13 +54,19 @@ impl NormDefinition<'_> {
         }
     }
 
+    /// The mean and rstd of a row.
+    pub fn statistics(&self, x: &[f64]) -> (Approx, Approx) {
+        let mean = self.centre_of(x.iter().map(|&x| x.into()));
+        let centred = x.iter().map(|&x| self.centred(x, mean));
+        let variance = mean_of(centred.map(|x| x * x));
+        (mean, (variance + f64::from(self.eps)).rsqrt())
+    }
+
     /// Normalises a row. With a residual, `x` comes from [`add_residual`].
     pub fn forward(&self, x: &[f64]) -> ForwardRow {
-        let mean = self.centre_of(x.iter().map(|&x| x.into()));
-        let centred = || x.iter().map(|&x| self.centred(x, mean));
-        let variance = mean_of(centred().map(|x| x * x));
-        let rstd = (variance + f64::from(self.eps)).rsqrt();
-        let y = centred().enumerate().map(|(column, x)| {
+        let (mean, rstd) = self.statistics(x);
+        let y = x.iter().enumerate().map(|(column, &x)| {
+            let x = self.centred(x, mean);
             let weighted = self.weighted(self.as_weight_sees(x * rstd), column);
             self.bias.map_or(weighted, |bias| weighted + bias[column])
         });

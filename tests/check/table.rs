@@ -1,0 +1,84 @@
+//! The table of cases, on the simulator and on a GPU.
+
+use rowfuse::{
+    Architecture::{self, *},
+    Device, Error,
+    check::{
+        Case, Runner, Size,
+        proofs::{Outcome, PROOFS},
+        random_case, table,
+    },
+};
+use std::{collections::BTreeSet, io::Write};
+
+/// Writes past the harness's capture, so that a passing run shows it too.
+fn announce(message: &str) {
+    writeln!(std::io::stderr(), "\n{message}").unwrap();
+}
+
+fn assert_right_and_complete(device: &Device, cases: &[Case]) {
+    let report = Runner::default().run(device, cases).unwrap();
+    let first = report.failures.iter().take(10);
+    let first: Vec<_> = first.map(|it| format!("{it}\n{}", it.details)).collect();
+    let count = report.failures.len();
+    assert_eq!(count, 0, "on {device:?}:\n{}", first.join("\n\n"));
+    assert_eq!(report.cases_run, cases.len());
+    assert_eq!(report.missed, [""; 0], "entries that no case reaches");
+    assert!(!report.reached.is_empty());
+}
+
+fn run_on_simulator(architecture: Architecture, size: Size) {
+    let device = Device::simulator(architecture, 0);
+    assert_right_and_complete(&device, &table(&device, size).unwrap());
+}
+
+#[test]
+fn sm_90_passes_on_the_simulator() {
+    run_on_simulator(Sm90, Size::Medium);
+}
+
+#[test]
+fn sm_80_passes_on_the_simulator() {
+    run_on_simulator(Sm80, Size::Medium);
+}
+
+#[test]
+fn the_small_table_reaches_every_entry() {
+    run_on_simulator(Sm90, Size::Small);
+    run_on_simulator(Sm80, Size::Small);
+}
+
+#[test]
+fn a_name_picks_one_case() {
+    let cases = table(&Device::simulator(Sm90, 0), Size::Large).unwrap();
+    let mut names = BTreeSet::new();
+    for case in &cases {
+        assert!(names.insert(&case.name), "{} is there twice", case.name);
+    }
+}
+
+#[test]
+fn a_gpu_passes_if_there_is_one() {
+    for architecture in [Sm90, Sm80] {
+        let device = match Device::cuda_with(0, architecture) {
+            Err(Error::NoDevice { reason }) => {
+                announce(&format!(
+                    "The GPU tests for {architecture} DID NOT RUN: {reason}."
+                ));
+                continue;
+            }
+            opened => opened.unwrap(),
+        };
+        let mut cases = table(&device, Size::Large).unwrap();
+        cases.extend((0..1000).map(random_case));
+        assert_right_and_complete(&device, &cases);
+        for proof in PROOFS {
+            match proof.run(&device) {
+                Outcome::Passed(_) => {}
+                Outcome::Skipped(why) => announce(&format!("{} DID NOT RUN: {why}.", proof.name)),
+                Outcome::Failed(error) => panic!("{} on {device:?}: {error:#}", proof.name),
+            }
+        }
+        announce(&format!("The GPU tests ran on {device:?}."));
+    }
+}
