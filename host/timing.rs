@@ -166,8 +166,10 @@ impl ColdTimer {
         effort: Effort,
         sets: usize,
         mut restore: impl FnMut() -> Result<()>,
-        call: impl FnMut(usize) -> Result<()>,
+        mut call: impl FnMut(usize) -> Result<()>,
     ) -> Result<Timing> {
+        // A first call loads the kernels, and shows a bad argument before a capture has begun.
+        call(0)?;
         let graph = Graph::capture(stream, || (0..sets).try_for_each(call))?;
         let mut replay = || {
             restore()?;

@@ -64,7 +64,8 @@ pub struct ColumnArgs {
 
 fn column(args: &ColumnArgs) {
     let row = thread_in_grid();
-    args.out.set_bits(0, row, args.table.bits(row, args.column));
+    args.out
+        .set_bits((0, row), args.table.bits((row, args.column)));
 }
 
 /// Output number `index` of the SplitMix64 generator.

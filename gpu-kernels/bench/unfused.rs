@@ -1,13 +1,17 @@
 //! The unfused baseline: kernels that each do one step, from device memory to device memory, as a
 //! framework runs them in eager mode. Accesses are coalesced, and several are in flight at once.
 
-use super::view::{BATCH, Table, block_reduce, thread_in_grid};
+use super::view::{Table, block_reduce, thread_in_grid};
 use crate::{
     device::{math, thread},
     element::Float,
     entry::entries,
 };
 use core::f32::consts::{LN_2, LOG2_E};
+
+/// The elements that a thread reads before it uses the first.
+pub const BATCH: u32 = 8;
+type Batch = [u32; BATCH as usize];
 
 /// What [`MAP`] makes of the elements `a`, `b` and `c`, and the constant `k`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,15 +47,13 @@ pub struct MapArgs {
 }
 
 fn map<T: Float>(args: &MapArgs) {
-    let (row, first) = block_place(args.out.columns, BATCH * thread::block_dim_x());
-    let column = |step| first + step * thread::block_dim_x() + thread::thread_idx_x();
-    let [a, b, c] = args.inputs;
-    let read = |table: Table| table.batch(|step| (row, column(step)));
-    let (a_bits, b_bits, c_bits) = (read(a), read(b), read(c));
-    for (step, ((a_bits, b_bits), c_bits)) in (0..).zip(a_bits.iter().zip(&b_bits).zip(&c_bits)) {
-        let (a, b) = (a.decode::<T>(*a_bits), b.decode::<T>(*b_bits));
-        let (c, k) = (c.decode::<T>(*c_bits), args.constant);
-        let value = match args.formula {
+    let first = thread_place(args.out.columns, BATCH * thread::block_dim_x());
+    let step = (0, thread::block_dim_x());
+    let bits: [Batch; 3] = args.inputs.map(|input| input.read(first, step));
+    let (k, mut results) = (args.constant, Batch::default());
+    for (index, result) in results.iter_mut().enumerate() {
+        let [a, b, c] = [0, 1, 2].map(|input| args.inputs[input].decode::<T>(bits[input][index]));
+        *result = args.out.encode::<T>(match args.formula {
             Formula::Convert => a,
             Formula::Square => a * a,
             Formula::Multiply => a * b,
@@ -60,9 +62,9 @@ fn map<T: Float>(args: &MapArgs) {
             Formula::InverseRootGradient => k * a * b * b * b,
             Formula::LogSoftmax => a - b - LN_2 * math::log2(c),
             Formula::LogSoftmaxGradient => a - exp(b) * c,
-        };
-        args.out.set::<T>(row, column(step), value);
+        });
     }
+    args.out.write(first, step, results);
 }
 
 /// What [`REDUCE_ROWS`] makes of a row.
@@ -91,15 +93,15 @@ fn reduce_rows<T: Float>(args: &ReduceArgs) {
     let is_max = args.fold == Fold::Max;
     let neutral = if is_max { f32::NEG_INFINITY } else { 0.0 };
     let combine = |a: f32, b: f32| if is_max { a.max(b) } else { a + b };
-    let shift = args.shift.get::<T>(row, 0);
+    let shift = args.shift.get::<T>((row, 0));
 
     let (mut total, mut first) = (neutral, thread::thread_idx_x());
     while first < args.input.columns {
-        let column = |step| first + step * threads;
-        for (step, bits) in (0..).zip(&args.input.batch(|step| (row, column(step)))) {
+        let batch: Batch = args.input.read((row, first), (0, threads));
+        for (step, bits) in (0..).zip(&batch) {
             let value = args.input.decode::<T>(*bits);
             let term = match args.fold {
-                _ if column(step) >= args.input.columns => neutral,
+                _ if first + step * threads >= args.input.columns => neutral,
                 Fold::SumOfExp => exp(value - shift),
                 Fold::Sum | Fold::Max => value,
             };
@@ -109,7 +111,7 @@ fn reduce_rows<T: Float>(args: &ReduceArgs) {
     }
     let total = block_reduce(total, neutral, combine);
     if thread::thread_idx_x() == 0 {
-        args.out.set::<T>(row, 0, args.scale * total);
+        args.out.set::<T>((row, 0), args.scale * total);
     }
 }
 
@@ -124,15 +126,15 @@ pub struct ColumnSumArgs {
 }
 
 fn sum_columns<T: Float>(args: &ColumnSumArgs) {
-    let (group, first) = block_place(args.out.columns, thread::block_dim_x());
-    let column = first + thread::thread_idx_x();
+    let (group, column) = thread_place(args.out.columns, thread::block_dim_x());
     let mut total = 0.0;
     for index in group * args.batches..(group + 1) * args.batches {
-        for bits in &args.input.batch(|step| (index * BATCH + step, column)) {
+        let batch: Batch = args.input.read((index * BATCH, column), (1, 0));
+        for bits in &batch {
             total += args.input.decode::<T>(*bits);
         }
     }
-    args.out.set::<T>(group, column, total);
+    args.out.set::<T>((group, column), total);
 }
 
 /// The negative log-likelihood of each row, and the gradient of their mean. A thread takes one row.
@@ -149,18 +151,21 @@ pub struct LikelihoodArgs {
 
 fn likelihood<T: Float>(args: &LikelihoodArgs) {
     let row = thread_in_grid();
-    let target = args.targets.bits(row, 0);
-    let loss = -args.log_probabilities.get::<T>(row, target);
-    args.losses.set::<T>(row, 0, loss);
+    let target = args.targets.bits((row, 0));
+    let loss = -args.log_probabilities.get::<T>((row, target));
+    args.losses.set::<T>((row, 0), loss);
     let share = math::reciprocal(args.gradient.rows as f32);
-    args.gradient.set::<T>(row, target, -share);
+    args.gradient.set::<T>((row, target), -share);
 }
 
-/// The row of this block and its first column, where each block takes `width` columns.
-fn block_place(columns: u32, width: u32) -> (u32, u32) {
+/// The row of this thread and its first column, where each block takes `width` columns.
+fn thread_place(columns: u32, width: u32) -> (u32, u32) {
     let blocks_per_row = columns.div_ceil(width.max(1)).max(1);
     let block = thread::block_idx_x();
-    (block / blocks_per_row, block % blocks_per_row * width)
+    (
+        block / blocks_per_row,
+        block % blocks_per_row * width + thread::thread_idx_x(),
+    )
 }
 
 fn exp(value: f32) -> f32 {

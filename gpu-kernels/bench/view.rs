@@ -11,9 +11,6 @@ use crate::{
 /// The shared memory that [`block_reduce`] needs.
 pub const REDUCE_SHARED_BYTES: u32 = 4 * WARP_SIZE;
 
-/// The elements that a thread reads before it uses the first.
-pub const BATCH: u32 = 8;
-
 /// The place of this thread in a grid of one dimension, with fewer than 2^32 threads.
 pub(super) fn thread_in_grid() -> u32 {
     thread::block_idx_x() * thread::block_dim_x() + thread::thread_idx_x()
@@ -79,22 +76,17 @@ pub struct Table {
     pub element_bytes: u32,
 }
 
-impl Table {
-    fn locate(self, row: u32, column: u32) -> Option<u64> {
-        let offset = u64::from(row) * self.row_stride + u64::from(column) * self.column_stride;
-        (row < self.rows && column < self.columns).then_some(self.address + offset)
-    }
+/// A row and a column, or a step in both.
+pub(super) type Place = (u32, u32);
 
-    /// The bits of the elements at the rows and columns `place(0)` to `place(COUNT - 1)`. They are
-    /// decoded apart, so that all the reads start before the thread waits for one.
-    fn read<const COUNT: usize>(self, place: impl Fn(u32) -> (u32, u32)) -> [u32; COUNT] {
+impl Table {
+    /// The bits of `COUNT` elements that lie `step` apart. They are decoded separately, so that all
+    /// the reads start before the thread waits for one.
+    pub(super) fn read<const COUNT: usize>(self, first: Place, step: Place) -> [u32; COUNT] {
+        let addresses = self.locate::<COUNT>(first, step);
         let read_with = |load: unsafe fn(u64) -> Packet| {
-            core::array::from_fn(|step| {
-                let (row, column) = place(step as u32);
-                // SAFETY: the element is in bounds, and `load` is of its size.
-                self.locate(row, column)
-                    .map_or(0, |address| unsafe { load(address)[0] })
-            })
+            // SAFETY: the element is in bounds, and `load` is of its size.
+            addresses.map(|address| address.map_or(0, |address| unsafe { load(address)[0] }))
         };
         match self.element_bytes {
             0 => [0; COUNT],
@@ -104,12 +96,21 @@ impl Table {
         }
     }
 
-    pub(super) fn batch(self, place: impl Fn(u32) -> (u32, u32)) -> [u32; BATCH as usize] {
-        self.read(place)
-    }
-
-    pub(super) fn bits(self, row: u32, column: u32) -> u32 {
-        self.read::<1>(|_| (row, column))[0]
+    pub(super) fn write<const COUNT: usize>(self, first: Place, step: Place, bits: [u32; COUNT]) {
+        let addresses = self.locate::<COUNT>(first, step);
+        let write_with = |store: unsafe fn(u64, Packet)| {
+            for (address, bits) in addresses.iter().zip(&bits) {
+                if let Some(address) = address {
+                    // SAFETY: the element is in bounds, and `store` is of its size.
+                    unsafe { store(*address, [*bits; 4]) }
+                }
+            }
+        };
+        match self.element_bytes {
+            1 => write_with(global::store::<1>),
+            2 => write_with(global::store::<2>),
+            _ => write_with(global::store::<4>),
+        }
     }
 
     /// The value of an element that is an f32 if it has 4 bytes, else a `T`.
@@ -120,30 +121,41 @@ impl Table {
         }
     }
 
-    pub(super) fn get<T: Float>(self, row: u32, column: u32) -> f32 {
-        self.decode::<T>(self.bits(row, column))
-    }
-
-    pub(super) fn set_bits(self, row: u32, column: u32, bits: u32) {
-        let Some(address) = self.locate(row, column) else {
-            return;
-        };
-        // SAFETY: the element is in bounds.
-        unsafe {
-            match self.element_bytes {
-                1 => global::store::<1>(address, [bits; 4]),
-                2 => global::store::<2>(address, [bits; 4]),
-                _ => global::store::<4>(address, [bits; 4]),
-            }
+    pub(super) fn encode<T: Float>(self, value: f32) -> u32 {
+        match self.element_bytes {
+            4 => value.to_bits(),
+            _ => T::pack(&[value; 2]),
         }
     }
 
-    pub(super) fn set<T: Float>(self, row: u32, column: u32, value: f32) {
-        let bits = match self.element_bytes {
-            4 => value.to_bits(),
-            _ => T::pack(&[value; 2]),
+    pub(super) fn bits(self, place: Place) -> u32 {
+        self.read::<1>(place, (0, 0))[0]
+    }
+
+    pub(super) fn set_bits(self, place: Place, bits: u32) {
+        self.write(place, (0, 0), [bits]);
+    }
+
+    pub(super) fn get<T: Float>(self, place: Place) -> f32 {
+        self.decode::<T>(self.bits(place))
+    }
+
+    pub(super) fn set<T: Float>(self, place: Place, value: f32) {
+        self.set_bits(place, self.encode::<T>(value));
+    }
+
+    fn locate<const COUNT: usize>(self, first: Place, step: Place) -> [Option<u64>; COUNT] {
+        let offset = |(row, column): Place| {
+            u64::from(row) * self.row_stride + u64::from(column) * self.column_stride
         };
-        self.set_bits(row, column, bits);
+        let (start, stride) = (self.address + offset(first), offset(step));
+        core::array::from_fn(|index| {
+            let (row, column) = (
+                first.0 + index as u32 * step.0,
+                first.1 + index as u32 * step.1,
+            );
+            (row < self.rows && column < self.columns).then_some(start + index as u64 * stride)
+        })
     }
 }
 

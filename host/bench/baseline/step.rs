@@ -8,7 +8,7 @@ use crate::{
 use gpu_kernels::{
     bench::{
         unfused::*,
-        view::{BATCH, REDUCE_SHARED_BYTES, Table},
+        view::{REDUCE_SHARED_BYTES, Table},
     },
     device::WARP_SIZE,
     entry::{Grid, Kernel},
