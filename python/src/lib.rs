@@ -1,1 +1,26 @@
-//! The native half of the Python package.
+//! The native half of the Python package: it describes tensors to the raw interface.
+//!
+//! Tensors are read through their Python attributes, so nothing here links libtorch, and one
+//! build serves every version of PyTorch.
+
+// Python passes positional arguments fastest, and a call has many operands.
+#![allow(clippy::too_many_arguments)]
+
+mod call;
+mod cross_entropy;
+mod error;
+mod layout;
+mod norm;
+mod torch;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        cross_entropy::{cross_entropy, cross_entropy_backward},
+        norm::{norm_backward, norm_forward, norm_forward_fp8},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

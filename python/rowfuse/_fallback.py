@@ -1,0 +1,125 @@
+"""The operations in PyTorch's own operators, for the calls that the kernels do not cover."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._settings import LossSettings, NormSettings
+from ._tensors import accumulator
+
+# The least dynamic scale, as in the kernels. It keeps a row of zeros from a division by zero.
+SMALLEST_SCALE_INV = 1e-20
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: NormSettings,
+) -> tuple[Tensor, Tensor | None]:
+    total = None if residual is None else x + residual
+    return normalise(x if total is None else total, weight, bias, x.dtype, settings), total
+
+
+def normalise(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    settings: NormSettings,
+) -> Tensor:
+    """The norm in `dtype`: from the torch namesake alone, where that has the options."""
+    shape = [x.size(dim) for dim in range(-settings.row_dims, 0)]
+    one_dtype = all(tensor is None or tensor.dtype == dtype for tensor in (x, weight, bias))
+    if one_dtype and not settings.weight_offset and not settings.llama_rounding:
+        if settings.centred:
+            return F.layer_norm(x, shape, weight, bias, settings.eps).to(dtype)
+        if bias is None:
+            return F.rms_norm(x, shape, weight, settings.eps).to(dtype)
+    return unrounded_norm(x, weight, bias, dtype, settings).to(dtype)
+
+
+def unrounded_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    settings: NormSettings,
+) -> Tensor:
+    wide = accumulator(dtype)
+    standardise = F.layer_norm if settings.centred else F.rms_norm
+    y: Tensor = standardise(x.to(wide), list(x.shape[-settings.row_dims :]), eps=settings.eps)
+    if settings.llama_rounding:
+        y = y.to(dtype).to(wide)
+    if weight is not None:
+        y = y * (weight.to(wide) + settings.weight_offset)
+    return y if bias is None else y + bias
+
+
+def quantise(
+    y: Tensor, row_dims: int, scale: Tensor | None, amax: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """`y` in FP8, and the inverse of its scale."""
+    y, largest = y.float(), torch.finfo(dtype).max
+    magnitude = y.abs().masked_fill(y.isnan(), 0.0)
+    if amax is not None and y.numel():
+        amax.copy_(torch.maximum(amax, magnitude.max()))
+    if scale is None:
+        row_max = magnitude.amax(list(range(-row_dims, 0)), keepdim=True)
+        scale_inv = (row_max / largest).clamp(min=SMALLEST_SCALE_INV)
+        y = y / scale_inv
+    else:
+        scale_inv = scale.reshape(()).reciprocal()
+        y = y * scale.reshape(())
+    return y.clamp(-largest, largest).to(dtype), scale_inv
+
+
+def cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, settings: LossSettings
+) -> Tensor:
+    """The classes are dimension 1, or the only one."""
+    reduction, ignore_index, label_smoothing, z_loss, softcap = settings
+    if z_loss or softcap is not None or (weight is not None and weight.dtype != input.dtype):
+        input = input.to(accumulator(input.dtype))
+        weight = None if weight is None else weight.to(input.dtype)
+    if softcap is not None:
+        input = softcap * torch.tanh(input / softcap)
+    if target.dtype == torch.int32:
+        target = target.long()
+    loss = F.cross_entropy(
+        input, target, weight, None, ignore_index, None, reduction, label_smoothing
+    )
+    return loss + z_loss * _squared_lse(input, target, weight, settings) if z_loss else loss
+
+
+def _squared_lse(
+    input: Tensor, target: Tensor, weight: Tensor | None, settings: LossSettings
+) -> Tensor:
+    """The square of each valid row's log-sum-exp, reduced as the loss is."""
+    squares = input.logsumexp(min(1, input.dim() - 1)).square()
+    shares = torch.ones_like(squares)
+    if not target.is_floating_point():
+        valid = target != settings.ignore_index
+        squares = squares.where(valid, 0.0)
+        shares = valid if weight is None else valid * weight[target.long() * valid]
+    if settings.reduction == "none":
+        return squares
+    return squares.sum() / shares.sum() if settings.reduction == "mean" else squares.sum()
+
+
+def gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], upstream: Tensor
+) -> list[Tensor | None]:
+    """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep the derivatives partial when one input was computed from another.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        output = function(*aliases)
+    wanted = {i: each for i, each in enumerate(aliases) if each is not None and each.requires_grad}
+    found = torch.autograd.grad(output, list(wanted.values()), upstream, create_graph=create_graph)
+    by_position = dict(zip(wanted, found, strict=True))
+    return [by_position.get(i) for i in range(len(inputs))]

@@ -1,0 +1,121 @@
+"""`cross_entropy`."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import _reduction
+
+from . import _fallback, _loss_autograd, _native
+from ._loss_autograd import GradientPlan
+from ._routing import needs_gradient, route
+from ._settings import LossSettings
+from ._tensors import check_is_tensor, check_scalar, check_shape, companion
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    inplace: bool = False,
+    bad_target: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`, with further keywords.
+
+    As in PyTorch, the loss has the input's dtype, or float32 under autocast. A target that is out
+    of range makes its row's loss and gradient NaN.
+
+    Args:
+        z_loss: Adds `z_loss * logsumexp(row) ** 2` to the loss of each row that is not ignored.
+        softcap: Replaces each logit by `softcap * tanh(logit / softcap)` first.
+        inplace: Lets the backward write the gradient over `input`.
+        bad_target: One int32 that is set to 1 if a target is out of range, and never cleared.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = _reduction.legacy_get_string(size_average, reduce)
+    settings = LossSettings(reduction, ignore_index, label_smoothing, z_loss, softcap)
+    loss = wide_loss(input, target, weight, settings, "inplace" if inplace else "early", bad_target)
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+        return loss
+    if target.is_floating_point():
+        return loss.to(torch.promote_types(input.dtype, target.dtype))
+    return loss.to(input.dtype)
+
+
+def wide_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    settings: LossSettings,
+    plan: GradientPlan,
+    bad_target: Tensor | None = None,
+) -> Tensor:
+    """The loss before it is rounded to the input's dtype: the kernels give float32."""
+    _check_settings(settings)
+    class_dim = _check_tensors(input, target)
+    if weight is not None:
+        weight = companion("weight", weight, (input.shape[class_dim],), input.dtype)
+    if bad_target is not None:
+        check_scalar("bad_target", bad_target, torch.int32)
+
+    chosen = route(input, target, weight)
+    has_indices = target.dtype in (torch.int64, torch.int32)
+    if not has_indices or input.shape[class_dim] == 0 or needs_gradient(weight):
+        chosen = "torch"
+    if chosen != "direct" and has_indices and bad_target is not None:
+        outside = (target < 0) | (target >= input.shape[class_dim])
+        bad_target.masked_fill_((outside & (target != settings.ignore_index)).any(), 1)
+    if chosen == "torch":
+        return _fallback.cross_entropy(input, target, weight, settings)
+
+    logits = input.movedim(1, -1) if input.dim() > 2 else input
+    loss: Tensor
+    if chosen == "operator":
+        loss, _ = _loss_autograd.cross_entropy(logits, target, weight, *settings)
+    elif needs_gradient(logits):
+        loss = _loss_autograd.direct(logits, target, weight, bad_target, settings, plan)
+    else:
+        loss = _loss_autograd.new_loss(logits, settings.reduction)
+        _native.cross_entropy(settings, logits, target, weight, loss, None, None, bad_target)
+    if chosen == "direct" and bad_target is not None:
+        torch.autograd.graph.increment_version(bad_target)
+    return loss
+
+
+def _check_settings(settings: LossSettings) -> None:
+    reduction, _, label_smoothing, z_loss, softcap = settings
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"`reduction` is {reduction!r}, but must be 'mean', 'sum' or 'none'")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"`label_smoothing` is {label_smoothing}, but must be from 0 to 1")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"`z_loss` is {z_loss}, but must be finite and not negative")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"`softcap` is {softcap}, but must be finite and positive")
+
+
+def _check_tensors(input: Tensor, target: Tensor) -> int:
+    """Returns the dimension of the classes."""
+    check_is_tensor("input", input)
+    check_is_tensor("target", target)
+    if not input.is_floating_point():
+        raise TypeError(f"`input` has dtype {input.dtype}, but must be floating-point")
+    if input.dim() == 0:
+        raise ValueError("`input` has no dimension of classes")
+    if target.is_floating_point():
+        check_shape("target", target, input.shape)
+    elif target.dtype not in (torch.int64, torch.int32, torch.uint8):
+        raise TypeError(f"`target` has dtype {target.dtype}, but indices must be int64 or int32")
+    elif input.dim() > 1:
+        check_shape("target", target, input.shape[:1] + input.shape[2:])
+    elif target.shape != (1,):
+        check_shape("target", target, ())
+    return min(1, input.dim() - 1)

@@ -1,0 +1,146 @@
+"""Subclasses of PyTorch's modules, with the same arguments and state dicts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._loss import cross_entropy
+from ._norm import layer_norm, rms_norm
+from ._settings import Rounding
+
+# `torch.fx` records these calls whole, as it does PyTorch's modules.
+torch.fx.wrap("cross_entropy")
+torch.fx.wrap("layer_norm")
+torch.fx.wrap("rms_norm")
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm`, with the keywords of `rms_norm`. `bias=True` adds a learned bias."""
+
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = False,
+        weight_offset: float = 0.0,
+        rounding: Rounding = "single",
+    ) -> None:
+        # The base class resets the parameters, which reads these.
+        self.bias: nn.Parameter | None = None
+        self.weight_offset = weight_offset
+        self.rounding = rounding
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        if bias and elementwise_affine:
+            self.bias = nn.Parameter(torch.zeros_like(self.weight))
+
+    def reset_parameters(self) -> None:
+        _reset(self)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        """The norm, or with `residual` the pair of the norm and the sum."""
+        return rms_norm(
+            x,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            bias=self.bias,
+            residual=residual,
+            weight_offset=self.weight_offset,
+            rounding=self.rounding,
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _options_repr(self)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm`, with the keywords of `layer_norm`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_offset: float = 0.0,
+        rounding: Rounding = "single",
+    ) -> None:
+        # The base class resets the parameters, which reads these.
+        self.weight_offset = weight_offset
+        self.rounding = rounding
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+
+    def reset_parameters(self) -> None:
+        _reset(self)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        """The norm, or with `residual` the pair of the norm and the sum."""
+        return layer_norm(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.bias,
+            self.eps,
+            residual=residual,
+            weight_offset=self.weight_offset,
+            rounding=self.rounding,
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _options_repr(self)
+
+
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss`, with the keywords of `cross_entropy`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.z_loss = z_loss
+        self.softcap = softcap
+        self.inplace = inplace
+
+    def forward(self, input: Tensor, target: Tensor, bad_target: Tensor | None = None) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            inplace=self.inplace,
+            bad_target=bad_target,
+        )
+
+
+def _reset(norm: RMSNorm | LayerNorm) -> None:
+    """Makes the weight and bias change nothing."""
+    if norm.weight is not None:
+        nn.init.constant_(norm.weight, 1.0 - norm.weight_offset)
+    if norm.bias is not None:
+        nn.init.zeros_(norm.bias)
+
+
+def _options_repr(norm: RMSNorm | LayerNorm) -> str:
+    return f", weight_offset={norm.weight_offset}, rounding={norm.rounding!r}"

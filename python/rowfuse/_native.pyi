@@ -1,0 +1,56 @@
+from typing import TypeAlias
+
+from torch import Tensor
+
+from ._settings import LossSettings, NormSettings
+
+VERSION: str
+
+# x, weight, bias, residual, y, sum
+_Operands: TypeAlias = tuple[
+    Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor | None
+]
+
+def norm_forward(
+    settings: NormSettings, operands: _Operands, mean: Tensor | None, rstd: Tensor | None
+) -> None: ...
+def norm_forward_fp8(
+    settings: NormSettings,
+    operands: _Operands,
+    scale: Tensor | None,
+    scale_inv: Tensor,
+    amax: Tensor | None,
+    transposed: Tensor | None,
+) -> None: ...
+def norm_backward(
+    settings: NormSettings,
+    x: Tensor,
+    weight: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    dy: Tensor,
+    dsum: Tensor | None,
+    dx: Tensor,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+) -> None: ...
+def cross_entropy(
+    settings: LossSettings,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    loss: Tensor,
+    lse: Tensor | None,
+    gradient: Tensor | None,
+    bad_target: Tensor | None,
+) -> None: ...
+def cross_entropy_backward(
+    settings: LossSettings,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    lse: Tensor,
+    upstream: Tensor,
+    gradient: Tensor,
+    holds_unit_gradient: bool,
+) -> None: ...

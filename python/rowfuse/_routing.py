@@ -1,0 +1,65 @@
+"""Chooses who runs a call: the kernels directly, the kernels as operators, or PyTorch."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Final, Literal
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+SIMULATE: Final = os.environ.get("ROWFUSE_SIM", "") not in ("", "0")
+DEVICE_TYPES: Final = ("cuda", "cpu") if SIMULATE else ("cuda",)
+DTYPES: Final = (torch.bfloat16, torch.float32, torch.float16)
+
+Route = Literal["direct", "operator", "torch"]
+
+
+def route(input: Tensor, *others: Tensor | None) -> Route:
+    """The cheapest route that hides nothing from whatever is watching the call."""
+    if input.dtype not in DTYPES or not (input.is_cuda or (SIMULATE and input.is_cpu)):
+        return "torch"
+    if input.is_nested or torch._C._are_functorch_transforms_active():
+        return "torch"
+    fake = False
+    for tensor in (input, *others):
+        if tensor is None or (kind := type(tensor)) is Tensor or kind is torch.nn.Parameter:
+            continue
+        if kind is not FakeTensor and kind is not FunctionalTensor:
+            # A subclass such as DTensor has rules for PyTorch's operators, and none for ours.
+            return "torch"
+        fake = True
+    if forward_ad._current_level >= 0:
+        return "torch"
+    if fake or torch.compiler.is_compiling():
+        return "operator"
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return "operator"
+    return "direct"
+
+
+def backward_route(gradient: Tensor, *others: Tensor | None) -> Route:
+    """As `route`. Only PyTorch can record a backward for a second one, or batch it."""
+    if torch.is_grad_enabled():
+        return "torch"
+    chosen = route(gradient, *others)
+    if chosen == "direct" and torch._C._functorch.is_legacy_batchedtensor(gradient):
+        return "torch"
+    return chosen
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves transforms that `route` keeps
+    off the direct path."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply

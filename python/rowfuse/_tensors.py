@@ -1,0 +1,55 @@
+"""Checks and allocations that the operations share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def check_is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"`{name}` must be a tensor, not {type(value).__name__}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    check_is_tensor(name, tensor)
+    if tensor.shape != shape:
+        raise ValueError(f"`{name}` has shape {list(tensor.shape)}, but must have {list(shape)}")
+
+
+def check_scalar(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    check_is_tensor(name, tensor)
+    if tensor.dtype != dtype:
+        raise TypeError(f"`{name}` has dtype {tensor.dtype}, but must have {dtype}")
+    if tensor.numel() != 1:
+        raise ValueError(f"`{name}` has {tensor.numel()} elements, but must have one")
+
+
+def companion(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A weight, bias or residual, checked, and in `dtype` or at least f32 as the kernels need."""
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        check_shape(name, tensor, shape)
+    if tensor.dtype is dtype:
+        return tensor
+    if not tensor.is_floating_point():
+        raise TypeError(f"`{name}` has dtype {tensor.dtype}, but must be floating-point")
+    return tensor.to(accumulator(dtype))
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The type in which sums over `dtype` are taken."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def dense_like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def per_row(tensor: Tensor, row_dims: int) -> Tensor:
+    """Room for one f32 for each row."""
+    return tensor.new_empty(tensor.shape[:-row_dims], dtype=torch.float32)
+
+
+def or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """An operator cannot return None, so an empty tensor stands for an absent output."""
+    return like.new_empty(0) if tensor is None else tensor

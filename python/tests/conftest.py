@@ -1,0 +1,35 @@
+"""The tests run on the GPU, or on the simulator if there is none or ROWFUSE_SIM is 1."""
+
+import os
+
+import pytest
+import torch
+
+# The package reads this when it is imported.
+os.environ.setdefault("ROWFUSE_SIM", "0" if torch.cuda.is_available() else "1")
+torch.set_num_threads(1)
+
+
+def pytest_report_header():
+    from support import DEVICE
+
+    where = torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU simulator"
+    return f"rowfuse runs on {where}, with torch {torch.__version__}"
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def only_kernels(request, monkeypatch):
+    """A test that compared PyTorch with itself would prove nothing, so it has to say so."""
+    from rowfuse import _fallback
+
+    def refuse(*arguments):
+        pytest.fail("the call went to PyTorch's code, not to the kernels")
+
+    if not request.node.get_closest_marker("fallback"):
+        for name in ("normalise", "unrounded_norm", "cross_entropy"):
+            monkeypatch.setattr(_fallback, name, refuse)

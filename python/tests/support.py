@@ -1,0 +1,72 @@
+"""Test data, and the formulas in f64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rowfuse._routing import SIMULATE
+
+DEVICE = "cpu" if SIMULATE else "cuda"
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["f32", "bf16", "f16"])
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+def normal(*shape, dtype=torch.float32, grad=False):
+    return torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(grad)
+
+
+def indices(classes, *shape):
+    return torch.randint(classes, shape, device=DEVICE)
+
+
+def exact(tensor):
+    """A copy in f64 that collects its own gradient."""
+    return None if tensor is None else tensor.detach().double().requires_grad_(tensor.requires_grad)
+
+
+def assert_near(found, expected, dtype=None):
+    """Allows one rounding to `dtype`, and f32 arithmetic at the scale of the largest value."""
+    relative = torch.finfo(dtype or found.dtype).eps
+    scale = expected.abs().max().item() if expected.numel() else 0.0
+    subnormal = relative * torch.finfo(dtype or found.dtype).smallest_normal
+    torch.testing.assert_close(
+        found.double(), expected.double(), rtol=relative, atol=1e-5 * scale + subnormal
+    )
+
+
+def assert_near_in_norm(found, expected, tolerance):
+    """For results that went through many roundings."""
+    assert found.shape == expected.shape
+    assert (found.double() - expected.double()).norm() <= tolerance * expected.double().norm()
+
+
+def assert_same_gradients(tensors, references):
+    for tensor, reference in zip(tensors, references, strict=True):
+        if tensor is not None:
+            assert (tensor.grad is None) == (reference.grad is None)
+            if tensor.grad is not None:
+                assert_near(tensor.grad, reference.grad)
+
+
+def norm_formula(centred, x, weight=None, bias=None, eps=1e-5, offset=0.0, row_dims=1):
+    dims = list(range(-row_dims, 0))
+    x = x.double()
+    x = x - x.mean(dims, keepdim=True) if centred else x
+    y = x / (x.square().mean(dims, keepdim=True) + eps).sqrt()
+    y = y if weight is None else y * (weight.double() + offset)
+    return y if bias is None else y + bias.double()
+
+
+def loss_formula(logits, target, weight=None, reduction="mean", z_loss=0.0, softcap=None, **rest):
+    logits = logits.double()
+    weight = None if weight is None else weight.double()
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    valid = target != rest.get("ignore_index", -100)
+    rows = F.cross_entropy(logits, target.long(), weight, reduction="none", **rest)
+    rows = rows + z_loss * logits.logsumexp(1).square() * valid
+    if reduction == "none":
+        return rows
+    count = valid.sum() if weight is None else weight[target[valid].long()].sum()
+    return rows.sum() / count if reduction == "mean" else rows.sum()

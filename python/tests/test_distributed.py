@@ -1,0 +1,73 @@
+"""Two processes over gloo, which lets them share one GPU."""
+
+import copy
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from support import DEVICE, assert_near_in_norm, indices
+from test_patch import VOCABULARY, tiny_model
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import rowfuse
+
+PROCESSES = 2
+
+
+def with_ddp(model):
+    rowfuse.patch(model)
+    return DistributedDataParallel(model)
+
+
+def with_fsdp(model):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def patched_before_fsdp(model):
+    rowfuse.patch(model)
+    return with_fsdp(model)
+
+
+def patched_after_fsdp(model):
+    assert len(rowfuse.patch(with_fsdp(model))) == 6
+    return model
+
+
+def train(model, tokens):
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimiser.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimiser.step()
+
+
+def worker(rank, store):
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+    dist.init_process_group(
+        f"{DEVICE}:gloo", f"file://{store}", timedelta(seconds=60), PROCESSES, rank
+    )
+    # A call that missed the kernels would fail.
+    del rowfuse._fallback.normalise, rowfuse._fallback.cross_entropy
+    torch.manual_seed(0)
+    start, tokens = tiny_model("qwen3"), indices(VOCABULARY, PROCESSES, 7)
+    expected = copy.deepcopy(start)
+    train(expected, tokens)
+    for distribute in (with_ddp, patched_before_fsdp, patched_after_fsdp):
+        model = distribute(copy.deepcopy(start))
+        train(model, tokens[rank : rank + 1])
+        for found, whole in zip(model.parameters(), expected.parameters(), strict=True):
+            if distribute is with_ddp:
+                assert_near_in_norm(found.grad, whole.grad, 1e-4)
+            else:
+                assert_near_in_norm(found.grad.to_local(), whole.grad.chunk(PROCESSES)[rank], 1e-4)
+    dist.destroy_process_group()
+
+
+def test_ddp_and_fsdp2_train_as_one_unpatched_process_does(tmp_path):
+    torch.multiprocessing.spawn(worker, (tmp_path / "store",), PROCESSES)

@@ -1,0 +1,81 @@
+"""A bad argument raises an ordinary exception that names it, and changes nothing."""
+
+import math
+
+import pytest
+import torch
+from support import indices, needs_gpu, normal
+
+import rowfuse
+
+
+def good_arguments(function):
+    if function is rowfuse.cross_entropy:
+        return {"input": normal(4, 8), "target": indices(8, 4), "inplace": True}
+    in_place = {} if function is rowfuse.rms_norm_fp8 else {"inplace": True}
+    return {"input": normal(4, 8), "normalized_shape": (8,)} | in_place
+
+
+NORM_CASES = [
+    ("input", lambda: [1.0], TypeError),
+    ("input", lambda: indices(8, 4, 8), TypeError),
+    ("normalized_shape", lambda: (4,), ValueError),
+    ("normalized_shape", lambda: (), ValueError),
+    ("normalized_shape", lambda: (1, 4, 8), ValueError),
+    ("normalized_shape", lambda: 8, TypeError),
+    ("weight", lambda: normal(7), ValueError),
+    ("weight", lambda: normal(2, 4), ValueError),
+    ("weight", lambda: indices(8, 8), TypeError),
+    ("weight", lambda: 1e-5, TypeError),
+    ("weight", lambda: normal(8).to("meta"), ValueError),
+    ("bias", lambda: normal(9), ValueError),
+    ("residual", lambda: normal(8, 4), ValueError),
+    ("eps", lambda: -1.0, ValueError),
+    ("eps", lambda: math.nan, ValueError),
+    ("rounding", lambda: "gemma", ValueError),
+]
+FP8_CASES = [
+    ("dtype", lambda: torch.float16, TypeError),
+    ("scale", lambda: 2.0, TypeError),
+    ("scale", lambda: normal(4), ValueError),
+    ("amax", lambda: normal(dtype=torch.bfloat16), TypeError),
+]
+LOSS_CASES = [
+    ("input", lambda: normal(), ValueError),
+    ("input", lambda: indices(8, 4, 8), TypeError),
+    ("target", lambda: [1, 2, 3, 4], TypeError),
+    ("target", lambda: indices(8, 5), ValueError),
+    ("target", lambda: indices(8, 2, 2), ValueError),
+    ("target", lambda: normal(4), ValueError),
+    ("target", lambda: indices(8, 4).short(), TypeError),
+    ("target", lambda: indices(8, 4).to("meta"), ValueError),
+    ("weight", lambda: normal(4), ValueError),
+    ("reduction", lambda: "average", ValueError),
+    ("label_smoothing", lambda: 1.5, ValueError),
+    ("z_loss", lambda: math.nan, ValueError),
+    ("softcap", lambda: 0.0, ValueError),
+    ("bad_target", lambda: normal(), TypeError),
+]
+NORMS = rowfuse.rms_norm, rowfuse.layer_norm, rowfuse.rms_norm_fp8
+CASES = [
+    *((function, *case) for function in NORMS for case in NORM_CASES),
+    *((rowfuse.rms_norm_fp8, *case) for case in FP8_CASES),
+    *((rowfuse.cross_entropy, *case) for case in LOSS_CASES),
+    (rowfuse.rms_norm, "residual", lambda: normal(4, 8, dtype=torch.half), TypeError),
+    (rowfuse.rms_norm, "input", lambda: normal(8).expand(4, 8), ValueError),
+]
+
+
+@pytest.mark.parametrize(("function", "name", "value", "error"), CASES)
+def test_the_bad_argument_is_named(function, name, value, error):
+    arguments = good_arguments(function)
+    x, before = arguments["input"], arguments["input"].clone()
+    with pytest.raises(error, match=f"`{name}`"):
+        function(**arguments | {name: value()})
+    assert torch.equal(x, before)
+
+
+@needs_gpu
+def test_a_weight_left_on_the_cpu():
+    with pytest.raises(ValueError, match="`weight` is on cpu, but `input` is on cuda"):
+        rowfuse.rms_norm(normal(4, 8), (8,), torch.ones(8))
