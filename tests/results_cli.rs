@@ -228,6 +228,8 @@ fn spreadsheets_and_editors_change_nothing() {
     let texts = [
         format!("\u{feff}{}", OURS.replace('\n', "\r\n")),
         OURS.replace('\n', "\r"),
+        format!("```tsv\n{OURS}```\n"),
+        OURS.replace("nan", "#DIV/0!"),
         OURS.replace('\n', "\n\n\t\t\n"),
         OURS.replace('\t', " \t "),
         format!("Results, by kind and dtype\n\n{OURS}"),

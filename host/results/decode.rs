@@ -12,13 +12,23 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
         [0xfe, 0xff, ..] | [0, 1..=127, 0, 1..=127, ..] => utf16(bytes, u16::from_be_bytes),
         _ => utf8_or_latin1(bytes),
     };
-    if text.contains('\0') {
-        bail!("it is not text: it holds a NUL byte");
+    if let Some((before, _)) = text.split_once('\0') {
+        let line = before.split('\n').count();
+        bail!("line {line}: it holds a NUL byte, so this is not a text file");
     }
     // Joined files have marks in the middle, and DOS tools end a file with Ctrl-Z.
     let text = text.trim_end_matches('\x1a').replace('\u{feff}', "");
     let endings = ["\r\r\n", "\r\n", "\r"].into_iter();
-    Ok(endings.fold(text, |text, ending| text.replace(ending, "\n")))
+    let text = endings.fold(text, |text, ending| text.replace(ending, "\n"));
+    Ok(without_fences(&text))
+}
+
+/// Blanks the Markdown fences that come along when a table is pasted.
+fn without_fences(text: &str) -> String {
+    let lines = text.split_inclusive('\n');
+    lines
+        .map(|line| if line.starts_with("```") { "\n" } else { line })
+        .collect()
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {

@@ -54,11 +54,12 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(0x55, 0x55, 0x55),
     RGBColor(0x8c, 0x56, 0x2b),
 ];
-const OUTLINES: [&[Point]; 4] = [
+const OUTLINES: [&[Point]; 5] = [
     &[(0, -4), (4, 0), (0, 4), (-4, 0)],
     &[(0, -4), (4, 3), (-4, 3)],
     &[(-3, -3), (3, -3), (3, 3), (-3, 3)],
     &[(0, 4), (4, -3), (-4, -3)],
+    &[(-4, -4), (4, 4), (4, -4), (-4, 4)],
 ];
 pub const MAX_SERIES: usize = 1 + COLOURS.len() * OUTLINES.len();
 
@@ -66,7 +67,7 @@ const MARGIN: i32 = 16;
 const LINE: i32 = 22;
 const LABEL_WIDTH: i32 = 110;
 const AXIS_WIDTH: i32 = 380;
-const PANEL_WIDTH: i32 = LABEL_WIDTH + AXIS_WIDTH + 60;
+const PANEL_WIDTH: i32 = LABEL_WIDTH + AXIS_WIDTH + 70;
 /// With more lines than this the figure has two panels.
 const LINES_IN_ONE_PANEL: usize = 24;
 /// A generous mean, for want of the viewer's font.
@@ -219,6 +220,16 @@ impl<'a> Canvas<'a> {
             self.text(&label, (x, bottom + 10), Style::TICK)?;
         }
         self.text(unit, (origin + AXIS_WIDTH / 2, bottom + 30), Style::TICK)?;
+        if lines
+            .iter()
+            .any(|line| matches!(line, Line::Cell(cell) if cell.percent.is_some()))
+        {
+            self.text(
+                "of ceiling",
+                (origin + AXIS_WIDTH + 24, top + LINE / 2),
+                Style::TICK,
+            )?;
+        }
         for (index, line) in (0..).zip(lines) {
             let y = top + index * LINE + LINE / 2;
             match line {
@@ -238,6 +249,9 @@ impl<'a> Canvas<'a> {
             (origin + 4, y),
             Style::NOTE,
         )?;
+        if let Some(ceiling) = cell.ceiling {
+            self.ceiling((self.x_of(origin, ceiling), y))?;
+        }
         for &(series, value) in &cell.values {
             let x = self.x_of(origin, value);
             match series {
@@ -245,9 +259,6 @@ impl<'a> Canvas<'a> {
                 // Series take turns on three levels, so that equal values stay visible.
                 _ => self.marker(series, (x, y + [0, -5, 5][(series - 1) % 3]))?,
             }
-        }
-        if let Some(ceiling) = cell.ceiling {
-            self.ceiling((self.x_of(origin, ceiling), y))?;
         }
         if let Some(percent) = cell.percent {
             let end = origin + AXIS_WIDTH + 40;

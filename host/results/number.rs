@@ -40,8 +40,9 @@ impl Locale {
 
     /// A figure, or `None` for the ways of writing that there is none.
     pub fn figure(self, text: &str) -> Result<Option<f64>> {
-        const ABSENT: [&str; 9] = ["", "-", "na", "n/a", "#n/a", "#num!", "null", "none", "\\n"];
-        if ABSENT.iter().any(|word| text.eq_ignore_ascii_case(word)) {
+        const ABSENT: [&str; 7] = ["", "-", "na", "n/a", "#n/a", "null", "none"];
+        let formula_error = text.starts_with('#') && text.ends_with('!');
+        if formula_error || ABSENT.iter().any(|word| text.eq_ignore_ascii_case(word)) {
             return Ok(None);
         }
         let decimal = match marks(text) {

@@ -193,7 +193,8 @@ fn cell(key: &Key, points: &[Point], percent: bool) -> Cell {
         .iter()
         .find(|point| point.series == 0)
         .map(|point| point.row);
-    let remark = match first {
+    let none_ran = points.iter().all(|point| point.row.ms.is_none());
+    let remark = match first.or(none_ran.then(|| points[0].row)) {
         Some(row) if row.ms.is_none() && row.note.is_empty() => "failed".into(),
         Some(row) if row.ms.is_none() => format!("failed: {}", row.note),
         Some(_) if scale.is_none() => "no ceiling".into(),

@@ -189,8 +189,12 @@ fn normalise(row: &mut Row) -> Result<()> {
     if matches!(row.quant.as_str(), "" | "-") {
         row.quant = "none".into();
     }
-    ensure!(!row.kind.is_empty(), "`kind` is empty");
-    ensure!(!row.dtype.is_empty(), "`dtype` is empty");
+    for (column, name) in [("kind", &row.kind), ("dtype", &row.dtype)] {
+        ensure!(
+            !name.is_empty(),
+            "`{column}` is empty: start a total or a remark with #"
+        );
+    }
 
     let unusable = |ms: &f64| *ms == 0.0 || ms.is_infinite();
     if let Some(ms) = row.ms.filter(unusable).filter(|_| row.note.is_empty()) {
