@@ -4,9 +4,10 @@ use super::{
     ResultFile, Row,
     cells::{Variant, distinct_rows, group_by, identity},
     pairing::{Pair, is_below, pair},
-    print, print_warnings, printable,
+    print_warnings, printable,
     write::significant,
 };
+use crate::cli::console::{Console, note};
 use anyhow::{Result, bail, ensure};
 use std::{
     path::{Path, PathBuf},
@@ -58,17 +59,17 @@ pub fn compare(args: &CompareArgs) -> Result<ExitCode> {
         table(&pairs),
         leftovers(&pairs),
     ];
-    let sections = sections.iter().filter(|lines| !lines.is_empty());
-    let text: String = sections.map(|lines| lines.join("\n") + "\n\n").collect();
-
+    let console = Console::default();
+    for lines in sections.iter().filter(|lines| !lines.is_empty()) {
+        console.print(&(lines.join("\n") + "\n"))?;
+    }
     // The summary stays the last line, even where both streams go to one place.
     let regressions = args.fail_below.map(|limit| regressions(&pairs, limit));
     let regressions = regressions.unwrap_or_default();
-    print(&text)?;
     for regression in &regressions {
-        eprintln!("regression: {regression}");
+        note(&format!("regression: {regression}"));
     }
-    print(&format!("{}\n", summary(&pairs)))?;
+    console.print(&summary(&pairs))?;
     Ok(ExitCode::from(u8::from(!regressions.is_empty())))
 }
 

@@ -20,18 +20,8 @@ pub use row::{FORMAT_VERSION, Metadata, Row, dtype_name};
 pub use text::printable;
 pub use write::{Format, Writer};
 
-use std::io::{self, ErrorKind, Write};
-
-/// Writes to standard output. A reader that has had enough, as `head` does, is no error.
-fn print(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome,
-    }
-}
-
 fn print_warnings(warnings: &[String]) {
     for warning in warnings {
-        eprintln!("warning: {}", printable(warning));
+        crate::cli::console::note(&format!("warning: {}", printable(warning)));
     }
 }

@@ -4,9 +4,10 @@ use super::{
     ResultFile, Row,
     cells::{Key, Variant, distinct_rows, group_by},
     draw::{Cell, Figure, Group, MAX_SERIES, draw},
-    print, print_warnings,
+    print_warnings,
     write::cannot_write,
 };
+use crate::cli::console::Console;
 use anyhow::{Context, Result, ensure};
 use std::{
     fs,
@@ -59,7 +60,7 @@ pub fn plot(args: &PlotArgs) -> Result<ExitCode> {
     fs::write(&out, draw(&figure)?).with_context(|| cannot_write(&out))?;
     // The SVG itself may be going to standard output.
     if out.is_file() && !same_file(&out, Path::new("/dev/stdout")) {
-        print(&format!("wrote {}\n", out.display()))?;
+        Console::default().print(&format!("wrote {}", out.display()))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -191,8 +191,8 @@ fn normalise(row: &mut Row) -> Result<()> {
     }
     for (column, name) in [("kind", &row.kind), ("dtype", &row.dtype)] {
         ensure!(
-            !name.is_empty(),
-            "`{column}` is empty: start a total or a remark with #"
+            name.starts_with(char::is_alphanumeric),
+            "`{column}` is not a name: a total or a remark needs # at the start of its line"
         );
     }
 

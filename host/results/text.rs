@@ -52,9 +52,13 @@ fn is_formula(text: &str) -> bool {
         .starts_with(['=', '+', '-', '@'])
 }
 
-/// Control characters, line breaks, and the two that XML forbids.
+/// Control characters, line breaks, the byte-order mark, and the two that XML forbids.
 fn is_unprintable(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}' | '\u{2029}' | '\u{fffe}' | '\u{ffff}')
+    character.is_control()
+        || matches!(
+            character,
+            '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}'
+        )
 }
 
 /// What follows a backslash, as a character and the rest.

@@ -32,6 +32,7 @@ use cache::{Cache, Key};
 use operands::with_plan;
 use std::{
     collections::HashMap,
+    io::{self, Write},
     path::PathBuf,
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
@@ -161,5 +162,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn warn(message: &str) {
-    eprintln!("rowfuse: warning: {message}");
+    // Unlike `eprintln!`, this does not panic on a closed pipe.
+    let _ = writeln!(io::stderr(), "rowfuse: warning: {message}");
 }
