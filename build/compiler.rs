@@ -14,11 +14,11 @@ const TARGET: &str = "nvptx64-nvidia-cuda";
 const KERNEL_FLAGS: [&str; 9] = [
     "--crate-name=gpu_kernels",
     "--crate-type=cdylib",
-    "-Clto=fat",
     "-Ccodegen-units=1",
     "-Ctarget-feature=+ptx81",
     // A call, or an array indexed in a loop that is not unrolled, moves values to local memory.
     "-Cllvm-args=-inline-threshold=1000000",
+    "-Cllvm-args=-inline-cold-callsite-threshold=1000000",
     "-Cllvm-args=-unroll-threshold=20000",
     // Loops of unknown length stay as they are written.
     "-Cllvm-args=-unroll-runtime=false",

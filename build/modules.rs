@@ -8,10 +8,11 @@ use crate::{
 use std::{collections::BTreeMap, fmt::Write, fs, path::Path};
 
 const ENTRY: &str = ".visible .entry ";
-/// Rust has no attribute for launch bounds. This one holds ptxas to 64 registers a thread, so that
-/// a plan may choose any block size.
-const LAUNCH_BOUNDS: &str = ".maxntid 1024\n.minnctapersm 1\n";
-/// Nor has it one for shared memory. `device::shared` takes this symbol's address.
+/// What `device::limit_registers` leaves in a body.
+const REGISTER_LIMIT: &str = "// .maxnreg ";
+/// The loops that are left have few turns, so unrolling them would only cost registers.
+const NO_UNROLLING: &str = ".pragma \"nounroll\";\n";
+/// Rust has no attribute for shared memory. `device::shared` takes this symbol's address.
 const SHARED_MEMORY: &str = ".extern .shared .align 16 .b8 SHARED[];\n";
 
 pub fn embed(compiled: &Path, out: &Path) -> Result<()> {
@@ -57,12 +58,17 @@ fn split(ptx: &str) -> Result<BTreeMap<String, String>> {
         let (name, _) = text.split_once('(').ok_or("an entry has no parameters")?;
         let (signature, rest) = text.split_once("{\n").ok_or("an entry has no body")?;
         let (body, _) = rest.split_once("\n}\n").ok_or("an entry has no end")?;
+        let (_, limit) = body
+            .split_once(REGISTER_LIMIT)
+            .ok_or("an entry has no register limit")?;
+        let limit = limit.lines().next().unwrap_or_default();
         let body = without_comments(body);
         if body.contains("call") {
             return Err(format!("the kernel {name} holds a call that was not inlined").into());
         }
-        let module =
-            format!("{header}\n{SHARED_MEMORY}{ENTRY}{signature}{LAUNCH_BOUNDS}{{\n{body}}}\n");
+        let module = format!(
+            "{header}\n{SHARED_MEMORY}{ENTRY}{signature}.maxnreg {limit}\n{NO_UNROLLING}{{\n{body}}}\n"
+        );
         modules.insert(name.to_owned(), module);
     }
     Ok(modules)

@@ -57,13 +57,14 @@ impl Grid {
 }
 
 /// Declares kernels. Each line in the braces makes one entry for each element type that it lists,
-/// named `<name>_<type>`. The body sees that type as `T`.
+/// named `<name>_<type>`. The body sees that type as `T`. A thread may use 64 registers, which
+/// lets a multiprocessor run 1024 threads, unless the line allows more.
 ///
 /// ```text
 /// entries! {
 ///     pub static SOFTMAX: Args = softmax::<T> => {
 ///         softmax_aligned: [F16, Bf16] = |args| args.aligned();
-///         softmax: [F32, F16, Bf16] = |args| args;
+///         softmax: [F32, F16, Bf16] registers 128 = |args| args;
 ///     }
 /// }
 /// ```
@@ -71,19 +72,22 @@ macro_rules! entries {
     ($(
         $(#[$attribute:meta])*
         pub static $kernel:ident: $args:ty = $body:expr => {
-            $($name:ident: [$($element:ident),+] = $pin:expr;)+
+            $($name:ident: [$($element:ident),+] $(registers $registers:literal)? = $pin:expr;)+
         }
     )+) => {$(
         #[cfg(target_arch = "nvptx64")]
-        const _: () = {$($({
+        const _: () = {$({
+            const REGISTERS: u32 = [$($registers,)? 64][0];
+        $({
             #[unsafe(export_name = entries!(@name $name $element))]
             extern "ptx-kernel" fn entry(args: $args) {
                 #[allow(dead_code)]
                 type T = $crate::element::$element;
                 let pin: fn($args) -> $args = $pin;
+                $crate::device::limit_registers::<REGISTERS>();
                 $body(&pin(args));
             }
-        })+)+};
+        })+})+};
 
         #[cfg(not(target_arch = "nvptx64"))]
         $(#[$attribute])*

@@ -97,3 +97,12 @@ pub struct LaunchOptions {
     /// A plan to use in place of the default one, such as the winner of autotuning.
     pub plan: Option<Plan>,
 }
+
+impl Rounding {
+    pub(crate) fn for_kernel(self) -> gpu_kernels::norm::Rounding {
+        match self {
+            Self::Single => gpu_kernels::norm::Rounding::Single,
+            Self::Llama => gpu_kernels::norm::Rounding::Llama,
+        }
+    }
+}

@@ -1,26 +1,103 @@
-use crate::{Device, Error, Plan, Result, Stream, raw::*};
-pub trait Kernels {}
-impl Kernels for NormForward {}
-impl Kernels for NormBackward {}
-impl Kernels for CrossEntropy {}
-impl Kernels for CrossEntropyBackward {}
-fn absent<T>() -> Result<T> {
-    Err(Error::invalid("operation", "no kernel is built"))
+//! The path of a call: check the arguments, choose a plan, fill the kernels' arguments, launch.
+
+mod checks;
+mod cross_entropy;
+mod norm_backward;
+mod norm_forward;
+mod overlap;
+mod views;
+
+use crate::{
+    Device, Error, LaunchOptions, Plan, Result, Stream,
+    plan::{self, Placement, Problem},
+    raw::Array,
+};
+use overlap::Regions;
+
+/// What differs between the operations. No other crate can name it, which seals `raw::Operation`.
+pub trait Kernels {
+    /// Checks all but the addresses, and sums up what the plan depends on.
+    #[doc(hidden)]
+    fn problem(&self) -> Result<Problem>;
+
+    #[doc(hidden)]
+    fn launch_options(&self) -> &LaunchOptions;
+
+    /// Lists the operands, other than the workspace.
+    #[doc(hidden)]
+    fn regions(&self, regions: &mut Regions) -> Result<()>;
+
+    /// The workspace that was given, and the number of f32 values that must fit in it.
+    #[doc(hidden)]
+    fn scratch(&self, _: &Problem, _: &Placement) -> (Option<Array>, usize) {
+        (None, 0)
+    }
+
+    /// # Safety
+    /// The operands are live and have passed every check, and `scratch` is 16-byte aligned memory
+    /// for as many values as were asked for.
+    #[doc(hidden)]
+    unsafe fn queue(
+        &self,
+        on: &Stream,
+        problem: &Problem,
+        at: &Placement,
+        scratch: u64,
+    ) -> Result<()>;
 }
-pub fn plan<K: Kernels + ?Sized>(_: &K, _: &Device) -> Result<Plan> {
-    absent()
+
+pub fn plan<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<Plan> {
+    Ok(place(operation, device)?.1.plan)
 }
-pub fn workspace_bytes<K: Kernels + ?Sized>(_: &K, _: &Device) -> Result<usize> {
-    absent()
+
+pub fn workspace_bytes<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<usize> {
+    let (problem, placement) = place(operation, device)?;
+    Ok(padded_bytes(operation.scratch(&problem, &placement).1))
 }
-pub unsafe fn launch<K: Kernels + ?Sized>(_: &K, _: &Stream) -> Result<()> {
-    absent()
-}
+
 /// The legal plans that are worth timing, the default one first.
-pub fn candidates<K: Kernels + ?Sized>(_: &K, _: &Device) -> Result<Vec<Plan>> {
-    absent()
+pub fn candidates<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<Vec<Plan>> {
+    plan::candidates(&operation.problem()?, device.info())
 }
+
 /// Text that is equal for two operations if the same plans suit both.
-pub fn problem_key<K: Kernels + ?Sized>(_: &K) -> Result<String> {
-    absent()
+pub fn problem_key<K: Kernels + ?Sized>(operation: &K) -> Result<String> {
+    Ok(operation.problem()?.to_string())
+}
+
+/// # Safety
+/// As for `raw::Operation::launch`.
+pub unsafe fn launch<K: Kernels + ?Sized>(operation: &K, stream: &Stream) -> Result<()> {
+    let (problem, placement) = place(operation, stream.device())?;
+    let mut regions = Regions::default();
+    operation.regions(&mut regions)?;
+
+    let (workspace, values) = operation.scratch(&problem, &placement);
+    let needed = padded_bytes(values);
+    let found = workspace.map_or(0, |array| array.len.saturating_mul(array.dtype.size()));
+    if found < needed {
+        return Err(Error::Workspace { needed, found });
+    }
+    let workspace = workspace.filter(|_| needed > 0);
+    regions.workspace(workspace, needed)?;
+    let scratch = workspace.map_or(0, |array| array.address.next_multiple_of(16));
+    // SAFETY: the caller vouches for the memory, and all else has been checked.
+    unsafe { operation.queue(stream, &problem, &placement, scratch) }
+}
+
+fn place<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<(Problem, Placement)> {
+    let (problem, info) = (operation.problem()?, device.info());
+    problem.check_margin(info)?;
+    let plan = operation.launch_options().plan;
+    let plan = plan.unwrap_or_else(|| plan::default_plan(&problem, info));
+    let placement = Placement::new(&problem, plan, info);
+    Ok((
+        problem,
+        placement.map_err(|reason| Error::invalid("plan", reason))?,
+    ))
+}
+
+/// With room to round a 4-byte aligned address up to 16.
+fn padded_bytes(values: usize) -> usize {
+    if values == 0 { 0 } else { 4 * values + 12 }
 }

@@ -1,5 +1,15 @@
 //! Plans: how a problem is spread over the GPU. They change the speed, never the meaning.
 
+mod candidates;
+mod default;
+mod placement;
+mod problem;
+
+pub use candidates::candidates;
+pub use default::default_plan;
+pub use placement::Placement;
+pub use problem::{Problem, Task};
+
 use crate::Schedule;
 use serde::{Deserialize, Serialize};
 use std::fmt;

@@ -93,3 +93,34 @@ impl Matrix {
         self.slabs.saturating_mul(self.rows)
     }
 }
+
+impl Matrix {
+    /// The same elements in one slab, if that is possible, and with fixed values for the strides
+    /// that are never used. Two matrices are the same memory if their flattened forms are equal.
+    pub(crate) fn flattened(mut self) -> Self {
+        if self.rows == 1 {
+            self.row_stride = self.slab_stride;
+        }
+        let is_even = (self.rows as i64).checked_mul(self.row_stride) == Some(self.slab_stride);
+        if self.slabs <= 1 || self.rows == 0 || is_even {
+            self = Self {
+                rows: self.total_rows(),
+                ..self.with_slabs(1, 0)
+            };
+        }
+        if self.total_rows() <= 1 {
+            self.row_stride = 0;
+        }
+        if self.columns <= 1 {
+            self.column_stride = 1;
+        }
+        self
+    }
+}
+
+impl From<Array> for Matrix {
+    /// One row.
+    fn from(array: Array) -> Self {
+        Self::new(array.address, array.dtype, 1, array.len)
+    }
+}

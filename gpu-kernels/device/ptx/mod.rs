@@ -30,6 +30,12 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
     unsafe { core::arch::nvptx::trap() }
 }
 
+/// Rust has no attribute for this, so it leaves a comment that the build turns into a directive.
+pub fn limit_registers<const COUNT: u32>() {
+    // SAFETY: it is a comment.
+    unsafe { core::arch::asm!("// .maxnreg {}", const COUNT, options(nomem, nostack)) }
+}
+
 /// Where a thread is, and the barrier of its block.
 pub mod thread {
     use core::arch::nvptx;

@@ -1,0 +1,10 @@
+//! Cross-entropy of logits against class indices.
+//!
+//! `totals::count` finds what the mean divides by, `rows::forward` then writes each row's loss and
+//! its finished gradient, and `totals::sum_losses` adds the losses. The host never waits.
+
+mod definition;
+pub mod rows;
+pub mod totals;
+
+pub use definition::Definition;

@@ -1,0 +1,152 @@
+//! The forward of a norm, in its three schedules.
+
+use super::{Norm, Rounding, fp8};
+use crate::{
+    element::Float,
+    row::{Format, Gather, Layout, Line, Row, Rows, Scalars, Source, Span, Spans, Stash, Team},
+    vector::Vector,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C)]
+pub struct Args {
+    pub layout: Layout,
+    pub x: Rows,
+    /// How the gather schedule finds the rows of x.
+    pub gather: Gather,
+    pub residual: Rows,
+    pub weight: Rows,
+    pub bias: Rows,
+    pub y: Rows,
+    pub sum: Rows,
+    pub mean: Scalars,
+    pub rstd: Scalars,
+    pub fp8: fp8::Args,
+    pub eps: f32,
+    pub weight_offset: f32,
+    pub rounding: Rounding,
+}
+
+/// A team for each row. Rows are cut to their own alignment, and the weight comes from the cache.
+pub fn tiled<T: Float, N: Norm>(args: &Args) {
+    let team = Team::new(args.layout);
+    let inputs = Inputs::new(&team, args, args.x, Stash::through_cache);
+    let spans = |row| team.spans::<T>(args.x.line(row));
+    team.start(|row| inputs.prefetch(spans(row), row));
+    normalize_rows::<T, N>(&team, args, &inputs, spans, |_| true);
+}
+
+/// As `tiled`, with x at computed addresses. Those may depend on the previous kernel's output, so
+/// nothing can be prefetched.
+pub fn gather<T: Float, N: Norm>(args: &Args) {
+    let team = Team::new(args.layout);
+    let x = args.gather.from(args.x);
+    let inputs = Inputs::new(&team, args, x, Stash::through_cache);
+    let spans = |row| team.spans::<T>(x.line(row));
+    team.start(|_| {});
+    normalize_rows::<T, N>(&team, args, &inputs, spans, |row| {
+        args.gather.source_row(row).is_some()
+    });
+}
+
+/// Each team takes many rows and fetches them ahead. Its spans stay the same, so it keeps the
+/// weight on chip.
+pub fn persistent<T: Float, N: Norm>(args: &Args) {
+    let team = Team::new(args.layout);
+    let inputs = Inputs::new(&team, args, args.x, |vector| Stash::kept(&team, vector));
+    let spans = team.spans::<T>(args.x.line(team.row(0)));
+    team.start(|row| inputs.prefetch(spans, row));
+    normalize_rows::<T, N>(&team, args, &inputs, |_| spans, |_| true);
+}
+
+fn normalize_rows<T: Float, N: Norm>(
+    team: &Team,
+    args: &Args,
+    inputs: &Inputs<impl Source>,
+    spans: impl Fn(Row) -> Spans<T>,
+    is_valid: impl Fn(Row) -> bool,
+) {
+    let mut output = fp8::Output::new(args.y, args.fp8);
+    for row in team.rows(|row| inputs.fetch(spans(row), row)) {
+        let spans = spans(row).of(row);
+        let x = inputs.summed(row, args.sum.format());
+        let mut statistics = N::statistics(team, spans, &x, args.eps);
+        if !is_valid(row) {
+            statistics.rstd = f32::NAN;
+        }
+
+        let (weight, bias) = (inputs.weight.at(row), inputs.bias.at(row));
+        let y = |span, x| {
+            let mut y = args.rounding.before_weight(statistics.normalize(x));
+            if weight.is_present() {
+                y = y * (weight.read(span) + args.weight_offset);
+            }
+            if bias.is_present() {
+                y + bias.read(span)
+            } else {
+                y
+            }
+        };
+
+        output.begin_row(team, row, spans, |span| y(span, x(span)));
+        for span in spans {
+            let x = x(span);
+            output.store(row, span, y(span, x));
+            args.sum.line(row).store(span, x);
+        }
+        if team.is_leader() {
+            args.mean.set(row, statistics.mean);
+            args.rstd.set(row, statistics.rstd);
+        }
+    }
+    output.finish();
+}
+
+struct Inputs<X> {
+    x: Stash<X>,
+    residual: Stash<Rows>,
+    weight: Stash<Line>,
+    bias: Stash<Line>,
+}
+
+impl<X: Source> Inputs<X> {
+    fn new(team: &Team, args: &Args, x: X, stash_vector: impl Fn(Line) -> Stash<Line>) -> Self {
+        Self {
+            x: Stash::new(team, x),
+            residual: Stash::new(team, args.residual),
+            weight: stash_vector(args.weight.vector()),
+            bias: stash_vector(args.bias.vector()),
+        }
+    }
+
+    fn prefetch<T: Float>(&self, spans: Spans<T>, row: Row) {
+        self.x.prefetch(spans, row);
+        self.residual.prefetch(spans, row);
+        self.weight.prefetch(spans, row);
+        self.bias.prefetch(spans, row);
+    }
+
+    fn fetch<T: Float>(&self, spans: Spans<T>, row: Row) {
+        self.x.fetch(spans, row);
+        self.residual.fetch(spans, row);
+        self.weight.fetch(spans, row);
+        self.bias.fetch(spans, row);
+    }
+
+    /// The row that the norm sees: x, or `x + residual` as it is stored in `format`.
+    fn summed<T: Float>(&self, row: Row, format: Format) -> impl Fn(Span<T>) -> Vector<T> {
+        let (x, residual) = (self.x.at(row), self.residual.at(row));
+        move |span| {
+            let x = x.read(span);
+            if !residual.is_present() {
+                return x;
+            }
+            let sum = x + residual.read(span);
+            if format == Format::Wide {
+                sum
+            } else {
+                sum.rounded()
+            }
+        }
+    }
+}

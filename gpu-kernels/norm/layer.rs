@@ -1,0 +1,54 @@
+//! LayerNorm: `(x - mean(x)) / sqrt(variance(x) + eps)`.
+
+use super::{Norm, Projection, Statistics};
+use crate::{
+    device::math::rsqrt,
+    element::Float,
+    reduce::Sum,
+    row::{Span, Spans, Team},
+    vector::Vector,
+};
+
+pub struct Layer;
+
+impl Norm for Layer {
+    const CENTRED: bool = true;
+
+    /// Two passes, because `mean(x^2) - mean(x)^2` loses everything when the mean is large. The
+    /// second also measures the first one's rounding error, so a constant row comes out as 0.
+    fn statistics<T: Float>(
+        team: &Team,
+        spans: Spans<T>,
+        x: impl Fn(Span<T>) -> Vector<T>,
+        eps: f32,
+    ) -> Statistics {
+        let Sum([sum]) = team.reduce(spans, |span| Sum([x(span).sum()]));
+        let estimate = sum / team.columns();
+        let Sum(sums) = team.reduce(spans, |span| {
+            let deviation = span.masked(x(span) - estimate, 0.0);
+            Sum([deviation.sum(), deviation.dot(deviation)])
+        });
+        let [error, mean_square] = sums.map(|sum| sum / team.columns());
+        let variance = mean_square - error * error;
+        // Not `max`, which would hide a NaN.
+        let variance = if variance < 0.0 { 0.0 } else { variance };
+        Statistics {
+            mean: estimate + error,
+            rstd: rsqrt(variance + eps),
+        }
+    }
+
+    /// Shifting a row changes nothing either, so the gradient's mean is cancelled too.
+    fn cancelled<T: Float>(
+        team: &Team,
+        spans: Spans<T>,
+        terms: impl Fn(Span<T>) -> (Vector<T>, Vector<T>),
+    ) -> Projection {
+        let Sum(sums) = team.reduce(spans, |span| {
+            let (normalized, gradient) = terms(span);
+            Sum([gradient.dot(normalized), gradient.sum()])
+        });
+        let [slope, level] = sums.map(|sum| sum / team.columns());
+        Projection { slope, level }
+    }
+}

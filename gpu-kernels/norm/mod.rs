@@ -1,0 +1,76 @@
+//! RMSNorm and LayerNorm. They differ in two formulas, which `rms` and `layer` hold; the kernels
+//! around those are the same.
+
+pub mod backward;
+pub mod column_sums;
+pub mod forward;
+pub mod fp8;
+mod layer;
+mod rms;
+
+pub use layer::Layer;
+pub use rms::Rms;
+
+use crate::{
+    element::Float,
+    row::{Span, Spans, Team},
+    vector::Vector,
+};
+
+pub trait Norm {
+    /// Whether the mean is subtracted.
+    const CENTRED: bool;
+
+    /// Measures a row. Lanes outside it are 0 in `x`.
+    fn statistics<T: Float>(
+        team: &Team,
+        spans: Spans<T>,
+        x: impl Fn(Span<T>) -> Vector<T>,
+        eps: f32,
+    ) -> Statistics;
+
+    /// The part of a gradient that normalising cancels, as a function of the normalised row.
+    /// `terms` gives that row and its gradient, which is 0 outside the row.
+    fn cancelled<T: Float>(
+        team: &Team,
+        spans: Spans<T>,
+        terms: impl Fn(Span<T>) -> (Vector<T>, Vector<T>),
+    ) -> Projection;
+}
+
+#[derive(Clone, Copy)]
+pub struct Statistics {
+    pub mean: f32,
+    pub rstd: f32,
+}
+
+impl Statistics {
+    pub fn normalize<T: Float>(self, x: Vector<T>) -> Vector<T> {
+        (x - self.mean) * self.rstd
+    }
+}
+
+/// `normalized * slope + level`.
+#[derive(Clone, Copy)]
+pub struct Projection {
+    pub slope: f32,
+    pub level: f32,
+}
+
+/// Where the forward rounds to the element type.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum Rounding {
+    Single,
+    Llama,
+}
+
+impl Rounding {
+    /// What the weight is multiplied with.
+    pub fn before_weight<T: Float>(self, normalized: Vector<T>) -> Vector<T> {
+        match self {
+            Self::Single => normalized,
+            Self::Llama => normalized.rounded(),
+        }
+    }
+}

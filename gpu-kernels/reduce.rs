@@ -1,0 +1,203 @@
+//! One reduction for every scope: shuffles within a warp, shared memory between warps, and
+//! messages between the blocks of a cluster. It owns its scratch and barriers, adds in a fixed
+//! order, and gives every thread the same bits.
+
+use crate::device::{Packet, WARP_SIZE, cluster, shared, thread, warp};
+use core::{array, cell::Cell};
+
+const PACKET_BYTES: u32 = 16;
+const MAILBOX_BYTES: u32 = 8;
+/// The scratch of [`over_block`]. It comes first, then two mailboxes, then two buffers.
+pub const BLOCK_SCRATCH_BYTES: u32 = WARP_SIZE * PACKET_BYTES;
+
+/// The shared memory that a [`Reducer`] takes.
+pub fn scratch_bytes(warps_in_block: u32, cluster: u32) -> u32 {
+    BLOCK_SCRATCH_BYTES + 2 * MAILBOX_BYTES + 2 * warps_in_block * cluster * PACKET_BYTES
+}
+
+/// A value of one or two floats that can be combined with others.
+pub trait Reduction: Copy {
+    const IDENTITY: Self;
+    const WORDS: usize;
+
+    /// Swapping the two must not change a bit, or threads would disagree about the result.
+    fn combine(self, other: Self) -> Self;
+    fn word(self, index: usize) -> f32;
+    fn from_words(word: impl Fn(usize) -> f32) -> Self;
+}
+
+#[derive(Clone, Copy)]
+pub struct Sum<const N: usize>(pub [f32; N]);
+
+impl<const N: usize> Reduction for Sum<N> {
+    const IDENTITY: Self = Self([0.0; N]);
+    const WORDS: usize = N;
+
+    fn combine(self, other: Self) -> Self {
+        Self::from_words(|index| self.0[index] + other.0[index])
+    }
+
+    fn word(self, index: usize) -> f32 {
+        self.0[index]
+    }
+
+    fn from_words(word: impl Fn(usize) -> f32) -> Self {
+        Self(array::from_fn(word))
+    }
+}
+
+/// The largest of values that are not negative. It skips NaN.
+#[derive(Clone, Copy)]
+pub struct Max(pub f32);
+
+impl Reduction for Max {
+    const IDENTITY: Self = Self(0.0);
+    const WORDS: usize = 1;
+
+    fn combine(self, other: Self) -> Self {
+        Self(self.0.max(other.0))
+    }
+
+    fn word(self, _: usize) -> f32 {
+        self.0
+    }
+
+    fn from_words(word: impl Fn(usize) -> f32) -> Self {
+        Self(word(0))
+    }
+}
+
+/// Combines within each group of `width` lanes, a power of two. The whole warp calls this.
+pub fn over_lanes<R: Reduction>(mut value: R, width: u32) -> R {
+    for distance in [16, 8, 4, 2, 1] {
+        if distance < width {
+            let other = R::from_words(|index| warp::shuffle_xor(value.word(index), distance));
+            value = value.combine(other);
+        }
+    }
+    value
+}
+
+/// Combines over the whole block, all of which calls this.
+pub fn over_block<R: Reduction>(value: R) -> R {
+    let threads = thread::block_dim_x() * thread::block_dim_y();
+    let value = over_lanes(value, WARP_SIZE);
+    if warp::lane_id() == 0 {
+        // SAFETY: the slot is this warp's, and the barriers below fence it from its readers.
+        unsafe { shared::store(shared::base() + warp_in_block() * PACKET_BYTES, pack(value)) }
+    }
+    thread::sync_threads();
+    let total = over_slots(shared::base(), threads / WARP_SIZE);
+    thread::sync_threads();
+    total
+}
+
+/// Combines over a team: the threads with one `thread_idx_y`, in every block of the cluster.
+pub struct Reducer {
+    cluster: u32,
+    round: Cell<u32>,
+}
+
+impl Reducer {
+    /// Every thread of the cluster calls this, once.
+    pub fn new(cluster: u32) -> Self {
+        let cluster = if cluster::SUPPORTED { cluster } else { 1 };
+        if cluster > 1 {
+            if is_first_thread() {
+                // SAFETY: the mailboxes are ours, and the first round waits for this barrier.
+                (0..2).for_each(|round| unsafe { cluster::init_mailbox(mailbox(round)) });
+            }
+            cluster::arrive();
+        }
+        Self {
+            cluster,
+            round: Cell::new(0),
+        }
+    }
+
+    /// Every thread of the cluster calls this.
+    pub fn over_team<R: Reduction>(&self, value: R) -> R {
+        let threads = thread::block_dim_x();
+        let value = over_lanes(value, threads);
+        if threads <= WARP_SIZE && self.cluster == 1 {
+            return value;
+        }
+
+        // Rounds alternate between two buffers, so that one barrier a round is enough: nobody can
+        // be two rounds ahead of a thread that is still reading.
+        let round = self.round.replace(self.round.get() + 1);
+        let warps = threads / WARP_SIZE;
+        let parts = warps * self.cluster;
+        let team_bytes = parts * PACKET_BYTES;
+        let buffer_bytes = thread::block_dim_y() * team_bytes;
+        let buffer = mailbox(0) + 2 * MAILBOX_BYTES + round % 2 * buffer_bytes;
+        let slots = buffer + thread::thread_idx_y() * team_bytes;
+        let part = cluster::rank() * warps + thread::thread_idx_x() / WARP_SIZE;
+        let slot = slots + part * PACKET_BYTES;
+
+        if self.cluster > 1 {
+            self.exchange(round, slot, pack(value), buffer_bytes);
+        } else {
+            if warp::lane_id() == 0 {
+                // SAFETY: the slot is this warp's, and the barrier fences it from its readers.
+                unsafe { shared::store(slot, pack(value)) }
+            }
+            thread::sync_threads();
+        }
+        over_slots(slots, parts)
+    }
+
+    /// Puts this warp's packet in `slot` of every block, and waits for those of all other warps.
+    /// Unlike a cluster barrier, this does not wait for the block's stores to device memory.
+    fn exchange(&self, round: u32, slot: u32, packet: Packet, buffer_bytes: u32) {
+        if round == 0 {
+            cluster::wait();
+        }
+        // SAFETY: the mailboxes are set up. No block ends before it has received every packet.
+        unsafe {
+            if is_first_thread() {
+                cluster::expect(mailbox(round), buffer_bytes);
+            }
+            if warp::lane_id() < self.cluster {
+                cluster::send(warp::lane_id(), mailbox(round), slot, packet);
+            }
+            cluster::receive(mailbox(round), round / 2 % 2);
+        }
+    }
+}
+
+/// Each warp combines the `count` packets from `slots` on, for itself.
+fn over_slots<R: Reduction>(slots: u32, count: u32) -> R {
+    let width = count.next_power_of_two().min(WARP_SIZE);
+    let mut value = R::IDENTITY;
+    let mut index = warp::lane_id() & (width - 1);
+    while index < count {
+        // SAFETY: the caller has waited for the writes.
+        let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };
+        value = value.combine(R::from_words(|word| f32::from_bits(packet[word])));
+        index += WARP_SIZE;
+    }
+    over_lanes(value, width)
+}
+
+fn pack<R: Reduction>(value: R) -> Packet {
+    array::from_fn(|index| {
+        if index < R::WORDS {
+            value.word(index).to_bits()
+        } else {
+            0
+        }
+    })
+}
+
+fn mailbox(round: u32) -> u32 {
+    shared::base() + BLOCK_SCRATCH_BYTES + round % 2 * MAILBOX_BYTES
+}
+
+fn warp_in_block() -> u32 {
+    (thread::thread_idx_y() * thread::block_dim_x() + thread::thread_idx_x()) / WARP_SIZE
+}
+
+fn is_first_thread() -> bool {
+    thread::thread_idx_x() == 0 && thread::thread_idx_y() == 0
+}

@@ -1,0 +1,25 @@
+//! Rows: who works on them, where they lie, and how they get on chip. This layer owns the ragged
+//! ends, the alignment and the 64-bit offsets, so that a kernel body is left with the formula.
+//!
+//! A [`Team`] of threads shares a row. Each thread takes every `n`th [`Span`] of 16 bytes, so
+//! neighbouring threads touch neighbouring memory. A [`Stash`] copies a thread's spans into shared
+//! memory, where later passes over the row find them.
+
+mod byte_tile;
+mod layout;
+mod run;
+mod scalars;
+mod span;
+mod stash;
+mod team;
+mod totals;
+mod view;
+
+pub use byte_tile::ByteTile;
+pub use layout::{Framing, Layout, Row, Shape, Slabs};
+pub use scalars::{Indices, Scalars};
+pub use span::{Span, Spans};
+pub use stash::{Held, Stash};
+pub use team::Team;
+pub use totals::Totals;
+pub use view::{Format, Gather, Gathered, Line, Rows, Source};

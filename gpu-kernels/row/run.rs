@@ -1,0 +1,137 @@
+//! Moves up to one packet between a row and a thread, with the widest accesses that are legal.
+
+use super::span::lies_within;
+use crate::{
+    device::{Eviction, Packet, copy, global, shared},
+    element::Element,
+};
+use core::{array, marker::PhantomData};
+
+/// `len` neighbouring columns of a row of `E`. Only those within the row are touched.
+///
+/// Every `unsafe` block here rests on the promise that made the row's view: its `columns` elements
+/// are live memory, which no other thread writes where this one reads or writes.
+pub(super) struct Run<E> {
+    /// The address of column 0.
+    pub row: u64,
+    pub column: i32,
+    pub columns: u32,
+    pub len: usize,
+    /// In elements.
+    pub stride: i64,
+    /// Known to lie within the row, with no gaps, at a multiple of its size.
+    pub aligned: bool,
+    pub element: PhantomData<E>,
+}
+
+impl<E: Element> Run<E> {
+    /// A lane outside the row repeats the nearest element. That needs no branch, so the loads of
+    /// all lanes overlap.
+    pub fn load(&self) -> Packet {
+        // SAFETY: see the type. Each arm checks its own bounds and alignment.
+        unsafe {
+            if self.is_whole_at(16) {
+                return global::load::<16>(self.address(self.column));
+            }
+            if E::BYTES == 1 && self.is_whole_at(4) {
+                let word = |index| global::load::<4>(self.address(self.column + 4 * index as i32));
+                return array::from_fn(|index| word(index)[0]);
+            }
+            let mut packet = [0; 4];
+            for lane in 0..E::LANES {
+                let address = self.address(self.nearest(self.column + lane as i32));
+                let bits = match E::BYTES {
+                    1 => global::load::<1>(address),
+                    2 => global::load::<2>(address),
+                    _ => global::load::<4>(address),
+                };
+                packet[lane / E::PER_WORD] |= bits[0] << Self::lane_shift(lane);
+            }
+            packet
+        }
+    }
+
+    /// Lanes outside the row are dropped.
+    pub fn store(&self, packet: Packet) {
+        let (address, bytes) = (self.address(self.column), self.len * E::BYTES);
+        // SAFETY: see the type. Each arm checks its own bounds and alignment.
+        unsafe {
+            if self.is_whole_at(bytes) {
+                return store_bytes(bytes, address, packet);
+            }
+            if self.len == 16 && self.is_whole_at(4) {
+                for (word, bits) in packet.into_iter().enumerate() {
+                    global::store::<4>(address + 4 * word as u64, [bits; 4]);
+                }
+                return;
+            }
+            for lane in 0..E::LANES {
+                if lane < self.len && ((self.column + lane as i32) as u32) < self.columns {
+                    let bits = packet[lane / E::PER_WORD] >> Self::lane_shift(lane);
+                    let offset = self.stride.wrapping_mul((lane * E::BYTES) as i64);
+                    store_bytes(E::BYTES, address.wrapping_add_signed(offset), [bits; 4]);
+                }
+            }
+        }
+    }
+
+    /// Starts to copy the run into a slot. Lanes before the row's start get whatever lies there.
+    ///
+    /// # Safety
+    /// The slot is this thread's, and is not read before the copy has been waited for.
+    pub unsafe fn fetch(&self, slot: u32, eviction: Eviction) {
+        // SAFETY: see the type. The copy stops at the row's end. It may begin before the row's
+        // start, but within the same 16 bytes, and so within the same allocation.
+        unsafe {
+            if self.aligned {
+                copy::start(slot, self.address(self.column), 16, eviction);
+            } else if self.starts_at(16) && self.column > -(E::LANES as i32) {
+                let inside = (self.columns as i32 - self.column).clamp(0, E::LANES as i32);
+                copy::start(
+                    slot,
+                    self.address(self.column),
+                    inside as u32 * E::BYTES as u32,
+                    eviction,
+                );
+            } else {
+                shared::store(slot, self.load());
+            }
+        }
+    }
+
+    fn starts_at(&self, alignment: usize) -> bool {
+        self.stride == 1 && self.address(self.column).is_multiple_of(alignment as u64)
+    }
+
+    fn is_whole_at(&self, alignment: usize) -> bool {
+        self.aligned || self.starts_at(alignment) & lies_within(self.column, self.len, self.columns)
+    }
+
+    fn nearest(&self, column: i32) -> i32 {
+        column.min(self.columns as i32 - 1).max(0)
+    }
+
+    fn address(&self, column: i32) -> u64 {
+        let offset = self
+            .stride
+            .wrapping_mul(i64::from(column) * E::BYTES as i64);
+        self.row.wrapping_add_signed(offset)
+    }
+
+    fn lane_shift(lane: usize) -> usize {
+        lane % E::PER_WORD * E::BYTES * 8
+    }
+}
+
+unsafe fn store_bytes(bytes: usize, address: u64, packet: Packet) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        match bytes {
+            1 => global::store::<1>(address, packet),
+            2 => global::store::<2>(address, packet),
+            4 => global::store::<4>(address, packet),
+            8 => global::store::<8>(address, packet),
+            _ => global::store::<16>(address, packet),
+        }
+    }
+}

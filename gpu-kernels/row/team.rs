@@ -1,0 +1,177 @@
+//! The threads that share a row: part of a warp, a warp, a block, or a cluster of blocks.
+
+use super::{Framing, Layout, Line, Row, Span, Spans, layout::SLOT_BYTES};
+use crate::{
+    device::{cluster, copy, grid, shared, thread},
+    element::Float,
+    reduce::{Reducer, Reduction},
+};
+use core::{cell::Cell, iter, mem};
+
+/// One thread's view of its team. Every thread of the grid makes one, once, and calls its methods
+/// in the same order.
+pub struct Team {
+    pub(super) layout: Layout,
+    reducer: Reducer,
+    /// This thread's first slot of shared memory that no stash has yet.
+    free_slot: Cell<u32>,
+}
+
+impl Team {
+    pub fn new(layout: Layout) -> Self {
+        grid::launch_dependents();
+        let scratch = layout.scratch_bytes(block_threads());
+        Self {
+            layout,
+            reducer: Reducer::new(layout.cluster),
+            free_slot: Cell::new(shared::base() + scratch + thread_in_block() * SLOT_BYTES),
+        }
+    }
+
+    /// Waits for the previous kernel; device memory is off limits before this. A block that has
+    /// started early first gets to `prefetch` the rows that it will begin with.
+    pub fn start(&self, prefetch: impl Fn(Row)) {
+        if cluster::index() < self.layout.early_clusters {
+            (0..self.layout.stages).for_each(|turn| prefetch(self.row(turn)));
+        }
+        grid::wait_for_producers();
+    }
+
+    /// The team's rows in turn. Each is passed to `fetch` `stages - 1` turns ahead, and is handed
+    /// out once the copies that `fetch` started have arrived.
+    pub fn rows(&self, fetch: impl Fn(Row)) -> impl Iterator<Item = Row> {
+        let stages = self.layout.stages;
+        let next_stage = move |stage: u32| if stage + 1 < stages { stage + 1 } else { 0 };
+        let (mut turn, mut stage, mut fetched, mut fetch_stage) = (0, 0, 0, 0);
+        iter::from_fn(move || {
+            let is_over = match self.layout.one_turn {
+                true => turn > 0,
+                false => self.row_index(turn, 0) >= self.layout.shape.rows,
+            };
+            if is_over {
+                return None;
+            }
+            while fetched < turn + stages {
+                fetch(Row {
+                    stage: fetch_stage,
+                    ..self.row(fetched)
+                });
+                copy::commit();
+                (fetched, fetch_stage) = (fetched + 1, next_stage(fetch_stage));
+            }
+            copy::wait(stages - 1);
+            let row = Row {
+                stage,
+                ..self.row(turn)
+            };
+            (turn, stage) = (turn + 1, next_stage(stage));
+            Some(row)
+        })
+    }
+
+    /// The same, each with the `scalars` that belong to it. They are loaded a turn ahead, so that
+    /// no turn waits for them.
+    pub fn rows_with<S>(
+        &self,
+        fetch: impl Fn(Row),
+        scalars: impl Fn(Row) -> S,
+    ) -> impl Iterator<Item = (Row, S)> {
+        let (mut turn, mut upcoming) = (0, scalars(self.row(0)));
+        self.rows(fetch).map(move |row| {
+            turn += 1;
+            (row, mem::replace(&mut upcoming, scalars(self.row(turn))))
+        })
+    }
+
+    /// The row of the team's turn number `turn`.
+    pub fn row(&self, turn: u32) -> Row {
+        let index = self.row_index(turn, thread::thread_idx_y());
+        let row = self.layout.shape.row(index);
+        let exists = row.exists && (turn == 0 || !self.layout.one_turn);
+        Row {
+            exists,
+            is_first: turn == 0,
+            ..row
+        }
+    }
+
+    /// The first row of the block's first team.
+    pub fn first_row_of_block(&self) -> Row {
+        self.layout.shape.row(self.row_index(0, 0))
+    }
+
+    /// This thread's spans, cut so that they are aligned in `leader`.
+    pub fn spans<T: Float>(&self, leader: Line) -> Spans<T> {
+        let Layout {
+            shape,
+            steps,
+            framing,
+            ..
+        } = self.layout;
+        let lanes = T::LANES as u32;
+        let shift = match framing {
+            Framing::Shifted => leader.address as u32 / T::BYTES as u32 % lanes,
+            _ => 0,
+        };
+        let column_step = thread::block_dim_x() * lanes;
+        let stretch = (cluster::rank() * steps * column_step) as i32 - shift as i32;
+        let column = stretch + (thread::thread_idx_x() * lanes) as i32;
+        Spans {
+            next: Span::new(column, shape.columns, framing == Framing::Aligned),
+            end: (stretch + (steps * column_step) as i32).min(shape.columns as i32),
+            column_step: column_step as i32,
+            slot_step: block_threads() * SLOT_BYTES,
+        }
+    }
+
+    /// Combines `term` of every span of the row, and gives every thread the same result.
+    pub fn reduce<T: Float, R: Reduction>(
+        &self,
+        spans: Spans<T>,
+        term: impl Fn(Span<T>) -> R,
+    ) -> R {
+        self.combine(spans.into_iter().map(term).fold(R::IDENTITY, R::combine))
+    }
+
+    /// Combines one value from each thread of the team.
+    pub fn combine<R: Reduction>(&self, value: R) -> R {
+        self.reducer.over_team(value)
+    }
+
+    /// The width of a row, to divide by.
+    pub fn columns(&self) -> f32 {
+        self.layout.shape.columns as f32
+    }
+
+    /// True for one thread of the team.
+    pub fn is_leader(&self) -> bool {
+        thread::thread_idx_x() == 0 && cluster::rank() == 0
+    }
+
+    /// Gives this thread `slots` for each of its spans. Returns the address of the first, and the
+    /// distance between two slots of one span.
+    pub(super) fn allocate(&self, slots: u32) -> (u32, u32) {
+        let plane = self.layout.steps * block_threads() * SLOT_BYTES;
+        (
+            self.free_slot.replace(self.free_slot.get() + slots * plane),
+            plane,
+        )
+    }
+
+    fn row_index(&self, turn: u32, team: u32) -> u32 {
+        let (teams, clusters) = (thread::block_dim_y(), self.layout.clusters);
+        let first = match self.layout.interleaved {
+            true => team * clusters + cluster::index(),
+            false => cluster::index() * teams + team,
+        };
+        first + turn * clusters * teams
+    }
+}
+
+pub(super) fn block_threads() -> u32 {
+    thread::block_dim_x() * thread::block_dim_y()
+}
+
+pub(super) fn thread_in_block() -> u32 {
+    thread::thread_idx_y() * thread::block_dim_x() + thread::thread_idx_x()
+}

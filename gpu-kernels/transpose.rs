@@ -1,0 +1,72 @@
+//! Transposes a matrix of bytes, for the second copy of an FP8 output.
+//!
+//! A tile passes through shared memory, so that both its reads and its writes are whole 128-byte
+//! lines. Tiles go from the last row up: those rows were written last, and are still in L2.
+
+use crate::{
+    device::{Packet, convert::permute_bytes, grid, thread},
+    row::{ByteTile, Rows, Shape, Source},
+};
+use core::array;
+
+/// The side of a tile, in bytes.
+pub const TILE: u32 = ByteTile::SIDE;
+/// A thread's x is its packet of a row of the tile, and its y is its four rows.
+pub const BLOCK: [u32; 2] = [TILE / 16, TILE / 4];
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C)]
+pub struct Args {
+    /// Of the source.
+    pub shape: Shape,
+    /// Whether the rows of both matrices are whole, aligned packets.
+    pub aligned: bool,
+    pub source: Rows,
+    pub destination: Rows,
+}
+
+pub fn transpose(args: &Args) {
+    grid::launch_dependents();
+    grid::wait_for_producers();
+    let Shape { rows, columns, .. } = args.shape;
+    let flipped = Shape::new(columns, rows);
+    let (packet, quad) = (thread::thread_idx_x(), thread::thread_idx_y());
+    let (tiles_down, tiles_across) = (rows.div_ceil(TILE), columns.div_ceil(TILE).max(1));
+
+    let mut tile = thread::block_idx_x();
+    while tile < tiles_down * tiles_across {
+        let top = (tiles_down - 1 - tile / tiles_across) * TILE;
+        let left = tile % tiles_across * TILE;
+        let packets: [Packet; 4] = array::from_fn(|index| {
+            let (row, column) = (
+                args.shape.row(top + 4 * quad + index as u32),
+                left + 16 * packet,
+            );
+            match row.exists() && column < columns {
+                true => args
+                    .source
+                    .line(row)
+                    .load_bytes(column, columns, args.aligned),
+                false => [0; 4],
+            }
+        });
+        let squares: [Packet; 4] = array::from_fn(|word| flip(packets.map(|packet| packet[word])));
+
+        ByteTile::exchange(squares, |tile_row, bytes| {
+            let (row, column) = (flipped.row(left + tile_row), top + 16 * packet);
+            if row.exists() && column < rows {
+                args.destination
+                    .line(row)
+                    .store_bytes(column, rows, args.aligned, bytes);
+            }
+        });
+        tile += thread::grid_dim_x();
+    }
+}
+
+/// Transposes four rows of four bytes.
+fn flip([a, b, c, d]: [u32; 4]) -> [u32; 4] {
+    let interleave = |low, high| [0x5140, 0x7362].map(|picks| permute_bytes(low, high, picks));
+    let (upper, lower) = (interleave(a, b), interleave(c, d));
+    array::from_fn(|row| permute_bytes(upper[row / 2], lower[row / 2], [0x5410, 0x7632][row % 2]))
+}

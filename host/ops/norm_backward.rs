@@ -1,0 +1,178 @@
+//! The backward of RMSNorm and LayerNorm.
+
+use super::{
+    Kernels,
+    checks::{self, CommonShape, F32, FLOATS},
+    overlap::{Regions, Role},
+    views::{self, Views},
+};
+use crate::{
+    DType, LaunchOptions, Norm, Result, Stream,
+    plan::{Placement, Problem, Task},
+    raw::{Array, Matrix, NormBackward},
+};
+use gpu_kernels::{
+    entries,
+    norm::{
+        backward::{self, Saved},
+        column_sums::{FromRows, FromShares, Sums},
+    },
+    row::{Rows, Shape},
+};
+
+impl NormBackward {
+    fn sums(&self) -> [Option<Matrix>; 2] {
+        [self.dweight, self.dbias].map(|array| array.map(Matrix::from))
+    }
+
+    /// Where the clusters leave their shares of dweight and of dbias, if they keep any.
+    fn shares(&self, placement: &Placement, scratch: u64) -> [Option<Matrix>; 2] {
+        let (rows, stride) = (placement.layout.clusters as usize, self.share_stride());
+        let mut next = scratch;
+        self.sums().map(|sum| {
+            sum.filter(|_| placement.keeps_sums).map(|sum| {
+                let address = next;
+                next += (4 * rows * stride) as u64;
+                Matrix::new(address, DType::F32, rows, sum.columns).with_row_stride(stride as i64)
+            })
+        })
+    }
+
+    /// Every row of shares starts at a multiple of 16 bytes.
+    fn share_stride(&self) -> usize {
+        self.dy.columns.next_multiple_of(4)
+    }
+
+    fn sums_args(&self, views: &Views, shape: Shape, inputs: [Option<Matrix>; 2]) -> Sums {
+        let lanes = 16 / self.dy.dtype.size();
+        Sums {
+            shape,
+            aligned: views::all_aligned(lanes, &inputs) && views::all_aligned(lanes, &self.sums()),
+            dweight: views.rows(self.dweight),
+            dbias: views.rows(self.dbias),
+        }
+    }
+}
+
+impl Kernels for NormBackward {
+    fn problem(&self) -> Result<Problem> {
+        let mut shape = CommonShape::of("dy", &self.dy)?;
+        let (dtype, rows, columns) = (self.dy.dtype, shape.rows(), shape.columns());
+        let like_dy = &[dtype, DType::F32];
+        shape.matrix("dy", Some(self.dy), FLOATS)?;
+        shape.matrix("x", Some(self.x), like_dy)?;
+        shape.matrix("dx", Some(self.dx), like_dy)?;
+        shape.matrix("dsum", self.dsum, like_dy)?;
+        checks::array("rstd", Some(self.rstd), rows, F32)?;
+        checks::array("mean", self.mean, rows, F32)?;
+        checks::array("weight", self.weight, columns, like_dy)?;
+        checks::array("dweight", self.dweight, columns, like_dy)?;
+        checks::array("dbias", self.dbias, columns, like_dy)?;
+        checks::finite("weight_offset", self.weight_offset)?;
+        match self.norm {
+            Norm::Rms => checks::absent("mean", self.mean, "only LayerNorm has a mean")?,
+            Norm::Layer => checks::present("mean", self.mean, "LayerNorm needs the forward's")?,
+        }
+
+        let others = [
+            Some(self.x),
+            Some(self.dx),
+            self.dsum,
+            self.weight.map(Matrix::from),
+        ];
+        let (framing, period) = views::framing(self.dy, &others, self.options.batch_invariant);
+        let staged = [Some(self.x), Some(self.dy), self.dsum];
+        Ok(Problem {
+            framing,
+            period,
+            staged_slots: views::slots(dtype, staged.map(|matrix| Some(matrix?.dtype))),
+            kept_slots: views::slots(dtype, [self.weight.map(|weight| weight.dtype)]),
+            sum_slots: views::slots(dtype, self.sums().map(|sum| sum.and(Some(DType::F32)))),
+            ..Problem::new(Task::Backward(self.norm), dtype, shape.0, &self.options)
+        })
+    }
+
+    fn launch_options(&self) -> &LaunchOptions {
+        &self.options
+    }
+
+    fn regions(&self, regions: &mut Regions) -> Result<()> {
+        regions.add("x", Role::Replaceable, Some(self.x))?;
+        regions.add("dy", Role::Replaceable, Some(self.dy))?;
+        regions.add("dsum", Role::Replaceable, self.dsum)?;
+        regions.add("rstd", Role::Input, Some(self.rstd))?;
+        regions.add("mean", Role::Input, self.mean)?;
+        regions.add("weight", Role::Input, self.weight)?;
+        regions.add("dx", Role::Replacing, Some(self.dx))?;
+        regions.add("dweight", Role::Output, self.dweight)?;
+        regions.add("dbias", Role::Output, self.dbias)
+    }
+
+    fn scratch(&self, _: &Problem, placement: &Placement) -> (Option<Array>, usize) {
+        let shares = self.shares(placement, 0).into_iter().flatten();
+        (
+            self.workspace,
+            shares.map(|shares| shares.rows * self.share_stride()).sum(),
+        )
+    }
+
+    unsafe fn queue(
+        &self,
+        stream: &Stream,
+        problem: &Problem,
+        placement: &Placement,
+        scratch: u64,
+    ) -> Result<()> {
+        let Problem { shape, dtype, .. } = *problem;
+        // SAFETY: the caller has checked the operands, and `scratch` has room for the shares.
+        let views = unsafe { Views::new(dtype, &shape) };
+        let saved = Saved {
+            x: views.rows(Some(self.x)),
+            dy: views.rows(Some(self.dy)),
+            mean: views.per_row(self.mean),
+            rstd: views.per_row(Some(self.rstd)),
+            rounding: self.rounding.for_kernel(),
+        };
+        let shares = self.shares(placement, scratch);
+        let [dweight_shares, dbias_shares]: [Rows; 2] = shares.map(|shares| views.rows(shares));
+
+        // This goes first, since dx may overwrite what it reads.
+        if problem.sum_slots > 0 && !placement.keeps_sums {
+            let sums = self.sums_args(&views, shape, [Some(self.x), Some(self.dy)]);
+            let grid = placement.column_sums_grid(problem, &sums);
+            // SAFETY: the grid was made for these sums.
+            unsafe { stream.launch(&entries::SUM_ROWS, dtype, &grid, &FromRows { sums, saved })? };
+        }
+        if shape.rows > 0 {
+            let args = backward::Args {
+                layout: placement.layout,
+                saved,
+                weight: views.rows(self.weight),
+                dsum: views.rows(self.dsum),
+                dx: views.rows(Some(self.dx)),
+                dweight_shares,
+                dbias_shares,
+                weight_offset: self.weight_offset,
+            };
+            let kernel = match self.norm {
+                Norm::Rms => &entries::RMS_BACKWARD,
+                Norm::Layer => &entries::LAYER_BACKWARD,
+            };
+            // SAFETY: the placement was made for these operands.
+            unsafe { stream.launch(kernel, dtype, &placement.grid, &args)? };
+        }
+        if placement.keeps_sums {
+            let shape = Shape::new(placement.layout.clusters, shape.columns);
+            let sums = self.sums_args(&views, shape, shares);
+            let grid = placement.column_sums_grid(problem, &sums);
+            let args = FromShares {
+                sums,
+                dweight_shares,
+                dbias_shares,
+            };
+            // SAFETY: the grid was made for these sums.
+            unsafe { stream.launch(&entries::SUM_SHARES, dtype, &grid, &args)? };
+        }
+        Ok(())
+    }
+}
