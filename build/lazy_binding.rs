@@ -3,7 +3,7 @@
 
 use core::{
     arch::{global_asm, naked_asm},
-    ffi::{c_char, c_int, c_void},
+    ffi::{CStr, c_char, c_int, c_void},
     sync::atomic::{AtomicPtr, Ordering},
 };
 
@@ -24,6 +24,12 @@ extern "C" fn no_driver() -> c_int {
     34
 }
 
+/// `cuGetErrorString` has to work with no driver too, or cust panics when it prints an error.
+extern "C" fn explain_no_driver(_status: c_int, text: &mut *const c_char) -> c_int {
+    *text = c"no CUDA driver is installed".as_ptr();
+    0
+}
+
 /// `CUDA_ERROR_NOT_FOUND`, for a function that is newer than the driver.
 extern "C" fn no_function() -> c_int {
     500
@@ -34,7 +40,11 @@ extern "C" fn bind(slot: &Slot) -> *mut c_void {
     // SAFETY: the name ends in a NUL. The library is never closed.
     let driver = unsafe { dlopen(c"libcuda.so.1".as_ptr(), RTLD_NOW) };
     if driver.is_null() {
-        return no_driver as *mut c_void;
+        // SAFETY: `stubs!` ends each name in a NUL.
+        return match unsafe { CStr::from_ptr(slot.name) }.to_bytes() {
+            b"cuGetErrorString" => explain_no_driver as *mut c_void,
+            _ => no_driver as *mut c_void,
+        };
     }
     // SAFETY: `stubs!` ends each name in a NUL.
     let function = unsafe { dlsym(driver, slot.name) };
