@@ -48,7 +48,9 @@ impl Gpu {
         self.yielder.set(Some(yielder));
     }
 
+    /// Every faulty instruction ends here, so this is the place for a breakpoint.
     #[cold]
+    #[inline(never)]
     fn stop(&self, violation: Box<Violation>) -> ! {
         self.suspend(Err(violation));
         unreachable!("a thread is not resumed after a fault")

@@ -163,6 +163,49 @@ fn listed_rows_of_a_transposed_input() -> Result<()> {
 }
 
 #[test]
+fn listed_rows_cannot_be_normalised_in_place() -> Result<()> {
+    let stream = stream();
+    let mut x = Buffer::from_slice(&stream, &[2.0f32; 4])?;
+    let indices = Buffer::from_slice(&stream, &[1i32, 0])?;
+
+    let refused = NormForward::in_place(Norm::Rms, x.view_mut([2, 2])?, 0.0)
+        .row_indices(&indices)
+        .launch(&stream);
+
+    assert!(matches!(refused, Err(Error::Overlap { .. })), "{refused:?}");
+    assert_holds(&stream, &x, &[2.0; 4]);
+    Ok(())
+}
+
+#[test]
+fn a_unit_gradient_is_kept_only_where_upstream_is_one() -> Result<()> {
+    let stream = stream();
+    let logits = Buffer::<f32>::zeros(&stream, 4)?;
+    let targets = Buffer::from_slice(&stream, &[0i32, 0])?;
+    let lse = Buffer::from_slice(&stream, &[2f32.ln(); 2])?;
+    let upstream = Buffer::from_slice(&stream, &[1.0, 4.0])?;
+    // The first row is not the true gradient, which shows that it is skipped.
+    let mut gradient = Buffer::from_slice(&stream, &[7.0f32, 7.0, -0.5, 0.5])?;
+    let mut options = LossOptions::default();
+    options.reduction = Reduction::None;
+
+    let shape = [2, 2];
+    CrossEntropyBackward::new(
+        logits.view(shape)?,
+        &targets,
+        &lse,
+        gradient.view_mut(shape)?,
+    )
+    .loss_options(options)
+    .upstream(&upstream)
+    .holds_unit_gradient(true)
+    .launch(&stream)?;
+
+    assert_holds(&stream, &gradient, &[7.0, 7.0, -2.0, 2.0]);
+    Ok(())
+}
+
+#[test]
 fn rounding_and_a_tuned_plan() -> Result<()> {
     let stream = stream();
     let x = Buffer::from_slice(&stream, &[3.0, 4.0].map(bf16::from_f32))?;
