@@ -3,8 +3,9 @@
 
 use rowfuse::results::{ResultFile, Row};
 use std::{
-    fs, io,
-    process::{Command, Output},
+    fs,
+    io::{self, BufRead, BufReader},
+    process::{Command, Output, Stdio},
 };
 use tempfile::TempDir;
 
@@ -136,6 +137,7 @@ fn a_cell_that_is_too_large_is_a_row_and_the_run_goes_on() {
 fn bad_usage_is_refused_and_leaves_the_file_alone() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.0.path().join("kept.tsv"), "earlier results").unwrap();
+    sandbox.run("bench --fail-below 0.9", 2);
     for (flags, message) in [
         ("--shapes 8192", "not a shape"),
         ("--shapes 0x8", "at least 1"),
@@ -152,7 +154,7 @@ fn bad_usage_is_refused_and_leaves_the_file_alone() {
         ("--rep-ms -1", "milliseconds"),
         ("--warmup-ms nan", "milliseconds"),
         ("--rep-ms 1e300", "milliseconds"),
-        ("--fail-below 0.9", "--compare"),
+        ("--fail-below 0.9", "--fail-below"),
         ("--device cuda", "no usable CUDA device"),
     ] {
         let (table, error) = sandbox.run(&format!("bench --out kept.tsv {flags}"), 2);
@@ -172,6 +174,22 @@ fn a_file_that_cannot_be_written_fails_before_the_run() {
             table.is_empty() && error.contains("cannot write"),
             "{error}"
         );
+    }
+}
+
+#[test]
+fn an_interrupted_run_keeps_its_rows() {
+    let sandbox = Sandbox::new();
+    for name in ["a.tsv", "a.json"] {
+        let mut command = sandbox.command(&format!(
+            "bench --device sim --shapes 4x64,1024x4096 --out {name}"
+        ));
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap().contains("4x64")));
+        child.kill().unwrap();
+        assert!(!child.wait().unwrap().success());
+        assert_eq!(sandbox.rows(name)[0].m, 4);
     }
 }
 

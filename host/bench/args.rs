@@ -95,7 +95,7 @@ pub struct Args {
     #[arg(long, num_args = 2, value_names = ["A", "B"], action = clap::ArgAction::Set, conflicts_with_all = ["out", "json"], help_heading = "Output")]
     pub(super) compare: Vec<PathBuf>,
     /// With --compare, exit with status 1 if B is slower than this speedup allows
-    #[arg(long, value_name = "RATIO", value_parser = results::parse_ratio, requires = "compare", help_heading = "Output")]
+    #[arg(long, value_name = "RATIO", value_parser = results::parse_ratio, requires = "compare", conflicts_with_all = ["out", "json"], help_heading = "Output")]
     pub(super) fail_below: Option<f64>,
 }
 

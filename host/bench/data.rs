@@ -17,8 +17,8 @@ use gpu_kernels::{
 pub const POISON: u8 = 0xFF;
 
 const THREADS: u32 = 256;
-/// It leaves room to round a grid up to whole blocks, and still count its threads in a u32.
-const MAX_PACKETS: u32 = u32::MAX - (1 << 16);
+/// Just under 64 GiB, so that a u32 counts the packets of a grid that is rounded up to whole blocks.
+pub const MAX_BUFFER_BYTES: usize = (64 << 30) - (1 << 20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Data {
@@ -103,7 +103,7 @@ pub fn thread_for_each(count: u32) -> Grid {
 /// The packets that cover `bytes`.
 pub fn packets(address: u64, bytes: usize) -> Result<Packets> {
     match u32::try_from(bytes.div_ceil(16)) {
-        Ok(len) if len <= MAX_PACKETS => Ok(Packets { address, len }),
+        Ok(len) if bytes <= MAX_BUFFER_BYTES => Ok(Packets { address, len }),
         _ => Err(Error::invalid(
             "shape",
             "the benchmark's buffers must be under 64 GiB",

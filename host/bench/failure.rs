@@ -4,7 +4,7 @@ use crate::Error;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    /// The cell is too large, or outside what the kernels take. That is no fault of theirs.
+    /// The cell is too large, which is no fault of the kernels.
     #[error("not run: {0}")]
     NotRun(String),
     #[error("wrong result: {0}")]
@@ -26,7 +26,7 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
-            Error::OutOfMemory { .. } | Error::Invalid { .. } => Self::NotRun(error.to_string()),
+            Error::OutOfMemory { .. } => Self::NotRun(error.to_string()),
             _ => Self::Fault(error.to_string()),
         }
     }

@@ -5,6 +5,7 @@ use super::{
     call::{Call, with_operation},
     ceiling,
     cell::{Cell, Traffic, name},
+    data::MAX_BUFFER_BYTES,
     failure::Failure,
     probe::MAX_LINE,
     stopwatch::{Method, Stopwatch},
@@ -61,11 +62,13 @@ impl<'a> Bench<'a> {
     }
 
     fn admit(&self, cell: &Cell) -> Result<(), Failure> {
-        let (device, shape) = (self.stream.device(), cell.shape);
+        let (device, shape, traffic) = (self.stream.device(), cell.shape, cell.traffic());
         let reason = if device.is_simulator() && shape.elements() > MAX_SIMULATED_ELEMENTS {
             format!("too large for the simulator, which takes {MAX_SIMULATED_ELEMENTS} elements")
-        } else if cell.traffic().read > device.info().memory_bytes {
+        } else if traffic.read > device.info().memory_bytes {
             "too large for the device's memory".into()
+        } else if traffic.read.max(traffic.written) > MAX_BUFFER_BYTES {
+            "too large for the benchmark, which reads and writes under 64 GiB each".into()
         } else if shape.rows.max(shape.columns) > MAX_LINE {
             format!("too long to check on the host, which takes {MAX_LINE} rows or columns")
         } else {

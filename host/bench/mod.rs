@@ -28,11 +28,12 @@ pub use args::Args;
 pub use shape::{Shape, ShapeError, parse_shapes};
 
 use crate::{
-    Stream,
+    Device, Stream,
     cli::console::{self, Console},
     results::{self, CompareArgs, Format, Metadata, Row, Writer},
 };
 use anyhow::Result;
+use cell::Cell;
 use failure::Failure;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use measure::Bench;
@@ -53,26 +54,46 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let selection = Selection::parse(args)?;
     let device = args.device.open(None)?;
-    let (stream, cells) = (
-        Stream::new(&device)?,
-        selection.cells(device.is_simulator()),
-    );
     let metadata = Metadata::new(&device, &args.tag);
     let create = |path| Writer::create(path, Format::of(path), &metadata);
-    let mut file = args.out.as_deref().map(create).transpose()?;
+    let file = args.out.as_deref().map(create).transpose()?;
 
-    let progress = progress_bar(cells.len())?;
+    let outcome = run_cells(args, &device, &selection.cells(device.is_simulator()), file)?;
+    if args.json {
+        Console::default().print(Format::Json.render(&metadata, &outcome.rows)?.trim_end())?;
+    }
+    if outcome.failed > 0 {
+        let (failed, count) = (outcome.failed, outcome.rows.len());
+        console::note(&format!("error: {failed} of {count} cells failed"));
+    }
+    Ok(ExitCode::from(u8::from(outcome.failed > 0)))
+}
+
+struct Outcome {
+    rows: Vec<Row>,
+    /// It leaves out the cells that were too large to run.
+    failed: usize,
+}
+
+/// Hands each row to the file and the table as it finishes.
+fn run_cells(
+    args: &Args,
+    device: &Device,
+    cells: &[Cell],
+    mut file: Option<Writer>,
+) -> Result<Outcome> {
+    let (stream, progress) = (Stream::new(device)?, progress_bar(cells.len())?);
     let log = |line: &str| progress.suspend(|| console::note(line));
     let mut bench = Bench::new(&stream, args.effort(), args.verbose.then_some(&log))?;
-    let (table, console) = (Table::new(&cells, &device), Console::default());
+    let (table, console) = (Table::new(cells, device), Console::default());
     let show = |text: String| match args.json {
         true => Ok(()),
         false => progress.suspend(|| console.print(&text)),
     };
 
-    show(Table::title(&device))?;
+    show(Table::title(device))?;
     let (mut rows, mut failed) = (Vec::<Row>::new(), 0);
-    for cell in &cells {
+    for cell in cells {
         progress.set_message(cell.to_string());
         let (mut row, failure) = bench.run(cell);
         row.tag.clone_from(&args.tag);
@@ -86,31 +107,21 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         rows.push(row);
         progress.inc(1);
 
-        failed += usize::from(matches!(
-            failure,
-            Some(Failure::Wrong(_) | Failure::Fault(_))
-        ));
-        if let Err(error) = stream.synchronize() {
-            log(&format!(
-                "error: the run ends here, as the device is no longer usable: {error}"
-            ));
-            failed = failed.max(1);
-            break;
-        }
-        if (failed > 0 && args.fail_fast) || (console.is_closed() && file.is_none()) {
+        // After a kernel's fault, the driver refuses all further work.
+        let lost = stream
+            .synchronize()
+            .inspect_err(|error| log(&format!("error: the run ends here: {error}")))
+            .is_err();
+        failed +=
+            usize::from(lost || matches!(failure, Some(Failure::Wrong(_) | Failure::Fault(_))));
+        let nobody_reads = console.is_closed() && file.is_none();
+        if lost || nobody_reads || (failed > 0 && args.fail_fast) {
             break;
         }
     }
     progress.finish_and_clear();
-
     show(table.summary(&rows))?;
-    if args.json {
-        console.print(Format::Json.render(&metadata, &rows)?.trim_end())?;
-    }
-    if failed > 0 {
-        console::note(&format!("error: {failed} of {} cells failed", rows.len()));
-    }
-    Ok(ExitCode::from(u8::from(failed > 0)))
+    Ok(Outcome { rows, failed })
 }
 
 /// On standard error, and only if that is a terminal.

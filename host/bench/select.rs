@@ -155,21 +155,10 @@ fn home_of(kernel: Kernel) -> Suite {
     }
 }
 
-/// The cells that a command line chooses on a GPU.
-#[cfg(test)]
-pub fn cells_of(flags: &str) -> Vec<Cell> {
-    use clap::{Args as _, FromArgMatches};
-    let command = Args::augment_args(clap::Command::new("bench").no_binary_name(true));
-    let matches = command
-        .try_get_matches_from(flags.split_whitespace())
-        .unwrap();
-    let args = Args::from_arg_matches(&matches).unwrap();
-    Selection::parse(&args).unwrap().cells(false)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::tests::cells_of;
 
     fn names(flags: &str) -> Vec<String> {
         cells_of(flags).iter().map(Cell::to_string).collect()

@@ -61,7 +61,11 @@ impl Table {
         let number = |value: Option<f64>, decimals: usize, unit: &str| {
             value.map_or(ABSENT.into(), |value| format!("{value:.decimals$}{unit}"))
         };
-        let gbs_decimals = if row.gbs < Some(100.0) { 3 } else { 1 };
+        let gbs_decimals = match row.gbs {
+            Some(..1.0) => 5,
+            Some(..100.0) => 3,
+            _ => 1,
+        };
         let cells = [
             row.kind.clone(),
             row.dtype.clone(),

@@ -1,18 +1,32 @@
 //! Proves that the check before timing can fail, by spoiling what it looks at.
 
 use super::{
+    Args,
     baseline::Baseline,
     call::Call,
     cell::Cell,
     data::{Data, flat},
     expect::{Claim, claims},
     failure::Failure,
-    select::cells_of,
+    run_cells,
+    select::Selection,
     verify::verify,
     workload::Workload,
 };
 use crate::{Architecture, DType, Device, Stream, raw::Array};
 use std::slice;
+
+fn parse(flags: &str) -> Args {
+    use clap::{Args as _, FromArgMatches};
+    let command = Args::augment_args(clap::Command::new("bench").no_binary_name(true));
+    let matches = command.try_get_matches_from(flags.split_whitespace());
+    Args::from_arg_matches(&matches.unwrap()).unwrap()
+}
+
+/// The cells that a command line chooses on a GPU.
+pub fn cells_of(flags: &str) -> Vec<Cell> {
+    Selection::parse(&parse(flags)).unwrap().cells(false)
+}
 
 fn prepare(cell: &Cell) -> (Stream, Workload) {
     let stream = Stream::new(&Device::simulator(Architecture::Sm90, 0)).unwrap();
@@ -110,4 +124,22 @@ fn the_baseline_agrees_with_the_reference_and_not_on_other_data() {
             assert!(is_wrong(baseline.check(&stream, claims)), "{cell}");
         }
     }
+}
+
+#[test]
+fn a_failed_cell_has_no_time_and_stops_the_run_only_on_request() {
+    let mut cells = cells_of("--kinds fwd --no-fp8 --dtypes f32 --shapes 2x8,3x8,4x8");
+    cells[0].recipe.data = Data::Constant(f32::NAN);
+    cells[1].recipe.eps = -1.0;
+    let device = Device::simulator(Architecture::Sm90, 0);
+    let run = |flags| run_cells(&parse(flags), &device, &cells, None).unwrap();
+
+    let all = run("--json");
+    let timed: Vec<_> = all.rows.iter().map(|row| row.ms.is_some()).collect();
+    assert_eq!((all.failed, timed), (2, vec![false, false, true]));
+    assert!(all.rows[0].note.starts_with("wrong result: rstd, row 0"));
+    assert!(all.rows[1].note.starts_with("failed: `eps` is invalid"));
+
+    let first = run("--json --fail-fast");
+    assert_eq!((first.failed, first.rows.len()), (1, 1));
 }
