@@ -129,7 +129,8 @@ fn the_baseline_agrees_with_the_reference_and_not_on_other_data() {
 #[test]
 fn a_failed_cell_has_no_time_and_stops_the_run_only_on_request() {
     let mut cells = cells_of("--kinds fwd --no-fp8 --dtypes f32 --shapes 2x8,3x8,4x8");
-    cells[0].recipe.data = Data::Constant(f32::NAN);
+    // Infinity times an rstd of 0 is NaN.
+    cells[0].recipe.data = Data::Constant(f32::INFINITY);
     cells[1].recipe.eps = -1.0;
     let device = Device::simulator(Architecture::Sm90, 0);
     let run = |flags| run_cells(&parse(flags), &device, &cells, None).unwrap();
@@ -137,8 +138,13 @@ fn a_failed_cell_has_no_time_and_stops_the_run_only_on_request() {
     let all = run("--json");
     let timed: Vec<_> = all.rows.iter().map(|row| row.ms.is_some()).collect();
     assert_eq!((all.failed, timed), (2, vec![false, false, true]));
-    assert!(all.rows[0].note.starts_with("wrong result: rstd, row 0"));
-    assert!(all.rows[1].note.starts_with("failed: `eps` is invalid"));
+    for (row, start) in all
+        .rows
+        .iter()
+        .zip(["wrong result: y, row 0", "failed: `eps` is invalid"])
+    {
+        assert!(row.note.starts_with(start), "{}", row.note);
+    }
 
     let first = run("--json --fail-fast");
     assert_eq!((first.failed, first.rows.len()), (1, 1));
