@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from torch import Tensor
@@ -14,6 +15,13 @@ _Operands: TypeAlias = tuple[
 def norm_forward(
     settings: NormSettings, operands: _Operands, mean: Tensor | None, rstd: Tensor | None
 ) -> None: ...
+def norm_shortcut(
+    settings: NormSettings,
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None] | None: ...
 def norm_forward_fp8(
     settings: NormSettings,
     operands: _Operands,

@@ -1,16 +1,17 @@
 """`rms_norm` and `layer_norm`."""
 
 from collections.abc import Sequence
-from typing import Final, overload
+from typing import Final, get_args, overload
 
 import torch
 from torch import Tensor
 
 from . import _fallback, _native, _norm_autograd
-from ._routing import needs_gradient, route
+from ._routing import SIMULATE, is_unwatched, needs_gradient, route
 from ._settings import NormSettings, Rounding
 from ._tensors import check_is_tensor, companion, dense_like
 
+_ROUNDINGS: Final = get_args(Rounding)
 _F32_EPS: Final = torch.finfo(torch.float32).eps
 _F64_EPS: Final = torch.finfo(torch.float64).eps
 _F32_MAX: Final = torch.finfo(torch.float32).max
@@ -162,7 +163,7 @@ def checked(
         eps = _F64_EPS if dtype is torch.float64 else _F32_EPS
     elif not 0 <= eps <= _F32_MAX:
         raise ValueError(f"`eps` is {eps}, but must be finite and not negative")
-    if rounding not in ("single", "llama"):
+    if rounding not in _ROUNDINGS:
         raise ValueError(f"`rounding` is {rounding!r}, but must be 'single' or 'llama'")
     settings = NormSettings(centred, row_dims, eps, weight_offset, rounding == "llama")
     return weight, bias, residual, settings
@@ -180,9 +181,22 @@ def _norm(
     rounding: Rounding,
     inplace: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    check_is_tensor("input", input)
+    if type(input) is not Tensor:
+        check_is_tensor("input", input)
     if torch._C._is_any_autocast_enabled() and not inplace:
         input = _autocast(centred, input)
+
+    is_simple = residual is None and not inplace and rounding in _ROUNDINGS
+    if is_simple and is_unwatched() and (input.is_cuda or SIMULATE):
+        eps_or_default = _F32_EPS if eps is None else eps
+        settings = NormSettings(centred, 1, eps_or_default, weight_offset, rounding == "llama")
+        if done := _native.norm_shortcut(settings, input, normalized_shape, weight, bias):
+            y, mean, rstd = done
+            if rstd is not None:
+                outputs = y, None, mean, rstd
+                y, _ = _norm_autograd.record(input, weight, bias, None, outputs, settings)
+            return y
+
     given_residual = residual
     weight, bias, residual, settings = checked(
         centred, input, normalized_shape, weight, bias, eps, residual, weight_offset, rounding
@@ -204,7 +218,8 @@ def _norm(
     # The backward needs what was normalised: the sum if there is one, else the input as it is now.
     x = input.clone() if inplace and residual is None else input
     if chosen == "direct":
-        y, total = _norm_autograd.direct(x, weight, bias, residual, settings)
+        launched = _norm_autograd.launch(x, weight, bias, residual, settings)
+        y, total = _norm_autograd.record(x, weight, bias, residual, launched, settings)
     elif chosen == "operator":
         y, total, _, _ = _norm_autograd.norm(x, weight, bias, residual, *settings)
     else:

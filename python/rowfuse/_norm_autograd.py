@@ -20,6 +20,18 @@ def _new_outputs(x: Tensor, residual: Tensor | None, settings: NormSettings) -> 
     return dense_like(x), None if residual is None else dense_like(residual), mean, rstd
 
 
+def launch(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: NormSettings,
+) -> Outputs:
+    y, total, mean, rstd = outputs = _new_outputs(x, residual, settings)
+    _native.norm_forward(settings, (x, weight, bias, residual, y, total), mean, rstd)
+    return outputs
+
+
 def _save(
     ctx: Any,
     x: Tensor,
@@ -72,6 +84,8 @@ def _backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor 
 
 
 class RowfuseNorm(torch.autograd.Function):
+    """Gives a history to outputs that are already computed."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -79,19 +93,18 @@ class RowfuseNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
+        outputs: Outputs,
         settings: NormSettings,
     ) -> tuple[Tensor, Tensor | None]:
-        y, total, mean, rstd = outputs = _new_outputs(x, residual, settings)
-        _native.norm_forward(settings, (x, weight, bias, residual, y, total), mean, rstd)
         _save(ctx, x, weight, bias, outputs, settings)
-        return y, total
+        return outputs[:2]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, dy, dsum), None
+        return *_backward(ctx, dy, dsum), None, None
 
 
-direct = direct_apply(RowfuseNorm)
+record = direct_apply(RowfuseNorm)
 
 
 @torch.library.custom_op("rowfuse::norm", mutates_args=(), device_types=DEVICE_TYPES)
@@ -108,8 +121,7 @@ def norm(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """y, the sum, the mean and rstd."""
     settings = NormSettings(centred, row_dims, eps, weight_offset, llama_rounding)
-    y, total, mean, rstd = _new_outputs(x, residual, settings)
-    _native.norm_forward(settings, (x, weight, bias, residual, y, total), mean, rstd)
+    y, total, mean, rstd = launch(x, weight, bias, residual, settings)
     return y, or_empty(total, y), or_empty(mean, rstd), rstd
 
 

@@ -17,11 +17,22 @@ DTYPES: Final = (torch.bfloat16, torch.float32, torch.float16)
 Route = Literal["direct", "operator", "torch"]
 
 
+def is_unwatched() -> bool:
+    """Whether no compiler, tracer, dispatch mode or transform needs to see this call."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
 def route(input: Tensor, *others: Tensor | None) -> Route:
     """The cheapest route that hides nothing from whatever is watching the call."""
-    if input.dtype not in DTYPES or not (input.is_cuda or (SIMULATE and input.is_cpu)):
+    if not (input.is_cuda or (SIMULATE and input.is_cpu)):
         return "torch"
-    if input.is_nested or torch._C._are_functorch_transforms_active():
+    if input.dtype not in DTYPES or input.is_nested:
         return "torch"
     fake = False
     for tensor in (input, *others):
@@ -31,13 +42,10 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
             # A subclass such as DTensor has rules for PyTorch's operators, and none for ours.
             return "torch"
         fake = True
-    if forward_ad._current_level >= 0:
-        return "torch"
-    if fake or torch.compiler.is_compiling():
-        return "operator"
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return "operator"
-    return "direct"
+    if not fake and is_unwatched():
+        return "direct"
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return "torch" if transformed else "operator"
 
 
 def backward_route(gradient: Tensor, *others: Tensor | None) -> Route:

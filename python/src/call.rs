@@ -7,7 +7,7 @@ use crate::{
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 use rowfuse::{
-    Architecture, Device, Stream,
+    Architecture, DType, Device, Stream,
     raw::{Array, Matrix, Operation},
 };
 use std::{
@@ -41,7 +41,11 @@ pub enum Access {
 
 impl<'py> Call<'py> {
     pub fn new(input: &Tensor<'py>, row_dims: usize) -> PyResult<Self> {
-        let place = input.place()?;
+        Self::at(input.place()?, input, row_dims)
+    }
+
+    /// For a caller that has already found the input's place.
+    pub fn at(place: Place, input: &Tensor<'py>, row_dims: usize) -> PyResult<Self> {
         Ok(Self {
             input: input.clone(),
             place,
@@ -65,7 +69,7 @@ impl<'py> Call<'py> {
 
     pub fn matrix(&mut self, name: &str, tensor: &Tensor<'py>, access: Access) -> PyResult<Matrix> {
         self.check_place(name, tensor)?;
-        let (rows, columns) = tensor.rows_and_columns(self.row_dims)?;
+        let (rows, columns) = tensor.shape()?.rows_and_columns(self.row_dims)?;
         let mut dense = Matrix::new(tensor.address()?, tensor.dtype(name)?, rows, columns);
         if tensor.is_contiguous()? {
             return Ok(dense);
@@ -108,8 +112,8 @@ impl<'py> Call<'py> {
         if len == 0 {
             return Ok(None);
         }
-        let bytes = self.input.new_bytes(len)?;
-        let workspace = Array::new(bytes.address()?, rowfuse::DType::U8, len);
+        let bytes = self.input.new_empty(len, DType::U8)?;
+        let workspace = Array::new(bytes.address()?, DType::U8, len);
         self.temporaries.push(bytes);
         Ok(Some(workspace))
     }
@@ -117,7 +121,7 @@ impl<'py> Call<'py> {
     /// Queues the operation on PyTorch's current stream.
     ///
     /// # Safety
-    /// Every operand came from this call, and its tensor is still alive.
+    /// Every operand describes a live tensor in this call's place.
     pub unsafe fn launch(self, operation: &(impl Operation + Sync)) -> PyResult<()> {
         let py = self.input.py();
         let handle = match self.place {

@@ -11,6 +11,7 @@ mod cross_entropy;
 mod error;
 mod layout;
 mod norm;
+mod shortcut;
 mod torch;
 
 #[pyo3::pymodule]
@@ -19,6 +20,7 @@ mod _native {
     use crate::{
         cross_entropy::{cross_entropy, cross_entropy_backward},
         norm::{norm_backward, norm_forward, norm_forward_fp8},
+        shortcut::norm_shortcut,
     };
 
     #[pymodule_export]

@@ -16,7 +16,7 @@ use rowfuse::{
 /// The fields of `NormSettings` in `_settings.py`.
 #[derive(FromPyObject)]
 pub struct Settings {
-    centred: bool,
+    pub centred: bool,
     row_dims: usize,
     eps: f32,
     weight_offset: f32,
@@ -24,6 +24,13 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn forward(&self, x: Matrix, y: Matrix) -> NormForward {
+        let mut operation = NormForward::new(self.norm(), x, y, self.eps);
+        operation.weight_offset = self.weight_offset;
+        operation.rounding = self.rounding();
+        operation
+    }
+
     fn norm(&self) -> Norm {
         if self.centred { Norm::Layer } else { Norm::Rms }
     }
@@ -55,9 +62,7 @@ fn forward<'py>(
     let mut call = Call::new(x, settings.row_dims)?;
     let x = call.matrix("input", x, Read)?;
     let y = call.matrix("y", y, Write)?;
-    let mut operation = NormForward::new(settings.norm(), x, y, settings.eps);
-    operation.weight_offset = settings.weight_offset;
-    operation.rounding = settings.rounding();
+    let mut operation = settings.forward(x, y);
     operation.weight = call.optional_array("weight", weight, Read)?;
     operation.bias = call.optional_array("bias", bias, Read)?;
     operation.residual = call.optional_matrix("residual", residual, Read)?;
@@ -99,7 +104,7 @@ pub fn norm_forward_fp8<'py>(
     operation.amax = call.optional_array("amax", &amax, Write)?;
     if let Some(tensor) = &transposed {
         let bytes = call.array("transposed", tensor, Write)?;
-        let (rows, columns) = tensor.rows_and_columns(1)?;
+        let (rows, columns) = tensor.shape()?.rows_and_columns(1)?;
         operation.transposed = Some(Matrix::new(bytes.address, bytes.dtype, rows, columns));
     }
     // SAFETY: the operands describe this function's arguments.

@@ -30,7 +30,7 @@ pub enum Place {
 }
 
 /// A `torch.Tensor`.
-#[derive(Clone, FromPyObject)]
+#[derive(Clone, FromPyObject, IntoPyObject)]
 pub struct Tensor<'py>(Bound<'py, PyAny>);
 
 impl<'py> Tensor<'py> {
@@ -58,39 +58,48 @@ impl<'py> Tensor<'py> {
         address.extract()
     }
 
-    /// `argument` names the tensor if no kernel takes its type.
-    pub fn dtype(&self, argument: &str) -> PyResult<DType> {
+    /// Whether this is a `Tensor` or `Parameter` itself, and not nested.
+    pub fn is_plain(&self) -> PyResult<bool> {
+        static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (py, class) = (self.py(), self.0.get_type());
+        let known = class.is(TENSOR.import(py, "torch", "Tensor")?)
+            || class.is(PARAMETER.import(py, "torch.nn", "Parameter")?);
+        Ok(known && !self.0.getattr(intern!(py, "is_nested"))?.is_truthy()?)
+    }
+
+    pub fn requires_grad(&self) -> PyResult<bool> {
+        let answer = self.0.getattr(intern!(self.py(), "requires_grad"))?;
+        answer.is_truthy()
+    }
+
+    pub fn known_dtype(&self) -> PyResult<Option<DType>> {
         let dtype = self.0.getattr(intern!(self.py(), "dtype"))?;
         let known = dtypes(self.py())?.iter().find(|(each, _)| dtype.is(each));
-        known.map(|(_, known)| *known).ok_or_else(|| {
-            PyTypeError::new_err(format!(
-                "`{argument}` has dtype {dtype}, which no kernel takes"
-            ))
-        })
+        Ok(known.map(|(_, known)| *known))
+    }
+
+    /// `argument` names the tensor if no kernel takes its type.
+    pub fn dtype(&self, argument: &str) -> PyResult<DType> {
+        let Some(known) = self.known_dtype()? else {
+            let dtype = self.0.getattr("dtype")?;
+            let message = format!("`{argument}` has dtype {dtype}, which no kernel takes");
+            return Err(PyTypeError::new_err(message));
+        };
+        Ok(known)
     }
 
     pub fn numel(&self) -> PyResult<usize> {
         self.0.call_method0(intern!(self.py(), "numel"))?.extract()
     }
 
-    /// The number of rows and of columns, if the last `row_dims` dimensions make one row.
-    pub fn rows_and_columns(&self, row_dims: usize) -> PyResult<(usize, usize)> {
-        let shape = self.shape()?;
-        let outer_dims = shape.len().saturating_sub(row_dims);
-        let (mut rows, mut columns) = (1, 1);
-        for (index, size) in shape.iter_borrowed().enumerate() {
-            let size: usize = size.extract()?;
-            if index < outer_dims {
-                rows *= size;
-            } else {
-                columns *= size;
-            }
-        }
-        Ok((rows, columns))
+    pub fn shape(&self) -> PyResult<Shape<'py>> {
+        let sizes = self.0.getattr(intern!(self.py(), "shape"))?;
+        Ok(Shape(sizes.cast_into()?))
     }
 
     pub fn dimensions(&self) -> PyResult<Vec<Dimension>> {
-        let sizes: Vec<usize> = self.shape()?.extract()?;
+        let sizes: Vec<usize> = self.shape()?.0.extract()?;
         let strides = self.0.call_method0(intern!(self.py(), "stride"))?;
         let strides: Vec<i64> = strides.extract()?;
         Ok(sizes.into_iter().zip(strides).collect())
@@ -110,20 +119,51 @@ impl<'py> Tensor<'py> {
         self.0.call_method1("copy_", (&source.0,)).map(drop)
     }
 
-    /// Uninitialised bytes on this tensor's device, from PyTorch's allocator.
-    pub fn new_bytes(&self, len: usize) -> PyResult<Self> {
-        static UINT8: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    /// An uninitialised vector on this tensor's device, from PyTorch's allocator.
+    pub fn new_empty(&self, len: usize, dtype: DType) -> PyResult<Self> {
         let py = self.py();
-        let uint8 = UINT8.import(py, "torch", "uint8")?;
-        let keywords = [(intern!(py, "dtype"), uint8)].into_py_dict(py)?;
+        let dtype = dtypes(py)?.iter().find(|(_, each)| *each == dtype);
+        let keywords = [(intern!(py, "dtype"), dtype.map(|(dtype, _)| dtype))].into_py_dict(py)?;
         let new_empty = intern!(py, "new_empty");
-        let bytes = self.0.call_method(new_empty, (len,), Some(&keywords));
-        bytes.map(Self)
+        let vector = self.0.call_method(new_empty, (len,), Some(&keywords));
+        vector.map(Self)
     }
 
-    fn shape(&self) -> PyResult<Bound<'py, PyTuple>> {
-        Ok(self.0.getattr(intern!(self.py(), "shape"))?.cast_into()?)
+    pub fn empty_like(&self) -> PyResult<Self> {
+        static EMPTY_LIKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let empty_like = EMPTY_LIKE.import(self.py(), "torch", "empty_like")?;
+        empty_like.call1((&self.0,)).map(Self)
     }
+}
+
+/// A `torch.Size`.
+pub struct Shape<'py>(Bound<'py, PyTuple>);
+
+impl Shape<'_> {
+    pub fn dims(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The number of rows and of columns, if the last `row_dims` dimensions make one row.
+    pub fn rows_and_columns(&self, row_dims: usize) -> PyResult<(usize, usize)> {
+        let outer_dims = self.dims().saturating_sub(row_dims);
+        let (mut rows, mut columns) = (1, 1);
+        for (index, size) in self.0.iter_borrowed().enumerate() {
+            let size: usize = size.extract()?;
+            if index < outer_dims {
+                rows *= size;
+            } else {
+                columns *= size;
+            }
+        }
+        Ok((rows, columns))
+    }
+}
+
+pub fn is_grad_enabled(py: Python<'_>) -> PyResult<bool> {
+    static GETTER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let getter = GETTER.import(py, "torch", "is_grad_enabled")?;
+    getter.call0()?.is_truthy()
 }
 
 /// The `cudaStream_t` that is current on a device, for this thread.

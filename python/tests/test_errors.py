@@ -9,11 +9,13 @@ from support import indices, needs_gpu, normal
 import rowfuse
 
 
-def good_arguments(function):
+def good_arguments(function, inplace):
+    arguments = {"input": normal(4, 8)}
+    if function is not rowfuse.rms_norm_fp8:
+        arguments["inplace"] = inplace
     if function is rowfuse.cross_entropy:
-        return {"input": normal(4, 8), "target": indices(8, 4), "inplace": True}
-    in_place = {} if function is rowfuse.rms_norm_fp8 else {"inplace": True}
-    return {"input": normal(4, 8), "normalized_shape": (8,)} | in_place
+        return arguments | {"target": indices(8, 4)}
+    return arguments | {"normalized_shape": (8,)}
 
 
 NORM_CASES = [
@@ -25,6 +27,7 @@ NORM_CASES = [
     ("normalized_shape", lambda: 8, TypeError),
     ("weight", lambda: normal(7), ValueError),
     ("weight", lambda: normal(2, 4), ValueError),
+    ("weight", lambda: normal(2, 8), ValueError),
     ("weight", lambda: indices(8, 8), TypeError),
     ("weight", lambda: 1e-5, TypeError),
     ("weight", lambda: normal(8).to("meta"), ValueError),
@@ -61,18 +64,24 @@ CASES = [
     *((function, *case) for function in NORMS for case in NORM_CASES),
     *((rowfuse.rms_norm_fp8, *case) for case in FP8_CASES),
     *((rowfuse.cross_entropy, *case) for case in LOSS_CASES),
-    (rowfuse.rms_norm, "residual", lambda: normal(4, 8, dtype=torch.half), TypeError),
-    (rowfuse.rms_norm, "input", lambda: normal(8).expand(4, 8), ValueError),
 ]
 
 
 @pytest.mark.parametrize(("function", "name", "value", "error"), CASES)
-def test_the_bad_argument_is_named(function, name, value, error):
-    arguments = good_arguments(function)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_bad_argument_is_named(function, name, value, error, inplace):
+    arguments = good_arguments(function, inplace)
     x, before = arguments["input"], arguments["input"].clone()
     with pytest.raises(error, match=f"`{name}`"):
         function(**arguments | {name: value()})
     assert torch.equal(x, before)
+
+
+def test_what_cannot_be_overwritten():
+    with pytest.raises(TypeError, match="`residual`"):
+        rowfuse.rms_norm(normal(4, 8), (8,), residual=normal(4, 8, dtype=torch.half), inplace=True)
+    with pytest.raises(ValueError, match="`input` overlaps"):
+        rowfuse.rms_norm(normal(8).expand(4, 8), (8,), inplace=True)
 
 
 @needs_gpu

@@ -128,9 +128,33 @@ def test_broadcast_gradients(centred, shape):
 
 
 def test_operands_whose_strides_break_at_different_rows():
-    x, dy = normal(2, 4, 4, 16, grad=True), normal(2, 3, 4, 16)[:, :2, :2].repeat(1, 2, 1, 1)
-    dy = torch.stack([dy, dy], dim=1)[:, 0]
+    # x has 8 slabs of 2 rows, and dy has 2 of 8.
+    x, dy = normal(2, 4, 4, 16, grad=True), normal(2, 5, 2, 16)[:, :4]
     compare(False, x, normal(16, grad=True), dy=dy, view=lambda x: x[:, :, :2])
+
+
+@both_norms
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_plain_call_takes_the_shortcut_to_the_same_bits(centred, grad, monkeypatch):
+    x, weight, bias = normal(2, 3, 40, dtype=torch.bfloat16), normal(40), normal(40, grad=grad)
+    function = rowfuse.layer_norm if centred else rowfuse.rms_norm
+    options = {"weight": weight, "bias": bias, "weight_offset": 1.0, "rounding": "llama"}
+    with monkeypatch.context() as patch:
+        patch.setattr(rowfuse._native, "norm_shortcut", lambda *arguments: None)
+        expected = function(x, (40,), **options)
+    monkeypatch.delattr(rowfuse._native, "norm_forward")
+    found = function(x, (40,), **options)
+    assert torch.equal(found, expected)
+    assert found.requires_grad == grad
+
+
+@both_norms
+def test_the_result_may_be_changed_in_place(centred):
+    x = normal(4, 32, grad=True)
+    reference = exact(x)
+    norm(centred, x).relu_().sum().backward()
+    norm_formula(centred, reference).relu().sum().backward()
+    assert_near(x.grad, reference.grad)
 
 
 @every_dtype
