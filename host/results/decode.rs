@@ -16,19 +16,19 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
         let line = before.split('\n').count();
         bail!("line {line}: it holds a NUL byte, so this is not a text file");
     }
-    // Joined files have marks in the middle, and DOS tools end a file with Ctrl-Z.
-    let text = text.trim_end_matches('\x1a').replace('\u{feff}', "");
     let endings = ["\r\r\n", "\r\n", "\r"].into_iter();
     let text = endings.fold(text, |text, ending| text.replace(ending, "\n"));
-    Ok(without_fences(&text))
+    // DOS tools end a file with Ctrl-Z.
+    let lines = text.trim_end_matches('\x1a').split_inclusive('\n');
+    Ok(lines.map(without_wrapping).collect())
 }
 
-/// Blanks the Markdown fences that come along when a table is pasted.
-fn without_fences(text: &str) -> String {
-    let lines = text.split_inclusive('\n');
-    lines
-        .map(|line| if line.starts_with("```") { "\n" } else { line })
-        .collect()
+/// Files that were joined have a mark each, and a pasted table may bring its Markdown fences.
+fn without_wrapping(line: &str) -> &str {
+    match line.trim_start_matches('\u{feff}') {
+        fence if fence.starts_with("```") => "\n",
+        line => line,
+    }
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
