@@ -60,7 +60,7 @@ pub struct Row {
     /// As [`dtype_name`] spells it.
     #[serde(default)]
     pub weight_dtype: String,
-    /// `cold` or `sustained`.
+    /// `cold`, `sustained` or `simulator`.
     #[serde(default)]
     pub timing: String,
     pub tuned: Option<bool>,
