@@ -36,7 +36,8 @@ check_git() {
 
 check_package() {
     rm -f "$CARGO_TARGET_DIR"/package/*.crate
-    cargo package --workspace --locked --manifest-path "$repository/Cargo.toml"
+    # Cargo's own verification would reuse an earlier run's crates of the same version.
+    cargo package --workspace --no-verify --locked --manifest-path "$repository/Cargo.toml"
     local name patches=()
     for name in gpu-kernels simulator host; do
         mkdir -p "crates/$name"
