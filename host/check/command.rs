@@ -5,7 +5,7 @@ use super::{
     proofs::{Outcome, PROOFS, Proof},
     random_case, table,
 };
-use crate::{Architecture, Device};
+use crate::{Architecture, Device, cli::console::Console};
 use anyhow::{Result, ensure};
 use std::{num::NonZero, process::ExitCode, time::Instant};
 
@@ -53,13 +53,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.list {
         let names = cases.iter().map(|case| case.name.as_str());
         let names: Vec<_> = names.chain(proofs.iter().map(|proof| proof.name)).collect();
-        return Ok(list(&names));
+        print(&names.join("\n"))?;
+        return Ok(ExitCode::SUCCESS);
     }
 
-    println!("{device:?}");
+    print(&format!("{device:?}"))?;
     let mut passed = cases.is_empty() || run_cases(args, &device, &cases)?;
     for proof in proofs {
-        passed &= run_proof(proof, &device);
+        passed &= run_proof(proof, &device)?;
     }
     Ok(ExitCode::from(u8::from(!passed)))
 }
@@ -94,14 +95,6 @@ impl Args {
     }
 }
 
-fn list(names: &[&str]) -> ExitCode {
-    use std::io::{ErrorKind, Write};
-    match writeln!(std::io::stdout(), "{}", names.join("\n")) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => ExitCode::from(2),
-        _ => ExitCode::SUCCESS,
-    }
-}
-
 fn run_cases(args: &Args, device: &Device, cases: &[Case]) -> Result<bool> {
     let start = Instant::now();
     let runner = Runner {
@@ -110,25 +103,27 @@ fn run_cases(args: &Args, device: &Device, cases: &[Case]) -> Result<bool> {
     };
     let report = runner.run(device, cases)?;
     for (index, failure) in report.failures.iter().enumerate() {
-        println!("{failure}");
+        print(&format!("{failure}"))?;
         if index < FAILURES_IN_DETAIL {
-            failure
-                .details
-                .lines()
-                .for_each(|line| println!("    {line}"));
-            println!("    to repeat: {}", command_for(&failure.name, device));
+            print(&format!("    {}", failure.details.replace('\n', "\n    ")))?;
+            print(&format!(
+                "    to repeat: {}",
+                command_for(&failure.name, device)
+            ))?;
         }
     }
     let (failed, seconds) = (report.failures.len(), start.elapsed().as_secs_f64());
-    println!(
+    print(&format!(
         "cases: {} passed, {failed} failed, in {seconds:.1} s",
         report.cases_run - failed
-    );
+    ))?;
     if report.cases_run < cases.len() {
         let left = cases.len() - report.cases_run;
-        println!("{left} did not run after the driver's error; --jobs 1 finds the case at fault");
+        print(&format!(
+            "{left} did not run after the driver's error; --jobs 1 finds the case at fault"
+        ))?;
     }
-    Ok(report_coverage(&report, args.filters.is_empty()) && failed == 0)
+    Ok(report_coverage(&report, args.filters.is_empty())? && failed == 0)
 }
 
 fn command_for(name: &str, device: &Device) -> String {
@@ -144,24 +139,32 @@ fn command_for(name: &str, device: &Device) -> String {
     format!("rowfuse check --device {choice} --arch {architecture} {source} {name}")
 }
 
-fn report_coverage(report: &Report, must_be_whole: bool) -> bool {
+fn report_coverage(report: &Report, must_be_whole: bool) -> Result<bool> {
     let (reached, missed) = (report.reached.len(), report.missed.len());
-    println!("entries: {reached} of {} reached", reached + missed);
+    print(&format!(
+        "entries: {reached} of {} reached",
+        reached + missed
+    ))?;
     let falls_short = must_be_whole && missed > 0;
     if falls_short {
-        println!("FAILED to reach: {}", report.missed.join(", "));
+        print(&format!("FAILED to reach: {}", report.missed.join(", ")))?;
     }
-    !falls_short
+    Ok(!falls_short)
 }
 
-fn run_proof(proof: &Proof, device: &Device) -> bool {
+fn run_proof(proof: &Proof, device: &Device) -> Result<bool> {
     let start = Instant::now();
     let outcome = proof.run(device);
     let (name, seconds) = (proof.name, start.elapsed().as_secs_f64());
     match &outcome {
-        Outcome::Passed(what) => println!("ok {name} ({seconds:.1} s): {what}"),
-        Outcome::Skipped(why) => println!("SKIPPED {name}: {why}"),
-        Outcome::Failed(error) => println!("FAILED {name}: {error:#}"),
+        Outcome::Passed(what) => print(&format!("ok {name} ({seconds:.1} s): {what}"))?,
+        Outcome::Skipped(why) => print(&format!("SKIPPED {name}: {why}"))?,
+        Outcome::Failed(error) => print(&format!("FAILED {name}: {error:#}"))?,
     }
-    !matches!(outcome, Outcome::Failed(_))
+    Ok(!matches!(outcome, Outcome::Failed(_)))
+}
+
+/// The exit status stays right even if nobody reads the report to its end.
+fn print(line: &str) -> Result<()> {
+    Console::default().print(line)
 }

@@ -1,6 +1,8 @@
 //! The `--device` flag, which `check` and `bench` share.
 
-use crate::{Architecture, Device, Error, Result, device::architecture_from_environment};
+use crate::{
+    Architecture, Device, Error, Result, cli::console::note, device::architecture_from_environment,
+};
 
 /// Where to run the kernels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -34,7 +36,7 @@ impl DeviceChoice {
             Self::Sim => Ok(simulator()),
             Self::Auto => match gpu() {
                 Err(error @ Error::NoDevice { .. }) => {
-                    eprintln!("note: {error}; using the CPU simulator");
+                    note(&format!("note: {error}; using the CPU simulator"));
                     Ok(simulator())
                 }
                 opened => opened,

@@ -13,7 +13,8 @@ use std::{collections::BTreeSet, io::Write};
 
 /// Writes past the harness's capture, so that a passing run shows it too.
 fn announce(message: &str) {
-    writeln!(std::io::stderr(), "\n{message}").unwrap();
+    let line = format!("\n{message}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 fn assert_right_and_complete(device: &Device, cases: &[Case]) {
