@@ -22,7 +22,7 @@ pub enum PlanChoice {
     Looping,
     /// Spreads each row over this many blocks, as for wide rows.
     Cluster(u32),
-    /// In a norm's backward, sums down the columns while it has each row on chip.
+    /// In a norm's backward, sums down the columns while it has each row on chip, if rows fit.
     KeptSums,
     /// In a norm's backward, sums down the columns in a pass of its own.
     SeparateSums,
@@ -171,7 +171,7 @@ impl Call {
 }
 
 impl PlanChoice {
-    fn resolve(self, call: &Call, device: &Device) -> Result<Plan> {
+    fn resolve(self, mut call: Call, device: &Device) -> Result<Plan> {
         let mut plan = call.plan(device)?;
         match self {
             Self::Default => {}
@@ -183,8 +183,17 @@ impl PlanChoice {
                 plan.blocks_per_multiprocessor = 0;
             }
             Self::KeptSums => {
-                (plan.schedule, plan.separate_sums) = (Schedule::Persistent, false);
-                plan.blocks_per_multiprocessor = 0;
+                // A small block, which fits even where shared memory is scarce.
+                let kept = Plan {
+                    schedule: Schedule::Persistent,
+                    teams: (4 * WARP_SIZE / plan.threads).max(1),
+                    stages: 2,
+                    blocks_per_multiprocessor: 0,
+                    separate_sums: false,
+                    ..plan
+                };
+                call.options().plan = Some(kept);
+                plan = call.plan(device).unwrap_or(plan);
             }
             Self::SeparateSums => plan.separate_sums = true,
             Self::Candidate(index) => {
@@ -201,7 +210,7 @@ impl Case {
     pub(super) fn planned(&self, device: &Device) -> Result<Self> {
         let mut case = self.clone();
         if self.plan != PlanChoice::Default {
-            case.options.plan = Some(self.plan.resolve(&Call::unplaced(self), device)?);
+            case.options.plan = Some(self.plan.resolve(Call::unplaced(self), device)?);
             case.plan = PlanChoice::Default;
         }
         case.workspace_bytes =

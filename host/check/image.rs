@@ -104,7 +104,7 @@ impl<'a> Image<'a> {
         let (shape, origin) = (self.case.shape(role), self.origin(role) as i64);
         let size = shape.dtype.size();
         let (runs_per_row, run_len) = match shape.column_stride {
-            1 => (1, shape.columns),
+            1 if shape.columns > 0 => (1, shape.columns),
             _ => (shape.columns, 1),
         };
         (0..shape.total_rows() * runs_per_row).map(move |run| {

@@ -115,7 +115,7 @@ fn no_rows(table: &mut Table) {
         table.add_across("hard/no-rows-fp8", &FLOATS, &widths, |dtype, columns| {
             Case::usual(Kind::Forward(norm), dtype, 0, columns)
                 .quantized(E4M3)
-                .with(&[Transposed])
+                .laid_out(Transposed, Layout::rows(48))
                 .holding(Amax, 3.0)
                 .giving_exactly(Amax, 3.0)
         });
