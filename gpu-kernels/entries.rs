@@ -11,86 +11,102 @@ use crate::{
 
 entries! {
     pub static RMS_TILED: forward::Args = forward::tiled::<T, Rms> => {
-        rms_tiled_plain: [F32, F16, Bf16] = |args| args.aligned().one_turn().plain().weight(Native);
-        rms_tiled_wide_weight: [F16, Bf16] = |args| args.aligned().one_turn().plain().weight(Wide);
-        rms_tiled_fp8: [F16, Bf16] = |args| args.aligned().one_turn().plain_fp8().weight(Native);
-        rms_tiled_residual: [F16, Bf16] = |args| args.aligned().one_turn().plain().residual(Native).weight(Native);
-        rms_tiled_aligned: [F32, F16, Bf16] = |args| args.aligned().one_turn();
-        rms_tiled_ragged: [F16, Bf16] = |args| args.on_chip().one_turn().plain().weight(Native);
-        rms_tiled: [F32, F16, Bf16] registers 128 = |args| args.any().one_stage();
+        rms_tiled_x4: [F32, F16, Bf16] = |a| a.plain().one_turn().batch(4).usual_weight(Native);
+        rms_tiled_x2: [F32, F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Native);
+        rms_tiled_x1: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native);
+        rms_tiled_wide_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).usual_weight(Wide);
+        rms_tiled_wide_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Wide);
+        rms_tiled_fp8_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).fp8();
+        rms_tiled_residual_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Native).residual(Native);
+        rms_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
+        rms_tiled_ragged: [F16, Bf16] = |a| a.bare().on_chip().one_slab().one_turn().weight(Native);
+        rms_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
 
     pub static RMS_GATHER: forward::Args = forward::gather::<T, Rms> => {
-        rms_gather_plain: [F32, F16, Bf16] = |args| args.aligned().one_turn().plain();
-        rms_gather: [F32, F16, Bf16] registers 128 = |args| args.any().one_stage();
+        rms_gather_x2: [F32, F16, Bf16] = |a| a.plain().dense().one_turn().batch(2).weight(Native);
+        rms_gather: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
 
     pub static RMS_PERSISTENT: forward::Args = forward::persistent::<T, Rms> => {
-        rms_persistent_plain: [F32, F16, Bf16] = |args| args.aligned().plain();
-        rms_persistent_fp8: [F16, Bf16] = |args| args.aligned().plain_fp8().weight(Native);
-        rms_persistent_ragged: [F16, Bf16] = |args| args.on_chip().plain();
-        rms_persistent: [F32, F16, Bf16] registers 128 = |args| args.any();
+        rms_persistent_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native);
+        rms_persistent_x4: [F32, F16, Bf16] = |a| a.plain().batch(4).usual_weight(Native);
+        rms_persistent_x2: [F32, F16, Bf16] = |a| a.plain().batch(2);
+        rms_persistent_ragged: [F16, Bf16] = |a| a.bare().on_chip().one_slab();
+        rms_persistent: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
     pub static LAYER_TILED: forward::Args = forward::tiled::<T, Layer> => {
-        layer_tiled_plain: [F32, F16, Bf16] = |args| args.aligned().one_turn().residual(Absent).output(Native);
-        layer_tiled: [F32, F16, Bf16] registers 128 = |args| args.any().one_stage();
+        layer_tiled_bare_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).usual_weight(Absent);
+        layer_tiled_x2: [F32, F16, Bf16] = |a| a.plain().one_turn().batch(2).usual_weight(Native).bias(Native);
+        layer_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
+        layer_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
 
     pub static LAYER_GATHER: forward::Args = forward::gather::<T, Layer> => {
-        layer_gather: [F32, F16, Bf16] registers 128 = |args| args.any().one_stage();
+        layer_gather: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
 
     pub static LAYER_PERSISTENT: forward::Args = forward::persistent::<T, Layer> => {
-        layer_persistent: [F32, F16, Bf16] registers 128 = |args| args.any();
+        layer_persistent: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
-    pub static RMS_BACKWARD: backward::Args = backward::backward::<T, Rms> => {
-        rms_backward_plain: [F32, F16, Bf16] registers 128 = |args| args.aligned().no_dsum().no_dbias().weight(Native);
-        rms_backward_aligned: [F16, Bf16] registers 128 = |args| args.aligned();
-        rms_backward_ragged: [F16, Bf16] registers 128 = |args| args.on_chip().no_dsum().no_dbias().weight(Native);
-        rms_backward: [F32, F16, Bf16] registers 128 = |args| args.any();
+    pub static RMS_BACKWARD: backward::Args = backward::with_sums::<T, Rms> => {
+        rms_backward_usual: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().usual().no_dbias();
+        rms_backward_aligned: [F16, Bf16] registers 128 = |a| a.summing().aligned().native().no_dbias();
+        rms_backward_ragged: [F16, Bf16] registers 128 = |a| a.summing().usual().no_dbias();
+        rms_backward: [F32, F16, Bf16] registers 128 = |a| a.summing();
     }
 
-    pub static LAYER_BACKWARD: backward::Args = backward::backward::<T, Layer> => {
-        layer_backward_plain: [F32, F16, Bf16] registers 128 = |args| args.aligned().no_dsum().weight(Native);
-        layer_backward: [F32, F16, Bf16] registers 128 = |args| args.any();
+    pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer> => {
+        layer_backward_usual: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().usual();
+        layer_backward: [F32, F16, Bf16] registers 128 = |a| a.summing();
+    }
+
+    pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
+        rms_dx_once: [F16, Bf16] = |a| a.any().on_chip().usual().one_turn();
+        rms_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
+    }
+
+    pub static LAYER_DX: backward::Args = backward::dx_only::<T, Layer> => {
+        layer_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
     pub static SUM_SHARES: column_sums::FromShares = column_sums::from_shares::<T> => {
-        sum_shares_dweight: [F16, Bf16] = |args| args.aligned().no_dbias();
-        sum_shares_both: [F16, Bf16] = |args| args.aligned().dbias();
-        sum_shares: [F32, F16, Bf16] registers 128 = |args| args;
+        sum_shares_dweight: [F16, Bf16] = |a| a.aligned().no_dbias();
+        sum_shares_both: [F16, Bf16] registers 128 = |a| a.aligned().dbias();
+        sum_shares: [F32, F16, Bf16] registers 128 = |a| a;
     }
 
     pub static SUM_ROWS: column_sums::FromRows = column_sums::from_rows::<T> => {
-        sum_rows_aligned: [F16, Bf16] registers 128 = |args| args.aligned();
-        sum_rows: [F32, F16, Bf16] registers 128 = |args| args.any();
+        sum_rows_aligned: [F16, Bf16] registers 128 = |a| a.aligned();
+        sum_rows_ragged: [F16, Bf16] = |a| a.ragged();
+        sum_rows: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
     /// It moves bytes, so its element type means nothing.
     pub static TRANSPOSE: transpose::Args = transpose::transpose => {
-        transpose_aligned: [F32] = |args| transpose::Args { aligned: true, ..args };
-        transpose: [F32] = |args| args;
+        transpose_aligned: [F32] = |a| transpose::Args { aligned: true, ..a };
+        transpose: [F32] = |a| a;
     }
 
     pub static CROSS_ENTROPY: rows::Args = rows::forward::<T> => {
-        cross_entropy_plain: [F16, Bf16] = |args| args.one_turn().aligned().plain().gradient(Native);
-        cross_entropy_ragged: [F16, Bf16] = |args| args.one_turn().plain().gradient(Native);
-        cross_entropy_aligned: [F32, F16, Bf16] = |args| args.one_turn().aligned();
-        cross_entropy: [F32, F16, Bf16] registers 128 = |args| args.any();
+        cross_entropy_x4: [F16, Bf16] = |a| a.bare().aligned().one_turn().batch(4).gradient(Native);
+        cross_entropy_ragged_x2: [F16, Bf16] = |a| a.bare().one_turn().batch(2).gradient(Native);
+        cross_entropy_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
+        cross_entropy: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
     pub static CROSS_ENTROPY_BACKWARD: rows::Args = rows::backward::<T> => {
-        cross_entropy_backward_plain: [F16, Bf16] registers 128 = |args| args.plain().gradient(Native);
-        cross_entropy_backward: [F32, F16, Bf16] registers 128 = |args| args.any().gradient(Native);
+        cross_entropy_backward_x2: [F16, Bf16] registers 128 = |a| a.bare().batch(2).gradient(Native);
+        cross_entropy_backward: [F32, F16, Bf16] registers 128 = |a| a.any().gradient(Native);
     }
 
     pub static COUNT_TARGETS: totals::Args = totals::count::<T> => {
-        count_targets: [F32, F16, Bf16] = |args| args;
+        count_targets: [F32, F16, Bf16] = |a| a;
     }
 
     pub static SUM_LOSSES: totals::Args = totals::sum_losses => {
-        sum_losses: [F32] = |args| args;
+        sum_losses: [F32] = |a| a;
     }
 }

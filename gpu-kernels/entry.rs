@@ -103,7 +103,7 @@ macro_rules! entries {
                     precision: $crate::element::Precision::$element,
                     fits: |args| PIN(*args) == *args,
                     #[cfg(feature = "sim")]
-                    body: $body,
+                    body: |args| $body(&PIN(*args)),
                 }
             },)+)+],
         };

@@ -4,46 +4,65 @@
 use crate::{
     cross_entropy::{Definition, rows},
     norm::{Rounding, backward, column_sums, forward},
-    row::{Format, Format::*, Layout, Rows, Scalars},
+    row::{Format, Format::*, Rows, Scalars},
 };
+
+/// Gives a kernel's arguments the pins of their layout.
+macro_rules! layout_pins {
+    ($($args:ty),*) => {$(
+        #[allow(dead_code, reason = "no kernel uses them all")]
+        impl $args {
+            layout_pins!(@each on_chip() aligned() one_slab() one_stage() one_turn() batch(spans) steps(spans));
+        }
+    )*};
+    (@each $($pin:ident($($value:ident)?))*) => {$(
+        pub(crate) fn $pin(self $(, $value: u32)?) -> Self {
+            Self { layout: self.layout.$pin($($value)?), ..self }
+        }
+    )*};
+}
+
+layout_pins!(forward::Args, backward::Args, rows::Args);
 
 impl forward::Args {
     /// What holds for every call: x has the element type.
     pub(crate) fn any(self) -> Self {
         Self {
+            layout: self.layout.any(),
             x: self.x.stored_as(Native),
             ..self
         }
     }
 
-    pub(crate) fn on_chip(self) -> Self {
+    /// Aligned, in one slab, with no bias or residual, and y in the element type.
+    pub(crate) fn plain(self) -> Self {
+        self.bare().aligned().one_slab()
+    }
+
+    /// No bias or residual, and y in the element type.
+    pub(crate) fn bare(self) -> Self {
+        self.any().bias(Absent).residual(Absent).output(Native)
+    }
+
+    /// A weight in `format` that has no offset, and one rounding. Adding -0 changes no value, so
+    /// the compiler can drop it, which it cannot with +0.
+    pub(crate) fn usual_weight(self, format: Format) -> Self {
         Self {
-            layout: self.layout.on_chip(),
-            ..self.any()
+            weight_offset: -0.0,
+            rounding: Rounding::Single,
+            ..self.weight(format)
         }
     }
 
-    pub(crate) fn aligned(self) -> Self {
+    /// To E4M3, with one scale for all rows.
+    pub(crate) fn fp8(mut self) -> Self {
+        self.fp8.row_scale_inv = Scalars::ABSENT;
+        self.usual_weight(Native).output(E4m3)
+    }
+
+    pub(crate) fn dense(self) -> Self {
         Self {
-            layout: self.layout.aligned(),
             gather: self.gather.dense(),
-            ..self.any()
-        }
-    }
-
-    pub(crate) fn one_turn(self) -> Self {
-        Self {
-            layout: self.layout.one_turn(),
-            ..self
-        }
-    }
-
-    pub(crate) fn one_stage(self) -> Self {
-        Self {
-            layout: Layout {
-                stages: 1,
-                ..self.layout
-            },
             ..self
         }
     }
@@ -77,55 +96,40 @@ impl forward::Args {
             ..self
         }
     }
-
-    /// No bias, no residual, and y in the element type.
-    pub(crate) fn plain(self) -> Self {
-        self.bias(Absent).residual(Absent).output(Native)
-    }
-
-    /// `plain`, but to E4M3 with one scale and one rounding.
-    pub(crate) fn plain_fp8(mut self) -> Self {
-        self.fp8.row_scale_inv = Scalars::ABSENT;
-        self.rounding = Rounding::Single;
-        self.plain().output(E4m3)
-    }
 }
 
 impl backward::Args {
     /// What holds for every call: dy has the element type.
     pub(crate) fn any(mut self) -> Self {
         self.saved.dy = self.saved.dy.stored_as(Native);
-        self
+        Self {
+            layout: self.layout.any(),
+            ..self
+        }
     }
 
-    /// On chip, with x and dx in the element type too.
-    pub(crate) fn on_chip(mut self) -> Self {
+    /// What holds for every call of `with_sums`.
+    pub(crate) fn summing(self) -> Self {
+        self.any().on_chip().steps(backward::STEPS as u32)
+    }
+
+    /// In one slab, with x and dx in the element type too.
+    pub(crate) fn native(mut self) -> Self {
         self.saved.x = self.saved.x.stored_as(Native);
         Self {
-            layout: self.layout.on_chip(),
             dx: self.dx.stored_as(Native),
-            ..self.any()
+            ..self.one_slab()
         }
     }
 
-    pub(crate) fn aligned(self) -> Self {
-        Self {
-            layout: self.layout.aligned(),
-            ..self.on_chip()
-        }
-    }
-
-    pub(crate) fn weight(self, format: Format) -> Self {
-        Self {
-            weight: self.weight.stored_as(format),
-            ..self
-        }
-    }
-
-    pub(crate) fn no_dsum(self) -> Self {
+    /// `native`, with no dsum, one rounding, and a weight in the element type with no offset.
+    pub(crate) fn usual(mut self) -> Self {
+        self.saved.rounding = Rounding::Single;
         Self {
             dsum: Rows::ABSENT,
-            ..self
+            weight: self.weight.stored_as(Native),
+            weight_offset: -0.0,
+            ..self.native()
         }
     }
 
@@ -184,6 +188,16 @@ impl column_sums::FromRows {
         self
     }
 
+    /// Not aligned, with x in the element type too, and no dbias.
+    pub(crate) fn ragged(mut self) -> Self {
+        self.saved.x = self.saved.x.stored_as(Native);
+        self.sums.aligned = false;
+        Self {
+            sums: self.sums.no_dbias(),
+            ..self.any()
+        }
+    }
+
     pub(crate) fn aligned(mut self) -> Self {
         self.saved.x = self.saved.x.stored_as(Native);
         Self {
@@ -197,13 +211,14 @@ impl rows::Args {
     /// What holds for every call: the logits have the element type.
     pub(crate) fn any(self) -> Self {
         Self {
+            layout: self.layout.any(),
             logits: self.logits.stored_as(Native),
             ..self
         }
     }
 
-    /// On chip, with no softcap, smoothing or class weights.
-    pub(crate) fn plain(self) -> Self {
+    /// On chip and in one slab, with no softcap, smoothing or class weights.
+    pub(crate) fn bare(self) -> Self {
         let class_weights = Rows::ABSENT;
         let definition = Definition {
             class_weights,
@@ -212,23 +227,8 @@ impl rows::Args {
             ..self.definition
         };
         Self {
-            layout: self.layout.on_chip(),
             definition,
-            ..self.any()
-        }
-    }
-
-    pub(crate) fn aligned(self) -> Self {
-        Self {
-            layout: self.layout.aligned(),
-            ..self.any()
-        }
-    }
-
-    pub(crate) fn one_turn(self) -> Self {
-        Self {
-            layout: self.layout.one_turn(),
-            ..self
+            ..self.any().on_chip().one_slab()
         }
     }
 

@@ -70,10 +70,9 @@ impl Reduction for Max {
 /// Combines within each group of `width` lanes, a power of two. The whole warp calls this.
 pub fn over_lanes<R: Reduction>(mut value: R, width: u32) -> R {
     for distance in [16, 8, 4, 2, 1] {
-        if distance < width {
-            let other = R::from_words(|index| warp::shuffle_xor(value.word(index), distance));
-            value = value.combine(other);
-        }
+        // Combining with the identity costs less than a branch around the shuffle.
+        let other = R::from_words(|index| warp::shuffle_xor(value.word(index), distance));
+        value = value.combine(if distance < width { other } else { R::IDENTITY });
     }
     value
 }
@@ -168,16 +167,15 @@ impl Reducer {
 
 /// Each warp combines the `count` packets from `slots` on, for itself.
 fn over_slots<R: Reduction>(slots: u32, count: u32) -> R {
-    let width = count.next_power_of_two().min(WARP_SIZE);
     let mut value = R::IDENTITY;
-    let mut index = warp::lane_id() & (width - 1);
+    let mut index = warp::lane_id();
     while index < count {
         // SAFETY: the caller has waited for the writes.
         let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };
         value = value.combine(R::from_words(|word| f32::from_bits(packet[word])));
         index += WARP_SIZE;
     }
-    over_lanes(value, width)
+    over_lanes(value, WARP_SIZE)
 }
 
 fn pack<R: Reduction>(value: R) -> Packet {

@@ -42,7 +42,7 @@ pub fn transpose(args: &Args) {
                 args.shape.row(top + 4 * quad + index as u32),
                 left + 16 * packet,
             );
-            match row.exists() && column < columns {
+            match row.exists() {
                 true => args
                     .source
                     .line(row)
@@ -54,7 +54,7 @@ pub fn transpose(args: &Args) {
 
         ByteTile::exchange(squares, |tile_row, bytes| {
             let (row, column) = (flipped.row(left + tile_row), top + 16 * packet);
-            if row.exists() && column < rows {
+            if row.exists() {
                 args.destination
                     .line(row)
                     .store_bytes(column, rows, args.aligned, bytes);

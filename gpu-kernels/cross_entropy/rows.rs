@@ -4,7 +4,7 @@ use super::{Definition, definition::Target};
 use crate::{
     element::Float,
     reduce::{Reduction, Sum},
-    row::{Held, Layout, Row, Rows, Scalars, Source, Span, Spans, Stash, Team},
+    row::{Held, Layout, Row, Rows, Scalars, Source, Spans, Stash, Team},
     softmax::Softmax,
 };
 
@@ -35,7 +35,7 @@ pub fn forward<T: Float>(args: &Args) {
     for (row, scalars) in team.rows_with(fetch, |row| RowScalars::load(args, row)) {
         let (logits, spans) = (stash.at(row), spans(row));
         let (target, scale) = scalars.target_and_scale::<T>(args);
-        let softmax = team.combine(spans.into_iter().fold(Softmax::IDENTITY, |softmax, span| {
+        let softmax = team.combine(spans.fold(Softmax::IDENTITY, |softmax, span| {
             softmax.include(span.masked(args.definition.capped(&logits, span), f32::NEG_INFINITY))
         }));
         store_loss(args, &team, row, spans, &logits, softmax, target);
@@ -130,10 +130,7 @@ fn store_loss<T: Float>(
     };
     match target {
         Target::Class { index, weight } => {
-            if let Some(span) = spans
-                .into_iter()
-                .find(|span: &Span<T>| span.contains(index))
-            {
+            if let Some(span) = spans.find(index) {
                 let logit = span.only(index, definition.capped(logits, span)).sum();
                 let loss = definition.loss(&args.layout.shape, softmax, weight, logit, spread);
                 args.losses.set(row, loss);
@@ -163,8 +160,8 @@ fn store_gradient<T: Float>(
     let gradient = args
         .definition
         .gradient(&args.layout.shape, softmax, target, scale);
-    for span in spans {
+    spans.for_each(|span| {
         let logits = args.definition.capped(logits, span);
         args.gradient.line(row).store(span, gradient(span, logits));
-    }
+    });
 }

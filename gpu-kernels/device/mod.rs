@@ -22,13 +22,13 @@ pub type Packet = [u32; 4];
 pub const WARP_SIZE: u32 = 32;
 
 /// The most groups of copies that [`copy::wait`] can leave in flight.
-pub const MAX_PENDING_GROUPS: u32 = 5;
+pub const MAX_PENDING_GROUPS: u32 = 3;
 
-/// How soon L2 should give up the lines that an access touches.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(u8)]
-pub enum Eviction {
-    Normal,
-    /// For data that is not needed again, so that it does not push out data that is.
-    First,
+/// The way that a background copy takes.
+#[derive(Clone, Copy)]
+pub enum Route {
+    /// For bytes that one thread reads.
+    PastL1,
+    /// For bytes that many threads read. Past L1, each would queue at the same slice of L2.
+    ThroughL1,
 }

@@ -1,12 +1,20 @@
-//! The backward of a norm: dx, and each cluster's share of the gradients of the weight and bias.
+//! The backward of a norm.
 
 use super::{Norm, Rounding, Statistics};
 use crate::{
     device::cluster,
     element::Float,
-    row::{Layout, Row, Rows, Scalars, Shape, Source, Span, Spans, Stash, Team, Totals},
+    reduce::Reduction,
+    row::{
+        Layout, Line, Row, Rows, ScalarStash, Scalars, Shape, Source, Span, Spans, Stash, Team,
+        Totals,
+    },
     vector::Vector,
 };
+use core::array::from_fn;
+
+/// The spans of a thread in [`with_sums`]. Each costs it up to 32 registers.
+pub const STEPS: usize = 2;
 
 /// What the forward saw and measured, and the gradient of its output.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,16 +25,6 @@ pub struct Saved {
     pub mean: Scalars,
     pub rstd: Scalars,
     pub rounding: Rounding,
-}
-
-impl Saved {
-    pub fn statistics(&self, row: Row, centred: bool) -> Statistics {
-        let mean = if centred { self.mean.get(row) } else { None };
-        Statistics {
-            mean: mean.unwrap_or(0.0),
-            rstd: self.rstd.get(row).unwrap_or(0.0),
-        }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,89 +41,165 @@ pub struct Args {
     pub weight_offset: f32,
 }
 
-pub fn backward<T: Float, N: Norm>(args: &Args) {
+/// dx, and the cluster's share of dweight and dbias. A thread has the same columns in every row,
+/// so it keeps their sums in registers.
+pub fn with_sums<T: Float, N: Norm>(args: &Args) {
     let team = Team::new(args.layout);
-    let spans = team.spans::<T>(args.saved.dy.line(team.first_row_of_block()));
-    let stashes = [args.saved.x, args.saved.dy, args.dsum].map(|rows| Stash::new(&team, rows));
-    let weight = Stash::kept(&team, args.weight.vector());
-    let [dweight, dbias] =
-        [args.dweight_shares, args.dbias_shares].map(|to| Share::new(&team, spans, to));
-    team.start(|row| {
-        stashes.iter().for_each(|stash| stash.prefetch(spans, row));
-        weight.prefetch(spans, row);
-    });
-    let fetch = |row| {
-        stashes.iter().for_each(|stash| stash.fetch(spans, row));
-        weight.fetch(spans, row);
-    };
+    let inputs = Inputs::<T>::new::<N>(&team, args);
+    let totals = Totals::<STEPS>::new(&team);
+    let [mut dweight, mut dbias] = [[Vector::splat(0.0); STEPS]; 2];
 
-    for (row, statistics) in team.rows_with(fetch, |row| args.saved.statistics(row, N::CENTRED)) {
-        let [x, dy, dsum] = stashes.each_ref().map(|stash| stash.at(row));
-        let weight = weight.at(row);
-        let normalized = |span| statistics.normalize(x.read(span));
-        let weighted = |span, dy: Vector<T>| match weight.is_present() {
-            true => dy * (weight.read(span) + args.weight_offset),
-            false => dy,
-        };
+    team.start(|row| inputs.prefetch(row));
+    for row in team.rows(|row| inputs.fetch(row)) {
+        let (spans, statistics) = (
+            inputs.spans.of(row).to_array::<STEPS>(),
+            inputs.statistics(row),
+        );
 
-        let terms = |span| (normalized(span), weighted(span, dy.read(span)));
-        let cancelled = N::cancelled(&team, spans.of(row), terms);
-        for span in spans.of(row) {
-            let (normalized, dy) = (normalized(span), dy.read(span));
-            let gradient = weighted(span, dy) - cancelled.level;
-            let dx =
-                normalized.mul_add(Vector::splat(-cancelled.slope), gradient) * statistics.rstd;
-            let dx = if dsum.is_present() {
-                dx + dsum.read(span)
-            } else {
-                dx
-            };
-            dweight.update(span, |sum| {
-                dy.mul_add(args.saved.rounding.before_weight(normalized), sum)
-            });
-            dbias.update(span, |sum| sum + dy);
-            args.dx.line(row).store(span, dx);
+        let normalized = spans.map(|span| statistics.normalize(inputs.x.at(row).read(span)));
+        let dy = spans.map(|span| inputs.dy.at(row).read(span));
+        let gradient: [_; STEPS] = from_fn(|step| dy[step] * inputs.weight(row, spans[step]));
+
+        let mut moments = N::Moments::IDENTITY;
+        for step in 0..STEPS {
+            moments = moments.combine(N::moments(normalized[step], gradient[step]));
+            let weighted = args.saved.rounding.before_weight(normalized[step]);
+            dweight[step] = dy[step].mul_add(weighted, dweight[step]);
+            dbias[step] = dbias[step] + dy[step];
+        }
+        let cancelled = N::cancelled(&team, team.combine(moments));
+        for step in 0..STEPS {
+            let dx = cancelled.dx(normalized[step], gradient[step], statistics.rstd);
+            args.dx
+                .line(row)
+                .store(spans[step], inputs.plus_dsum(row, spans[step], dx));
         }
     }
-    dweight.store(&args.layout, spans);
-    dbias.store(&args.layout, spans);
+    store_share(
+        &args.layout,
+        &totals,
+        inputs.spans,
+        dweight,
+        args.dweight_shares,
+    );
+    store_share(
+        &args.layout,
+        &totals,
+        inputs.spans,
+        dbias,
+        args.dbias_shares,
+    );
 }
 
-/// A cluster's share of a sum over all rows. It does nothing if it has nowhere to go.
-struct Share {
-    totals: Option<Totals>,
-    destination: Rows,
+/// dx alone, for rows of any width.
+pub fn dx_only<T: Float, N: Norm>(args: &Args) {
+    let team = Team::new(args.layout);
+    let inputs = Inputs::<T>::new::<N>(&team, args);
+
+    team.start(|row| inputs.prefetch(row));
+    for row in team.rows(|row| inputs.fetch(row)) {
+        let (spans, statistics) = (inputs.spans.of(row), inputs.statistics(row));
+        let normalized = |span| statistics.normalize(inputs.x.at(row).read(span));
+        let gradient = |span| inputs.dy.at(row).read(span) * inputs.weight(row, span);
+
+        let moments = team.reduce(spans, |span| N::moments(normalized(span), gradient(span)));
+        let cancelled = N::cancelled(&team, moments);
+        spans.for_each(|span| {
+            let dx = cancelled.dx(normalized(span), gradient(span), statistics.rstd);
+            args.dx
+                .line(row)
+                .store(span, inputs.plus_dsum(row, span, dx));
+        });
+    }
 }
 
-impl Share {
-    fn new<T: Float>(team: &Team, spans: Spans<T>, destination: Rows) -> Self {
-        let totals = Totals::new::<T>(team, destination.is_present());
-        if let Some(totals) = totals {
-            spans
-                .into_iter()
-                .for_each(|span| totals.set(span, Vector::splat(0.0)));
-        }
+/// Adds up the sums of the block's teams, and stores them in the cluster's row of `shares`.
+fn store_share<T: Float>(
+    layout: &Layout,
+    totals: &Totals<STEPS>,
+    spans: Spans<T>,
+    sums: [Vector<T>; STEPS],
+    shares: Rows,
+) {
+    if shares.is_present()
+        && let Some(sums) = totals.merge(sums)
+    {
+        let row = Shape::new(layout.clusters, layout.shape.columns).row(cluster::index());
+        let spans = spans.to_array::<STEPS>();
+        (0..STEPS).for_each(|step| shares.line(row).store(spans[step], sums[step]));
+    }
+}
+
+struct Inputs<T> {
+    /// The same for all the teams of a block, so that their sums line up.
+    spans: Spans<T>,
+    x: Stash<Rows>,
+    dy: Stash<Rows>,
+    dsum: Stash<Rows>,
+    weight: Stash<Line>,
+    weight_offset: f32,
+    mean: ScalarStash,
+    rstd: ScalarStash,
+}
+
+impl<T: Float> Inputs<T> {
+    fn new<N: Norm>(team: &Team, args: &Args) -> Self {
+        let saved = &args.saved;
         Self {
-            totals,
-            destination,
+            spans: team.spans(saved.dy.line(team.first_row_of_block())),
+            x: Stash::new(team, saved.x),
+            dy: Stash::new(team, saved.dy),
+            dsum: Stash::new(team, args.dsum),
+            weight: Stash::kept(team, args.weight.vector()),
+            weight_offset: args.weight_offset,
+            mean: ScalarStash::new(
+                team,
+                if N::CENTRED {
+                    saved.mean
+                } else {
+                    Scalars::ABSENT
+                },
+            ),
+            rstd: ScalarStash::new(team, saved.rstd),
         }
     }
 
-    fn update<T: Float>(&self, span: Span<T>, add: impl Fn(Vector<T>) -> Vector<T>) {
-        if let Some(totals) = self.totals {
-            totals.set(span, add(totals.get(span)));
+    fn prefetch(&self, row: Row) {
+        self.x.prefetch(self.spans, row);
+        self.dy.prefetch(self.spans, row);
+        self.dsum.prefetch(self.spans, row);
+        self.weight.prefetch(self.spans, row);
+        self.mean.prefetch(row);
+        self.rstd.prefetch(row);
+    }
+
+    fn fetch(&self, row: Row) {
+        self.mean.fetch(row);
+        self.rstd.fetch(row);
+        self.x.fetch(self.spans, row);
+        self.dy.fetch(self.spans, row);
+        self.dsum.fetch(self.spans, row);
+        self.weight.fetch(self.spans, row);
+    }
+
+    fn statistics(&self, row: Row) -> Statistics {
+        Statistics {
+            mean: self.mean.get(row),
+            rstd: self.rstd.get(row),
         }
     }
 
-    fn store<T: Float>(&self, layout: &Layout, spans: Spans<T>) {
-        if let Some(totals) = self.totals
-            && totals.merge(spans)
-        {
-            let shares = Shape::new(layout.clusters, layout.shape.columns);
-            let line = self.destination.line(shares.row(cluster::index()));
-            spans
-                .into_iter()
-                .for_each(|span| line.store(span, totals.get(span)));
+    fn weight(&self, row: Row, span: Span<T>) -> Vector<T> {
+        match self.weight.at(row) {
+            weight if weight.is_present() => weight.read(span) + self.weight_offset,
+            _ => Vector::splat(1.0),
+        }
+    }
+
+    fn plus_dsum(&self, row: Row, span: Span<T>, dx: Vector<T>) -> Vector<T> {
+        match self.dsum.at(row) {
+            dsum if dsum.is_present() => dx + dsum.read(span),
+            _ => dx,
         }
     }
 }

@@ -3,7 +3,7 @@
 //! A block takes a strip of columns: its x runs along a row, and its y down the rows. Every sum has
 //! one owner and a fixed order, so there are no atomics and every run gives the same bits.
 
-use super::backward::Saved;
+use super::{Statistics, backward::Saved};
 use crate::{
     device::{grid, thread},
     element::Float,
@@ -55,7 +55,8 @@ pub fn from_shares<T: Float>(args: &FromShares) {
 pub fn from_rows<T: Float>(FromRows { sums, saved }: &FromRows) {
     sum_columns::<T>(sums, |row, span| {
         let [x, dy] = [saved.x, saved.dy].map(|rows| rows.line(row).load(span));
-        let normalized = saved.statistics(row, true).normalize(x);
+        let [mean, rstd] = [saved.mean, saved.rstd].map(|values| values.get(row).unwrap_or(0.0));
+        let normalized = Statistics { mean, rstd }.normalize(x);
         [dy * saved.rounding.before_weight(normalized), dy]
     });
 }
@@ -63,22 +64,18 @@ pub fn from_rows<T: Float>(FromRows { sums, saved }: &FromRows) {
 fn sum_columns<T: Float>(sums: &Sums, terms: impl Fn(Row, Span<T>) -> [Vector<T>; 2]) {
     grid::launch_dependents();
     grid::wait_for_producers();
-    let totals = Totals::for_one_span();
+    let totals = Totals::<1>::alone();
     let strip_columns = thread::block_dim_x() * T::LANES as u32;
     let mut strip = thread::block_idx_x() * strip_columns;
     while strip < sums.shape.columns {
         let column = strip + thread::thread_idx_x() * T::LANES as u32;
         let span = Span::new(column as i32, sums.shape.columns, sums.aligned);
-        let span = (column < sums.shape.columns).then_some(span);
-        let own = span.map(|span| sum_own_rows(sums, |row| terms(row, span)));
-
-        for (index, output) in [sums.dweight, sums.dbias].into_iter().enumerate() {
-            if output.is_present() {
-                span.zip(own)
-                    .inspect(|(span, own)| totals.set(*span, own[index]));
-                if totals.merge(span) {
-                    span.inspect(|span| output.vector().store(*span, totals.get(*span)));
-                }
+        let own = sum_own_rows(sums, |row| terms(row, span));
+        for (output, own) in [(sums.dweight, own[0]), (sums.dbias, own[1])] {
+            if output.is_present()
+                && let Some([total]) = totals.merge([own])
+            {
+                output.vector().store(span, total);
             }
         }
         strip += thread::grid_dim_x() * strip_columns;

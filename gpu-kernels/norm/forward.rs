@@ -76,24 +76,21 @@ fn normalize_rows<T: Float, N: Norm>(
         }
 
         let (weight, bias) = (inputs.weight.at(row), inputs.bias.at(row));
-        let y = |span, x| {
+        let affine = |span| (weight.read(span), bias.read(span));
+        let y = |x, (weights, biases): (Vector<T>, Vector<T>)| {
             let mut y = args.rounding.before_weight(statistics.normalize(x));
             if weight.is_present() {
-                y = y * (weight.read(span) + args.weight_offset);
+                y = y * (weights + args.weight_offset);
             }
-            if bias.is_present() {
-                y + bias.read(span)
-            } else {
-                y
-            }
+            if bias.is_present() { y + biases } else { y }
         };
 
-        output.begin_row(team, row, spans, |span| y(span, x(span)));
-        for span in spans {
+        output.begin_row(team, row, spans, |span| y(x(span), affine(span)));
+        spans.for_each_with(affine, |span, affine| {
             let x = x(span);
-            output.store(row, span, y(span, x));
+            output.store(row, span, y(x, affine));
             args.sum.line(row).store(span, x);
-        }
+        });
         if team.is_leader() {
             args.mean.set(row, statistics.mean);
             args.rstd.set(row, statistics.rstd);

@@ -13,6 +13,7 @@ pub struct Layer;
 
 impl Norm for Layer {
     const CENTRED: bool = true;
+    type Moments = Sum<2>;
 
     /// Two passes, because `mean(x^2) - mean(x)^2` loses everything when the mean is large. The
     /// second also measures the first one's rounding error, so a constant row comes out as 0.
@@ -23,12 +24,12 @@ impl Norm for Layer {
         eps: f32,
     ) -> Statistics {
         let Sum([sum]) = team.reduce(spans, |span| Sum([x(span).sum()]));
-        let estimate = sum / team.columns();
+        let estimate = team.mean(sum);
         let Sum(sums) = team.reduce(spans, |span| {
             let deviation = span.masked(x(span) - estimate, 0.0);
             Sum([deviation.sum(), deviation.dot(deviation)])
         });
-        let [error, mean_square] = sums.map(|sum| sum / team.columns());
+        let [error, mean_square] = sums.map(|sum| team.mean(sum));
         let variance = mean_square - error * error;
         // Not `max`, which would hide a NaN.
         let variance = if variance < 0.0 { 0.0 } else { variance };
@@ -39,16 +40,12 @@ impl Norm for Layer {
     }
 
     /// Shifting a row changes nothing either, so the gradient's mean is cancelled too.
-    fn cancelled<T: Float>(
-        team: &Team,
-        spans: Spans<T>,
-        terms: impl Fn(Span<T>) -> (Vector<T>, Vector<T>),
-    ) -> Projection {
-        let Sum(sums) = team.reduce(spans, |span| {
-            let (normalized, gradient) = terms(span);
-            Sum([gradient.dot(normalized), gradient.sum()])
-        });
-        let [slope, level] = sums.map(|sum| sum / team.columns());
+    fn moments<T: Float>(normalized: Vector<T>, gradient: Vector<T>) -> Sum<2> {
+        Sum([gradient.dot(normalized), gradient.sum()])
+    }
+
+    fn cancelled(team: &Team, Sum(sums): Sum<2>) -> Projection {
+        let [slope, level] = sums.map(|sum| team.mean(sum));
         Projection { slope, level }
     }
 }

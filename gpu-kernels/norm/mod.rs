@@ -13,6 +13,7 @@ pub use rms::Rms;
 
 use crate::{
     element::Float,
+    reduce::Reduction,
     row::{Span, Spans, Team},
     vector::Vector,
 };
@@ -20,6 +21,8 @@ use crate::{
 pub trait Norm {
     /// Whether the mean is subtracted.
     const CENTRED: bool;
+    /// The sums over a row that its backward needs.
+    type Moments: Reduction;
 
     /// Measures a row. Lanes outside it are 0 in `x`.
     fn statistics<T: Float>(
@@ -29,13 +32,11 @@ pub trait Norm {
         eps: f32,
     ) -> Statistics;
 
-    /// The part of a gradient that normalising cancels, as a function of the normalised row.
-    /// `terms` gives that row and its gradient, which is 0 outside the row.
-    fn cancelled<T: Float>(
-        team: &Team,
-        spans: Spans<T>,
-        terms: impl Fn(Span<T>) -> (Vector<T>, Vector<T>),
-    ) -> Projection;
+    /// What a span adds to the row's moments. The gradient is 0 outside the row.
+    fn moments<T: Float>(normalized: Vector<T>, gradient: Vector<T>) -> Self::Moments;
+
+    /// The part of the gradient that normalising cancels, as a function of the normalised row.
+    fn cancelled(team: &Team, moments: Self::Moments) -> Projection;
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +56,13 @@ impl Statistics {
 pub struct Projection {
     pub slope: f32,
     pub level: f32,
+}
+
+impl Projection {
+    /// The gradient of x, from that of the normalised row.
+    pub fn dx<T: Float>(self, normalized: Vector<T>, gradient: Vector<T>, rstd: f32) -> Vector<T> {
+        normalized.mul_add(Vector::splat(-self.slope), gradient - self.level) * rstd
+    }
 }
 
 /// Where the forward rounds to the element type.

@@ -13,6 +13,7 @@ pub struct Rms;
 
 impl Norm for Rms {
     const CENTRED: bool = false;
+    type Moments = Sum<1>;
 
     fn statistics<T: Float>(
         team: &Team,
@@ -26,22 +27,18 @@ impl Norm for Rms {
         });
         Statistics {
             mean: 0.0,
-            rstd: rsqrt(squares / team.columns() + eps),
+            rstd: rsqrt(team.mean(squares) + eps),
         }
     }
 
     /// Scaling a row changes nothing, so the gradient's part along the row is cancelled.
-    fn cancelled<T: Float>(
-        team: &Team,
-        spans: Spans<T>,
-        terms: impl Fn(Span<T>) -> (Vector<T>, Vector<T>),
-    ) -> Projection {
-        let Sum([along_row]) = team.reduce(spans, |span| {
-            let (normalized, gradient) = terms(span);
-            Sum([gradient.dot(normalized)])
-        });
+    fn moments<T: Float>(normalized: Vector<T>, gradient: Vector<T>) -> Sum<1> {
+        Sum([gradient.dot(normalized)])
+    }
+
+    fn cancelled(team: &Team, Sum([along_row]): Sum<1>) -> Projection {
         Projection {
-            slope: along_row / team.columns(),
+            slope: team.mean(along_row),
             level: 0.0,
         }
     }

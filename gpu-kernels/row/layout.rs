@@ -1,12 +1,12 @@
 //! What the host tells a kernel about its rows, and about how they are shared out.
 
-use crate::{
-    device::{Eviction, WARP_SIZE},
-    reduce,
-};
+use crate::{device::WARP_SIZE, reduce};
 
 /// The size of a slot of shared memory, which holds one packet.
 pub(super) const SLOT_BYTES: u32 = 16;
+/// From one slot of a thread to its next. A warp's slots lie side by side, which spreads them over
+/// the banks.
+pub(super) const SLOT_STEP: u32 = WARP_SIZE * SLOT_BYTES;
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(C)]
@@ -81,7 +81,7 @@ impl Slabs {
 /// A row's place in the operands, and in its team's turns.
 ///
 /// All teams of a block take every turn, since they share barriers. Past the last row they get one
-/// that does not exist: it has no spans, and its scalars are neither read nor written.
+/// that does not exist: it reads as zeros, and drops what is written.
 #[derive(Clone, Copy)]
 pub struct Row {
     pub(super) index: u32,
@@ -120,12 +120,16 @@ pub enum Framing {
 #[repr(C)]
 pub struct Layout {
     pub shape: Shape,
+    /// `1 / columns`.
+    pub inverse_columns: f32,
     /// The blocks that a team spans. Each takes a stretch of the row.
     pub cluster: u32,
     /// The clusters in the grid.
     pub clusters: u32,
-    /// The most spans that a thread has in one row.
+    /// The spans that a thread has in a row. The last ones may lie past its end.
     pub steps: u32,
+    /// The slots of shared memory that a thread has.
+    pub slots: u32,
     /// The rows of a team that are on chip or on their way there: at least 1.
     pub stages: u32,
     /// The clusters that may start while the previous kernel runs, and read into L2 meanwhile.
@@ -138,44 +142,96 @@ pub struct Layout {
     /// apart have the same alignment whatever their width.
     pub interleaved: bool,
     pub framing: Framing,
-    pub eviction: Eviction,
+    pub unrolling: Unrolling,
+}
+
+/// What an entry has chosen to unroll. The host's value means nothing, so any two are equal.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Unrolling {
+    /// The spans in one turn of a loop over a row. It divides `steps`.
+    pub(super) batch: u32,
+    /// Whether the loop over rows is gone.
+    pub(super) rows: bool,
+}
+
+impl Unrolling {
+    pub const NONE: Self = Self {
+        batch: 1,
+        rows: false,
+    };
+}
+
+impl PartialEq for Unrolling {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Layout {
-    /// The shared memory of a block in which each thread has `slots` for each of its spans.
-    pub fn shared_bytes(&self, [threads, teams]: [u32; 2], slots: u32) -> u64 {
-        let per_span = u64::from(threads * teams * SLOT_BYTES) * u64::from(self.steps);
-        u64::from(self.scratch_bytes(threads * teams)) + per_span * u64::from(slots)
+    pub fn shared_bytes(&self, block_threads: u32) -> u64 {
+        let slots = u64::from(block_threads) * u64::from(self.slots);
+        u64::from(self.scratch_bytes(block_threads)) + slots * u64::from(SLOT_BYTES)
     }
 
     /// The reductions' part of shared memory, which comes first.
     pub(super) fn scratch_bytes(&self, block_threads: u32) -> u32 {
         reduce::scratch_bytes(block_threads / WARP_SIZE, self.cluster)
     }
+}
 
-    /// A pin for a grid with a team for every row, which needs no loop over rows.
-    pub fn one_turn(self) -> Self {
+/// Pins.
+impl Layout {
+    /// Every entry starts with this.
+    pub(crate) fn any(self) -> Self {
         Self {
-            one_turn: true,
-            stages: 1,
+            unrolling: Unrolling::NONE,
             ..self
         }
     }
 
-    /// A pin for rows that fit on chip.
-    pub fn on_chip(self) -> Self {
+    pub(crate) fn on_chip(self) -> Self {
         Self {
             on_chip: true,
             ..self
         }
     }
 
-    /// A pin for rows that fit on chip and need no check of alignment.
-    pub fn aligned(self) -> Self {
+    /// On chip, with no check of alignment.
+    pub(crate) fn aligned(self) -> Self {
         Self {
             framing: Framing::Aligned,
             interleaved: false,
             ..self.on_chip()
+        }
+    }
+
+    pub(crate) fn one_slab(mut self) -> Self {
+        self.shape.slabs = Slabs::ONE;
+        self
+    }
+
+    pub(crate) fn one_stage(self) -> Self {
+        Self { stages: 1, ..self }
+    }
+
+    /// A team for every row.
+    pub(crate) fn one_turn(mut self) -> Self {
+        (self.one_turn, self.unrolling.rows) = (true, true);
+        self.one_stage()
+    }
+
+    /// A multiple of `batch` spans a thread, which it takes that many at a time.
+    pub(crate) fn batch(mut self, batch: u32) -> Self {
+        (self.steps, self.unrolling.batch) = (self.steps / batch * batch, batch);
+        self
+    }
+
+    /// Exactly `steps` spans a thread, with no loop over them.
+    pub(crate) fn steps(self, steps: u32) -> Self {
+        Self {
+            steps,
+            ..self.batch(steps)
         }
     }
 }

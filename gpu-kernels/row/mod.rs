@@ -16,10 +16,10 @@ mod totals;
 mod view;
 
 pub use byte_tile::ByteTile;
-pub use layout::{Framing, Layout, Row, Shape, Slabs};
+pub use layout::{Framing, Layout, Row, Shape, Slabs, Unrolling};
 pub use scalars::{Indices, Scalars};
-pub use span::{Span, Spans};
-pub use stash::{Held, Stash};
+pub use span::{MAX_BATCH, Span, Spans};
+pub use stash::{Held, ScalarStash, Stash};
 pub use team::Team;
 pub use totals::Totals;
 pub use view::{Format, Gather, Gathered, Line, Rows, Source};

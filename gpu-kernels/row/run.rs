@@ -2,7 +2,7 @@
 
 use super::span::lies_within;
 use crate::{
-    device::{Eviction, Packet, copy, global, shared},
+    device::{Packet, Route, copy, global, shared},
     element::Element,
 };
 use core::{array, marker::PhantomData};
@@ -19,15 +19,18 @@ pub(super) struct Run<E> {
     pub len: usize,
     /// In elements.
     pub stride: i64,
-    /// Known to lie within the row, with no gaps, at a multiple of its size.
+    /// Known to have no gaps, to start at a multiple of its size, and to be all in or all out of the row.
     pub aligned: bool,
     pub element: PhantomData<E>,
 }
 
 impl<E: Element> Run<E> {
-    /// A lane outside the row repeats the nearest element. That needs no branch, so the loads of
-    /// all lanes overlap.
+    /// A lane outside the row is 0 or repeats the nearest element. Repeating needs no branch, so
+    /// the loads of all lanes overlap.
     pub fn load(&self) -> Packet {
+        if !self.touches_row() {
+            return [0; 4];
+        }
         // SAFETY: see the type. Each arm checks its own bounds and alignment.
         unsafe {
             if self.is_whole_at(16) {
@@ -53,6 +56,9 @@ impl<E: Element> Run<E> {
 
     /// Lanes outside the row are dropped.
     pub fn store(&self, packet: Packet) {
+        if !self.touches_row() {
+            return;
+        }
         let (address, bytes) = (self.address(self.column), self.len * E::BYTES);
         // SAFETY: see the type. Each arm checks its own bounds and alignment.
         unsafe {
@@ -75,27 +81,39 @@ impl<E: Element> Run<E> {
         }
     }
 
-    /// Starts to copy the run into a slot. Lanes before the row's start get whatever lies there.
+    /// Starts to copy the run into a slot. If it is aligned, lanes outside the row become 0.
     ///
     /// # Safety
     /// The slot is this thread's, and is not read before the copy has been waited for.
-    pub unsafe fn fetch(&self, slot: u32, eviction: Eviction) {
+    pub unsafe fn fetch(&self, slot: u32, route: Route) {
         // SAFETY: see the type. The copy stops at the row's end. It may begin before the row's
         // start, but within the same 16 bytes, and so within the same allocation.
         unsafe {
             if self.aligned {
-                copy::start(slot, self.address(self.column), 16, eviction);
-            } else if self.starts_at(16) && self.column > -(E::LANES as i32) {
-                let inside = (self.columns as i32 - self.column).clamp(0, E::LANES as i32);
                 copy::start(
                     slot,
                     self.address(self.column),
-                    inside as u32 * E::BYTES as u32,
-                    eviction,
+                    16 * u32::from(self.touches_row()),
+                    route,
                 );
+            } else if self.starts_at(16) {
+                let inside = (self.columns as i32 - self.column).min(E::LANES as i32);
+                let bytes = if self.touches_row() {
+                    inside as u32 * E::BYTES as u32
+                } else {
+                    0
+                };
+                copy::start(slot, self.address(self.column), bytes, route);
             } else {
                 shared::store(slot, self.load());
             }
+        }
+    }
+
+    fn touches_row(&self) -> bool {
+        match self.aligned {
+            true => self.column < self.columns as i32,
+            false => self.column.max(0) < (self.column + self.len as i32).min(self.columns as i32),
         }
     }
 

@@ -77,7 +77,7 @@ impl Scalars {
         self.is_present() && self.stride == 0
     }
 
-    fn address_of(self, row: Row) -> Option<u64> {
+    pub(super) fn address_of(self, row: Row) -> Option<u64> {
         let offset = u64::from(row.index) * u64::from(self.stride);
         (self.is_present() && row.exists).then_some(self.address + offset)
     }

@@ -1,15 +1,19 @@
 //! The columns that one thread handles at once.
 
+use super::{Row, layout::SLOT_STEP};
 use crate::{element::Float, vector::Vector};
-use core::marker::PhantomData;
+use core::{array, marker::PhantomData};
 
-/// `T::LANES` neighbouring columns. Those of a row's first and last span may lie outside it.
+/// The most spans that a thread takes at a time.
+pub const MAX_BATCH: usize = 4;
+
+/// `T::LANES` neighbouring columns. Some or all of them may lie outside the row.
 #[derive(Clone, Copy)]
 pub struct Span<T> {
     pub(super) column: i32,
-    /// The width of the row.
+    /// The width of the row, which is 0 if it does not exist.
     pub(super) columns: u32,
-    /// Whether this span is known to be whole, and aligned in every operand.
+    /// Whether this span is known to be aligned in every operand, and all in or all out of the row.
     pub(super) aligned: bool,
     /// Where the span lies in a thread's part of a stash.
     pub(super) slot_offset: u32,
@@ -29,7 +33,14 @@ impl<T: Float> Span<T> {
 
     /// Puts `fill` in the lanes that lie outside the row.
     pub fn masked(self, values: Vector<T>, fill: f32) -> Vector<T> {
-        if self.aligned || lies_within(self.column, T::LANES, self.columns) {
+        if self.aligned {
+            return if self.touches_row() {
+                values
+            } else {
+                Vector::splat(fill)
+            };
+        }
+        if lies_within(self.column, T::LANES, self.columns) {
             return values;
         }
         Vector::from_fn(
@@ -38,6 +49,15 @@ impl<T: Float> Span<T> {
                 false => fill,
             },
         )
+    }
+
+    pub fn touches_row(self) -> bool {
+        let first = if self.aligned {
+            self.column
+        } else {
+            self.column.max(0)
+        };
+        first < self.columns as i32
     }
 
     pub fn contains(self, column: u32) -> bool {
@@ -62,43 +82,79 @@ pub(super) fn lies_within(column: i32, len: usize, columns: u32) -> bool {
 }
 
 /// One thread's spans of a row. Copy it to pass over the row again.
+///
+/// A thread visits them all, even those past the row's end, so that a batch has no branch between
+/// its spans and their loads can overlap.
 #[derive(Clone, Copy)]
 pub struct Spans<T> {
-    pub(super) next: Span<T>,
-    pub(super) end: i32,
+    pub(super) first: Span<T>,
     pub(super) column_step: i32,
-    pub(super) slot_step: u32,
+    pub(super) steps: u32,
+    pub(super) batch: u32,
 }
 
 impl<T: Float> Spans<T> {
-    /// The same spans, or none if the row does not exist.
-    pub fn of(self, row: super::Row) -> Self {
-        Self {
-            end: if row.exists { self.end } else { i32::MIN },
-            ..self
+    /// The same spans in a row that may not exist.
+    pub fn of(mut self, row: Row) -> Self {
+        self.first.columns = if row.exists { self.first.columns } else { 0 };
+        self
+    }
+
+    /// All the spans, in a layout with `STEPS` steps.
+    pub fn to_array<const STEPS: usize>(self) -> [Span<T>; STEPS] {
+        array::from_fn(|step| self.nth(step as u32))
+    }
+
+    pub fn for_each(self, mut visit: impl FnMut(Span<T>)) {
+        self.for_each_with(|_| (), |span, ()| visit(span));
+    }
+
+    /// Runs `load` for a whole batch before `visit`. The compiler cannot move a load from device
+    /// memory above a store by itself, since they might be to the same address.
+    pub fn for_each_with<V: Copy>(
+        self,
+        load: impl Fn(Span<T>) -> V,
+        mut visit: impl FnMut(Span<T>, V),
+    ) {
+        let mut step = 0;
+        loop {
+            let batch: [_; MAX_BATCH] = array::from_fn(|index| {
+                let span = self.nth(step + index as u32);
+                (index < self.batch as usize).then(|| (span, load(span)))
+            });
+            for index in 0..MAX_BATCH {
+                if let Some((span, loaded)) = batch[index] {
+                    visit(span, loaded);
+                }
+            }
+            step += self.batch;
+            if step >= self.steps {
+                break;
+            }
         }
     }
-}
 
-impl<T: Float> IntoIterator for Spans<T> {
-    type Item = Span<T>;
-    type IntoIter = Walk<T>;
-
-    fn into_iter(self) -> Walk<T> {
-        Walk(self)
+    pub fn fold<A: Copy>(self, mut state: A, include: impl Fn(A, Span<T>) -> A) -> A {
+        self.for_each(|span| state = include(state, span));
+        state
     }
-}
 
-pub struct Walk<T>(Spans<T>);
+    /// The span that has `column`, if it is one of this thread's.
+    pub fn find(self, column: u32) -> Option<Span<T>> {
+        let step = column
+            .wrapping_sub(self.first.column as u32)
+            .checked_div(self.column_step as u32)?;
+        (step < self.steps)
+            .then(|| self.nth(step))
+            .filter(|span| span.contains(column))
+    }
 
-impl<T: Float> Iterator for Walk<T> {
-    type Item = Span<T>;
-
-    fn next(&mut self) -> Option<Span<T>> {
-        let Self(spans) = self;
-        let span = spans.next;
-        spans.next.column += spans.column_step;
-        spans.next.slot_offset += spans.slot_step;
-        (span.column < spans.end).then_some(span)
+    fn nth(self, step: u32) -> Span<T> {
+        let column = self.first.column + step as i32 * self.column_step;
+        Span {
+            column,
+            slot_offset: step.wrapping_mul(SLOT_STEP),
+            ..self.first
+        }
     }
 }

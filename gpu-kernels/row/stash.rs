@@ -3,9 +3,9 @@
 //! Each thread has slots of its own in shared memory, so no barrier guards them. They serve as
 //! registers that a loop can index, and that fill in the background.
 
-use super::{Line, Row, Source, Span, Spans, Team};
+use super::{Line, Row, Scalars, Source, Span, Spans, Team, layout::SLOT_STEP};
 use crate::{
-    device::{Eviction, shared},
+    device::{Route, copy, global, shared},
     element::Float,
     vector::Vector,
 };
@@ -15,25 +15,25 @@ pub struct Stash<S> {
     on_chip: bool,
     /// Whether the source is the same for every row, so that one fetch is enough.
     constant: bool,
-    eviction: Eviction,
     first_slot: u32,
-    plane_bytes: u32,
+    steps: u32,
 }
 
 impl<S: Source> Stash<S> {
     /// Room for a row in each of the team's stages.
     pub fn new(team: &Team, source: S) -> Self {
-        let layout = &team.layout;
-        let stages = u32::from(layout.on_chip) * layout.stages;
-        let (first_slot, plane_bytes) = team.allocate(stages * source.format().slots());
-        let (on_chip, eviction) = (layout.on_chip, layout.eviction);
+        Self::with_room(team, source, team.layout.stages, false)
+    }
+
+    fn with_room(team: &Team, source: S, rows: u32, constant: bool) -> Self {
+        let (on_chip, steps) = (team.layout.on_chip, team.layout.steps);
+        let first_slot = team.allocate(u32::from(on_chip) * rows * steps * source.format().slots());
         Self {
             source,
             on_chip,
-            constant: false,
-            eviction,
+            constant,
             first_slot,
-            plane_bytes,
+            steps,
         }
     }
 
@@ -41,10 +41,15 @@ impl<S: Source> Stash<S> {
     pub fn fetch<T: Float>(&self, spans: Spans<T>, row: Row) {
         if self.on_chip && self.source.is_present() && (row.is_first || !self.constant) {
             let held = self.at(row);
-            for span in spans.of(row) {
-                // SAFETY: the slots are this thread's, and `Team::rows` waits before they are read.
-                unsafe { held.line.fetch(span, held.slots(span), self.eviction) }
-            }
+            let route = if self.constant {
+                Route::ThroughL1
+            } else {
+                Route::PastL1
+            };
+            // SAFETY: the slots are this thread's, and `Team::rows` waits before they are read.
+            spans
+                .of(row)
+                .for_each(|span| unsafe { held.line.fetch(span, held.slots(span), route) });
         }
     }
 
@@ -53,21 +58,19 @@ impl<S: Source> Stash<S> {
     pub fn prefetch<T: Float>(&self, spans: Spans<T>, row: Row) {
         if self.source.is_present() && (row.index == 0 || !self.constant) {
             let line = self.source.line(row);
-            spans
-                .of(row)
-                .into_iter()
-                .for_each(|span| line.prefetch(span));
+            spans.of(row).for_each(|span| line.prefetch(span));
         }
     }
 
     /// A row that [`Team::rows`] has handed out.
     pub fn at(&self, row: Row) -> Held {
         let stage = if self.constant { 0 } else { row.stage };
+        let plane_bytes = u32::from(self.on_chip) * self.steps * SLOT_STEP;
         Held {
             line: self.source.line(row),
             on_chip: self.on_chip,
-            first_slot: self.first_slot + stage * self.source.format().slots() * self.plane_bytes,
-            plane_bytes: self.plane_bytes,
+            first_slot: self.first_slot + stage * self.source.format().slots() * plane_bytes,
+            plane_bytes,
         }
     }
 }
@@ -75,26 +78,17 @@ impl<S: Source> Stash<S> {
 impl Stash<Line> {
     /// Room for a vector that is fetched with the first row and kept.
     pub fn kept(team: &Team, source: Line) -> Self {
-        let on_chip = team.layout.on_chip;
-        let (first_slot, plane_bytes) = team.allocate(u32::from(on_chip) * source.format().slots());
-        Self {
-            on_chip,
-            first_slot,
-            plane_bytes,
-            ..Self::through_cache(source)
-        }
+        Self::with_room(team, source, 1, true)
     }
 
     /// No room at all, for a vector that a thread reads once.
     pub fn through_cache(source: Line) -> Self {
-        let eviction = Eviction::Normal;
         Self {
             source,
             on_chip: false,
             constant: true,
-            eviction,
             first_slot: 0,
-            plane_bytes: 0,
+            steps: 0,
         }
     }
 }
@@ -105,6 +99,7 @@ pub struct Held {
     line: Line,
     on_chip: bool,
     first_slot: u32,
+    /// From a span's first slot to its second, if it is wide.
     plane_bytes: u32,
 }
 
@@ -122,11 +117,64 @@ impl Held {
             true => Vector::unpack_wide(packet),
             false => Vector::unpack(packet(0)),
         };
-        span.masked(values, 0.0)
+        // An aligned span that lies outside the row was fetched as zeros.
+        if span.aligned {
+            values
+        } else {
+            span.masked(values, 0.0)
+        }
     }
 
     fn slots<T>(&self, span: Span<T>) -> [u32; 2] {
         let first = self.first_slot + span.slot_offset;
         [first, first + self.plane_bytes]
+    }
+}
+
+/// The same for one value a row. An ordinary load would queue behind the copies of later rows, and
+/// the thread would wait for all of them.
+pub struct ScalarStash {
+    source: Scalars,
+    first_slot: u32,
+}
+
+impl ScalarStash {
+    pub fn new(team: &Team, source: Scalars) -> Self {
+        let first_slot = team.allocate(u32::from(source.is_present()) * team.layout.stages);
+        Self { source, first_slot }
+    }
+
+    pub fn prefetch(&self, row: Row) {
+        self.source
+            .address_of(row)
+            .inspect(|address| global::prefetch(*address));
+    }
+
+    pub fn fetch(&self, row: Row) {
+        if let Some(address) = self.source.address_of(row) {
+            let skipped = address % 16;
+            // SAFETY: the slot is this thread's. The copy ends with the value, and begins within
+            // the same 16 bytes, and so within the same allocation.
+            unsafe {
+                copy::start(
+                    self.slot(row),
+                    address - skipped,
+                    skipped as u32 + 4,
+                    Route::ThroughL1,
+                )
+            }
+        }
+    }
+
+    /// 0 if there is no such value.
+    pub fn get(&self, row: Row) -> f32 {
+        self.source.address_of(row).map_or(0.0, |address| {
+            // SAFETY: the slot is this thread's.
+            f32::from_bits(unsafe { shared::load_word(self.slot(row) + address as u32 % 16) })
+        })
+    }
+
+    fn slot(&self, row: Row) -> u32 {
+        self.first_slot + row.stage * SLOT_STEP
     }
 }

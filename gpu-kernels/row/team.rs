@@ -1,8 +1,11 @@
 //! The threads that share a row: part of a warp, a warp, a block, or a cluster of blocks.
 
-use super::{Framing, Layout, Line, Row, Span, Spans, layout::SLOT_BYTES};
+use super::{
+    Framing, Layout, Line, Row, Span, Spans,
+    layout::{SLOT_BYTES, SLOT_STEP},
+};
 use crate::{
-    device::{cluster, copy, grid, shared, thread},
+    device::{WARP_SIZE, cluster, copy, grid, shared, thread},
     element::Float,
     reduce::{Reducer, Reduction},
 };
@@ -13,18 +16,18 @@ use core::{cell::Cell, iter, mem};
 pub struct Team {
     pub(super) layout: Layout,
     reducer: Reducer,
-    /// This thread's first slot of shared memory that no stash has yet.
-    free_slot: Cell<u32>,
+    /// The slots of each thread that are in use.
+    allocated: Cell<u32>,
 }
 
 impl Team {
     pub fn new(layout: Layout) -> Self {
         grid::launch_dependents();
-        let scratch = layout.scratch_bytes(block_threads());
+
         Self {
             layout,
             reducer: Reducer::new(layout.cluster),
-            free_slot: Cell::new(shared::base() + scratch + thread_in_block() * SLOT_BYTES),
+            allocated: Cell::new(0),
         }
     }
 
@@ -44,7 +47,7 @@ impl Team {
         let next_stage = move |stage: u32| if stage + 1 < stages { stage + 1 } else { 0 };
         let (mut turn, mut stage, mut fetched, mut fetch_stage) = (0, 0, 0, 0);
         iter::from_fn(move || {
-            let is_over = match self.layout.one_turn {
+            let is_over = match self.layout.unrolling.rows {
                 true => turn > 0,
                 false => self.row_index(turn, 0) >= self.layout.shape.rows,
             };
@@ -87,7 +90,7 @@ impl Team {
     pub fn row(&self, turn: u32) -> Row {
         let index = self.row_index(turn, thread::thread_idx_y());
         let row = self.layout.shape.row(index);
-        let exists = row.exists && (turn == 0 || !self.layout.one_turn);
+        let exists = row.exists && (turn == 0 || !self.layout.unrolling.rows);
         Row {
             exists,
             is_first: turn == 0,
@@ -117,10 +120,10 @@ impl Team {
         let stretch = (cluster::rank() * steps * column_step) as i32 - shift as i32;
         let column = stretch + (thread::thread_idx_x() * lanes) as i32;
         Spans {
-            next: Span::new(column, shape.columns, framing == Framing::Aligned),
-            end: (stretch + (steps * column_step) as i32).min(shape.columns as i32),
+            first: Span::new(column, shape.columns, framing == Framing::Aligned),
             column_step: column_step as i32,
-            slot_step: block_threads() * SLOT_BYTES,
+            steps,
+            batch: self.layout.unrolling.batch,
         }
     }
 
@@ -130,7 +133,7 @@ impl Team {
         spans: Spans<T>,
         term: impl Fn(Span<T>) -> R,
     ) -> R {
-        self.combine(spans.into_iter().map(term).fold(R::IDENTITY, R::combine))
+        self.combine(spans.fold(R::IDENTITY, |own, span| own.combine(term(span))))
     }
 
     /// Combines one value from each thread of the team.
@@ -138,9 +141,9 @@ impl Team {
         self.reducer.over_team(value)
     }
 
-    /// The width of a row, to divide by.
-    pub fn columns(&self) -> f32 {
-        self.layout.shape.columns as f32
+    /// A sum over the row, divided by its width.
+    pub fn mean(&self, sum: f32) -> f32 {
+        sum * self.layout.inverse_columns
     }
 
     /// True for one thread of the team.
@@ -148,14 +151,11 @@ impl Team {
         thread::thread_idx_x() == 0 && cluster::rank() == 0
     }
 
-    /// Gives this thread `slots` for each of its spans. Returns the address of the first, and the
-    /// distance between two slots of one span.
-    pub(super) fn allocate(&self, slots: u32) -> (u32, u32) {
-        let plane = self.layout.steps * block_threads() * SLOT_BYTES;
-        (
-            self.free_slot.replace(self.free_slot.get() + slots * plane),
-            plane,
-        )
+    /// Gives this thread `slots` more, and returns the address of the first.
+    pub(super) fn allocate(&self, slots: u32) -> u32 {
+        let block = shared::base() + self.layout.scratch_bytes(block_threads());
+        let taken = self.allocated.replace(self.allocated.get() + slots);
+        block + slots_offset(thread_in_block(), self.layout.slots) + taken * SLOT_STEP
     }
 
     fn row_index(&self, turn: u32, team: u32) -> u32 {
@@ -168,7 +168,12 @@ impl Team {
     }
 }
 
-pub(super) fn block_threads() -> u32 {
+/// Where a thread's slots begin among those of the block, if each thread has `slots`.
+pub(super) fn slots_offset(thread_in_block: u32, slots: u32) -> u32 {
+    thread_in_block / WARP_SIZE * slots * SLOT_STEP + thread_in_block % WARP_SIZE * SLOT_BYTES
+}
+
+fn block_threads() -> u32 {
     thread::block_dim_x() * thread::block_dim_y()
 }
 

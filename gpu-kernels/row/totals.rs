@@ -1,85 +1,96 @@
-//! Sums down the columns, kept in shared memory in f32.
+//! Adds up the sums that a block's teams have taken down the same columns.
 
 use super::{
-    Span, Team,
-    layout::SLOT_BYTES,
-    team::{block_threads, thread_in_block},
+    Team,
+    layout::{SLOT_BYTES, SLOT_STEP},
+    team::{slots_offset, thread_in_block},
 };
 use crate::{
     device::{shared, thread},
     element::{F32, Float},
     vector::Vector,
 };
+use core::array;
 
-/// One running total for each column of each of a thread's spans.
-#[derive(Clone, Copy)]
-pub struct Totals {
+/// Room in shared memory for `N` vectors of f32 from each thread.
+pub struct Totals<const N: usize> {
     first_slot: u32,
-    plane_bytes: u32,
+    /// All the slots that a thread has, for any use.
+    slots_each: u32,
 }
 
-impl Totals {
-    /// Room among the team's stashes, if the totals are `wanted`.
-    pub fn new<T: Float>(team: &Team, wanted: bool) -> Option<Self> {
-        let slots = u32::from(wanted) * Vector::<T>::WIDE_PACKETS as u32;
-        let (first_slot, plane_bytes) = team.allocate(slots);
-        wanted.then_some(Self {
-            first_slot,
-            plane_bytes,
-        })
-    }
+impl<const N: usize> Totals<N> {
+    pub const SLOTS: u32 = 2 * N as u32;
 
-    /// Room for one span a thread, in a kernel that has no other use for shared memory.
-    pub fn for_one_span() -> Self {
+    /// Room among the team's stashes.
+    pub fn new(team: &Team) -> Self {
         Self {
-            first_slot: shared::base() + thread_in_block() * SLOT_BYTES,
-            plane_bytes: block_threads() * SLOT_BYTES,
+            first_slot: team.allocate(Self::SLOTS),
+            slots_each: team.layout.slots,
         }
     }
 
-    /// The shared memory that [`Self::for_one_span`] takes.
-    pub const fn one_span_bytes(block_threads: u32) -> u32 {
-        2 * block_threads * SLOT_BYTES
-    }
-
-    pub fn get<T: Float>(&self, span: Span<T>) -> Vector<T> {
-        // SAFETY: the slots are this thread's, or in `merge` those of a thread that is idle.
-        Vector::unpack_wide(|index| unsafe { shared::load(self.slot(span, index)) })
-    }
-
-    pub fn set<T: Float>(&self, span: Span<T>, values: Vector<T>) {
-        for index in 0..Vector::<T>::WIDE_PACKETS {
-            // SAFETY: the slots are this thread's.
-            unsafe { shared::store(self.slot(span, index), values.pack::<F32>(index)) }
+    /// Room in a kernel that has no other use for shared memory.
+    pub fn alone() -> Self {
+        let first_slot = shared::base() + slots_offset(thread_in_block(), Self::SLOTS);
+        Self {
+            first_slot,
+            slots_each: Self::SLOTS,
         }
     }
 
-    /// Adds up the totals of the block's teams, which all have the same spans, in a fixed order.
-    /// Every thread of the block calls this. It returns true in the team that has the result.
-    pub fn merge<T: Float>(&self, spans: impl IntoIterator<Item = Span<T>> + Copy) -> bool {
+    /// The shared memory that [`Self::alone`] takes.
+    pub const fn bytes_alone(block_threads: u32) -> u32 {
+        Self::SLOTS * block_threads * SLOT_BYTES
+    }
+
+    /// Adds over the threads that have the same `thread_idx_x`, as a tree with a fixed order.
+    /// Every thread of the block calls this, and those of the first team get the result.
+    pub fn merge<T: Float>(&self, mut sums: [Vector<T>; N]) -> Option<[Vector<T>; N]> {
         let team = thread::thread_idx_y();
         let mut teams = thread::block_dim_y();
         while teams > 1 {
+            // The upper half hands its sums to the lower half, and is then done.
             let half = teams.div_ceil(2);
+            if (half..teams).contains(&team) {
+                self.publish(sums);
+            }
             thread::sync_threads();
             if team + half < teams {
-                let first_slot = self.first_slot + half * thread::block_dim_x() * SLOT_BYTES;
-                let partner = Self {
-                    first_slot,
-                    ..*self
-                };
-                for span in spans {
-                    self.set(span, self.get(span) + partner.get(span));
-                }
+                let theirs = self.published_by(thread_in_block() + half * thread::block_dim_x());
+                sums = array::from_fn(|index| sums[index] + theirs[index]);
             }
             teams = half;
         }
-        // The last partner may not reuse its slots while they are being read.
+        // The slots may be used again after this.
         thread::sync_threads();
-        team == 0
+        (team == 0).then_some(sums)
     }
 
-    fn slot<T>(&self, span: Span<T>, index: usize) -> u32 {
-        self.first_slot + span.slot_offset + index as u32 * self.plane_bytes
+    fn publish<T: Float>(&self, sums: [Vector<T>; N]) {
+        for (index, sum) in sums.iter().enumerate() {
+            for packet in 0..Vector::<T>::WIDE_PACKETS {
+                // SAFETY: the slots are this thread's, and a barrier follows.
+                unsafe {
+                    shared::store(
+                        slot(self.first_slot, index, packet),
+                        sum.pack::<F32>(packet),
+                    )
+                }
+            }
+        }
     }
+
+    fn published_by<T: Float>(&self, other: u32) -> [Vector<T>; N] {
+        let [ours, theirs] = [thread_in_block(), other].map(|of| slots_offset(of, self.slots_each));
+        let first_slot = self.first_slot - ours + theirs;
+        // SAFETY: the other thread wrote them before a barrier.
+        array::from_fn(|index| {
+            Vector::unpack_wide(|packet| unsafe { shared::load(slot(first_slot, index, packet)) })
+        })
+    }
+}
+
+fn slot(first_slot: u32, vector: usize, packet: usize) -> u32 {
+    first_slot + (2 * vector + packet) as u32 * SLOT_STEP
 }

@@ -5,7 +5,7 @@
 
 use super::{Indices, Row, Shape, Span, run::Run};
 use crate::{
-    device::{Eviction, Packet, global},
+    device::{Packet, Route, global},
     element::{E4m3, E5m2, Element, F32, Float},
     vector::Vector,
 };
@@ -200,7 +200,7 @@ impl Source for Line {
 }
 
 impl Line {
-    /// Lanes outside the row repeat its nearest element.
+    /// Lanes outside the row hold nothing of use.
     pub fn load<T: Float>(self, span: Span<T>) -> Vector<T> {
         if !self.is_present() {
             Vector::splat(0.0)
@@ -254,14 +254,17 @@ impl Line {
 
     /// # Safety
     /// As for [`Run::fetch`], for each slot that the format fills.
-    pub(super) unsafe fn fetch<T: Float>(self, span: Span<T>, slots: [u32; 2], eviction: Eviction) {
+    pub(super) unsafe fn fetch<T: Float>(self, span: Span<T>, slots: [u32; 2], route: Route) {
         // SAFETY: the caller vouches for the slots.
         unsafe {
             if self.format.is_wide::<T>() {
-                self.run::<F32, T>(span, 0).fetch(slots[0], eviction);
-                self.run::<F32, T>(span, 1).fetch(slots[1], eviction);
+                // The two packets are the halves of one 32-byte sector.
+                self.run::<F32, T>(span, 0)
+                    .fetch(slots[0], Route::ThroughL1);
+                self.run::<F32, T>(span, 1)
+                    .fetch(slots[1], Route::ThroughL1);
             } else {
-                self.run::<T, T>(span, 0).fetch(slots[0], eviction);
+                self.run::<T, T>(span, 0).fetch(slots[0], route);
             }
         }
     }
@@ -272,7 +275,9 @@ impl Line {
         } else {
             T::BYTES
         };
-        global::prefetch(self.address + span.column.max(0) as u64 * bytes as u64);
+        if span.touches_row() {
+            global::prefetch(self.address + span.column.max(0) as u64 * bytes as u64);
+        }
     }
 
     fn store_as<E: Element, T: Float>(self, span: Span<T>, values: Vector<T>) {

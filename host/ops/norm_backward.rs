@@ -87,7 +87,7 @@ impl Kernels for NormBackward {
             period,
             staged_slots: views::slots(dtype, staged.map(|matrix| Some(matrix?.dtype))),
             kept_slots: views::slots(dtype, [self.weight.map(|weight| weight.dtype)]),
-            sum_slots: views::slots(dtype, self.sums().map(|sum| sum.and(Some(DType::F32)))),
+            has_sums: self.dweight.is_some() || self.dbias.is_some(),
             ..Problem::new(Task::Backward(self.norm), dtype, shape.0, &self.options)
         })
     }
@@ -137,7 +137,7 @@ impl Kernels for NormBackward {
         let [dweight_shares, dbias_shares]: [Rows; 2] = shares.map(|shares| views.rows(shares));
 
         // This goes first, since dx may overwrite what it reads.
-        if problem.sum_slots > 0 && !placement.keeps_sums {
+        if problem.has_sums && !placement.keeps_sums {
             let sums = self.sums_args(&views, shape, [Some(self.x), Some(self.dy)]);
             let grid = placement.column_sums_grid(problem, &sums);
             // SAFETY: the grid was made for these sums.
@@ -154,9 +154,11 @@ impl Kernels for NormBackward {
                 dbias_shares,
                 weight_offset: self.weight_offset,
             };
-            let kernel = match self.norm {
-                Norm::Rms => &entries::RMS_BACKWARD,
-                Norm::Layer => &entries::LAYER_BACKWARD,
+            let kernel = match (self.norm, placement.keeps_sums) {
+                (Norm::Rms, true) => &entries::RMS_BACKWARD,
+                (Norm::Rms, false) => &entries::RMS_DX,
+                (Norm::Layer, true) => &entries::LAYER_BACKWARD,
+                (Norm::Layer, false) => &entries::LAYER_DX,
             };
             // SAFETY: the placement was made for these operands.
             unsafe { stream.launch(kernel, dtype, &placement.grid, &args)? };

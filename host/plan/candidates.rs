@@ -30,7 +30,7 @@ impl Recipe {
             stages: self.stages,
             blocks_per_multiprocessor: 0,
             dependent_launch: true,
-            streaming: false,
+
             separate_sums: false,
         }
     }

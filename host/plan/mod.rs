@@ -36,8 +36,7 @@ pub struct Plan {
     pub blocks_per_multiprocessor: u32,
     /// Starts the kernel, and its reads into L2, while the one before it is still running.
     pub dependent_launch: bool,
-    /// Marks the rows as the first thing for L2 to give up.
-    pub streaming: bool,
+
     /// In a norm's backward, sums the parameters' gradients in a pass of their own.
     pub separate_sums: bool,
 }
@@ -59,7 +58,6 @@ impl fmt::Display for Plan {
         }
         let flags = [
             (self.dependent_launch, " dependent"),
-            (self.streaming, " streaming"),
             (self.separate_sums, " separate-sums"),
         ];
         let mut set = flags.into_iter().filter(|(on, _)| *on);

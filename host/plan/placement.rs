@@ -1,12 +1,15 @@
 //! Checks a plan against a problem and a device, and works out the launch that it stands for.
 
 use super::{Plan, Problem, Task};
-use crate::{Architecture, DeviceInfo, Schedule};
+use crate::{Architecture, DeviceInfo, Norm, Schedule};
 use gpu_kernels::{
-    device::{Eviction, MAX_PENDING_GROUPS, WARP_SIZE},
+    device::{MAX_PENDING_GROUPS, WARP_SIZE},
     entry::Grid,
-    norm::column_sums::{Sums, rows_in_flight},
-    row::{Layout, Totals},
+    norm::{
+        backward,
+        column_sums::{Sums, rows_in_flight},
+    },
+    row::{Layout, Totals, Unrolling},
 };
 
 /// As many as fit in a multiprocessor at 128 registers each, the most that an entry has.
@@ -34,25 +37,24 @@ impl Placement {
         check_team(plan, device)?;
         check_schedule(problem, plan)?;
         let block = [plan.threads, plan.teams];
+        let steps = steps(problem, plan)?;
         let mut layout = Layout {
             shape: problem.shape,
             cluster: plan.cluster,
             clusters: 0,
-            steps: problem.spans().div_ceil(plan.threads * plan.cluster),
+            inverse_columns: 1.0 / problem.shape.columns as f32,
+            steps,
+            slots: slots(problem, plan, steps),
             stages: plan.stages.max(1),
             early_clusters: 0,
             one_turn: false,
             on_chip: plan.stages > 0,
             interleaved: false,
             framing: problem.framing,
-            eviction: if plan.streaming {
-                Eviction::First
-            } else {
-                Eviction::Normal
-            },
+            unrolling: Unrolling::NONE,
         };
 
-        let shared_bytes = u32::try_from(layout.shared_bytes(block, slots(problem, plan)))
+        let shared_bytes = u32::try_from(layout.shared_bytes(plan.threads * plan.teams))
             .ok()
             .filter(|bytes| *bytes <= device.shared_per_block)
             .ok_or("it needs more shared memory than a block can have")?;
@@ -123,7 +125,7 @@ impl Placement {
         self.side_grid(
             spans.div_ceil(across),
             [across, down],
-            Totals::one_span_bytes(across * down),
+            Totals::<1>::bytes_alone(across * down),
         )
     }
 }
@@ -153,7 +155,7 @@ fn check_schedule(problem: &Problem, plan: Plan) -> Result<(), &'static str> {
     } else if problem.schedule != Schedule::Auto && problem.schedule != plan.schedule {
         Err("it has another schedule than the operation asks for or needs")
     } else if plan.stages > if is_persistent { MAX_STAGES } else { 1 } {
-        Err("a persistent plan has up to 6 stages, and any other up to 1")
+        Err("a persistent plan has up to 4 stages, and any other up to 1")
     } else if keeps_sums(problem, plan) && !is_persistent {
         Err("only a persistent plan can keep the sums on chip")
     } else {
@@ -163,7 +165,7 @@ fn check_schedule(problem: &Problem, plan: Plan) -> Result<(), &'static str> {
 
 /// A looping plan has no room for them.
 fn keeps_sums(problem: &Problem, plan: Plan) -> bool {
-    problem.sum_slots > 0 && !plan.separate_sums && plan.stages > 0
+    problem.has_sums && !plan.separate_sums && plan.stages > 0
 }
 
 /// Whether a thread has the same spans in every row, and so can keep the weight on chip.
@@ -175,11 +177,29 @@ fn keeps_spans(problem: &Problem, plan: Plan) -> bool {
     }
 }
 
-/// The slots of shared memory that the kernel takes for each span.
-fn slots(problem: &Problem, plan: Plan) -> u32 {
+/// The spans of each thread.
+fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
+    let needed = problem.spans().div_ceil(plan.threads * plan.cluster);
+    match needed as usize {
+        ..=backward::STEPS if keeps_sums(problem, plan) => Ok(backward::STEPS as u32),
+        _ if keeps_sums(problem, plan) => Err("its threads have too many columns to keep the sums"),
+        1 => Ok(1),
+        // The fastest entries take spans two or four at a time, and a spare one costs little.
+        _ => Ok(needed.next_multiple_of(2)),
+    }
+}
+
+/// The slots of shared memory that the kernel takes in each thread.
+fn slots(problem: &Problem, plan: Plan, steps: u32) -> u32 {
     let kept = u32::from(keeps_spans(problem, plan) && plan.stages > 0) * problem.kept_slots;
-    let sums = u32::from(keeps_sums(problem, plan)) * problem.sum_slots;
-    plan.stages * problem.staged_slots + kept + sums
+    let sums = u32::from(keeps_sums(problem, plan)) * Totals::<{ backward::STEPS }>::SLOTS;
+    let statistics = match problem.task {
+        Task::Backward(Norm::Rms) => 1,
+        Task::Backward(Norm::Layer) => 2,
+        _ => 0,
+    };
+    let rows = steps.saturating_mul(plan.stages * problem.staged_slots + kept);
+    rows.saturating_add(sums + statistics * plan.stages.max(1))
 }
 
 /// The blocks on a multiprocessor, and the shared memory to ask for. If the plan names a number,
@@ -192,10 +212,10 @@ fn residency(
 ) -> Result<(u32, u32), &'static str> {
     let reserved = DeviceInfo::SHARED_RESERVED_PER_BLOCK;
     let footprint = shared_bytes.next_multiple_of(SHARED_GRANULE) + reserved;
-    // The registers of the entries that matter: 128 a thread in the backwards, and 64 elsewhere.
+    // The registers of the entries that matter: 128 a thread in a norm's backward, and 64 elsewhere.
     let resident_threads = match problem.task {
-        Task::Backward(_) | Task::LossBackward { .. } => MAX_BLOCK_THREADS,
-        Task::Forward(_) | Task::Loss { .. } => 2 * MAX_BLOCK_THREADS,
+        Task::Backward(_) => MAX_BLOCK_THREADS,
+        _ => 2 * MAX_BLOCK_THREADS,
     };
     let by_threads = resident_threads / (plan.threads * plan.teams);
     let most = (device.shared_per_multiprocessor / footprint)

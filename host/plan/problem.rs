@@ -20,11 +20,12 @@ pub struct Problem {
     pub framing: Framing,
     /// Rows this far apart have the same alignment. It matters to kernels that keep their spans.
     pub period: u32,
-    /// The 16-byte slots of shared memory that a span takes: in each stage, for the weight and
-    /// bias if they are kept, and for the sums down the columns if they are.
+    /// The 16-byte slots of shared memory that a span takes: in each stage, and for the weight
+    /// and bias if they are kept.
     pub staged_slots: u32,
     pub kept_slots: u32,
-    pub sum_slots: u32,
+    /// Whether a backward has a dweight or a dbias.
+    pub has_sums: bool,
     pub fp8: bool,
     pub transposed: bool,
     /// The schedule that was asked for or is needed, else `Auto`.
@@ -44,7 +45,7 @@ impl Problem {
             period: 1,
             staged_slots: 1,
             kept_slots: 0,
-            sum_slots: 0,
+            has_sums: false,
             fp8: false,
             transposed: false,
             schedule: Schedule::Auto,
@@ -95,7 +96,7 @@ impl fmt::Display for Problem {
         let Self {
             staged_slots,
             kept_slots,
-            sum_slots,
+            has_sums,
             fp8,
             transposed,
             batch_invariant,
@@ -105,7 +106,7 @@ impl fmt::Display for Problem {
         write!(
             formatter,
             "{task:?} {dtype} {}x{} {framing:?}/{period} {schedule:?} \
-             slots={staged_slots},{kept_slots},{sum_slots} fp8={fp8} transposed={transposed} \
+             slots={staged_slots},{kept_slots} sums={has_sums} fp8={fp8} transposed={transposed} \
              invariant={batch_invariant} margin={sm_margin}",
             shape.rows, shape.columns,
         )

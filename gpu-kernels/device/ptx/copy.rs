@@ -1,6 +1,6 @@
 //! Copies from device memory to shared memory that run in the background and use no register.
 
-use crate::device::Eviction;
+use crate::device::Route;
 use core::arch::asm;
 
 /// Starts to copy `bytes` bytes (0 to 16), and zeros after them, into a 16-byte slot.
@@ -8,17 +8,19 @@ use core::arch::asm;
 /// # Safety
 /// Both addresses are multiples of 16, the source bytes lie in a live allocation, and nothing
 /// touches the slot until [`wait`] has covered this copy.
-pub unsafe fn start(slot: u32, source: u64, bytes: u32, eviction: Eviction) {
-    let policy: u64 = match eviction {
-        Eviction::Normal => compute!("createpolicy.fractional.L2::evict_normal.b64 {};" -> reg64),
-        Eviction::First => compute!("createpolicy.fractional.L2::evict_first.b64 {};" -> reg64),
-    };
+pub unsafe fn start(slot: u32, source: u64, bytes: u32, route: Route) {
     // SAFETY: the caller vouches for both addresses.
     unsafe {
-        asm!(
-            "cp.async.cg.shared.global.L2::cache_hint [{}], [{}], 16, {}, {};",
-            in(reg32) slot, in(reg64) source, in(reg32) bytes, in(reg64) policy,
-        );
+        match route {
+            Route::PastL1 => asm!(
+                "cp.async.cg.shared.global [{}], [{}], 16, {};",
+                in(reg32) slot, in(reg64) source, in(reg32) bytes,
+            ),
+            Route::ThroughL1 => asm!(
+                "cp.async.ca.shared.global [{}], [{}], 16, {};",
+                in(reg32) slot, in(reg64) source, in(reg32) bytes,
+            ),
+        }
     }
 }
 
@@ -30,15 +32,18 @@ pub fn commit() {
 
 /// Waits for all of this thread's groups but the newest `pending`.
 pub fn wait(pending: u32) {
-    // SAFETY: it only waits. The instruction takes its count as a constant.
+    // SAFETY: it only waits. The instruction takes its count as a constant, and a run of
+    // conditional waits costs less than a jump to the right one.
     unsafe {
-        match pending {
-            0 => asm!("cp.async.wait_group 0;"),
-            1 => asm!("cp.async.wait_group 1;"),
-            2 => asm!("cp.async.wait_group 2;"),
-            3 => asm!("cp.async.wait_group 3;"),
-            4 => asm!("cp.async.wait_group 4;"),
-            _ => asm!("cp.async.wait_group 5;"),
+        asm!("cp.async.wait_group 3;");
+        if pending < 3 {
+            asm!("cp.async.wait_group 2;");
+        }
+        if pending < 2 {
+            asm!("cp.async.wait_group 1;");
+        }
+        if pending < 1 {
+            asm!("cp.async.wait_group 0;");
         }
     }
 }

@@ -172,9 +172,8 @@ pub mod shared {
 
 pub mod copy {
     use super::machine;
-    use crate::device::Eviction;
 
-    pub unsafe fn start(slot: u32, source: u64, bytes: u32, _eviction: Eviction) {
+    pub unsafe fn start(slot: u32, source: u64, bytes: u32, _: crate::device::Route) {
         machine().start_copy(slot, source, bytes);
     }
 

@@ -1,5 +1,5 @@
 use crate::*;
-use gpu_kernels::device::{Eviction, Packet, copy, shared, thread::sync_threads};
+use gpu_kernels::device::{Packet, Route, copy, shared, thread::sync_threads};
 
 /// Runs `body` with the thread's index and the address of 1024 counting bytes.
 fn with_source(body: impl Fn(u32, u64)) -> impl Scenario {
@@ -10,7 +10,7 @@ fn with_source(body: impl Fn(u32, u64)) -> impl Scenario {
 }
 
 fn start(slot: u32, source: u64, bytes: u32) {
-    unsafe { copy::start(slot, source, bytes, Eviction::Normal) }
+    unsafe { copy::start(slot, source, bytes, Route::PastL1) }
 }
 
 fn copy_and_load(slot: u32, source: u64, bytes: u32) -> Packet {
