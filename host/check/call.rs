@@ -1,47 +1,15 @@
 //! A case as a raw operation, once its operands have addresses.
 
 use super::{
-    Case, Kind,
+    Case, Kind, PlanChoice,
     operand::{Role, Role::*},
 };
 use crate::{
-    Device, LaunchOptions, Plan, Result, Schedule, Stream, ops,
+    Device, LaunchOptions, Plan, Result, Stream, ops,
     raw::{
         Array, CrossEntropy, CrossEntropyBackward, Matrix, NormBackward, NormForward, Operation,
     },
 };
-
-use gpu_kernels::device::WARP_SIZE;
-use std::fmt;
-
-/// Which plan to run, on whatever device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PlanChoice {
-    Default,
-    /// Keeps no row on chip, as for the widest rows.
-    Looping,
-    /// Spreads each row over this many blocks, as for wide rows.
-    Cluster(u32),
-    /// In a norm's backward, sums down the columns while it has each row on chip, if rows fit.
-    KeptSums,
-    /// In a norm's backward, sums down the columns in a pass of its own.
-    SeparateSums,
-    /// One of the autotuner's candidates. The index wraps around.
-    Candidate(usize),
-}
-
-impl fmt::Display for PlanChoice {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Default => write!(formatter, "default"),
-            Self::Looping => write!(formatter, "looping"),
-            Self::Cluster(blocks) => write!(formatter, "cluster-{blocks}"),
-            Self::KeptSums => write!(formatter, "kept-sums"),
-            Self::SeparateSums => write!(formatter, "separate-sums"),
-            Self::Candidate(index) => write!(formatter, "candidate-{index:03}"),
-        }
-    }
-}
 
 /// Any of the raw operations.
 #[derive(Clone, Copy, Debug)]
@@ -170,49 +138,12 @@ impl Call {
     }
 }
 
-impl PlanChoice {
-    fn resolve(self, mut call: Call, device: &Device) -> Result<Plan> {
-        let mut plan = call.plan(device)?;
-        match self {
-            Self::Default => {}
-            Self::Looping => plan.stages = 0,
-            Self::Cluster(blocks) => {
-                plan.cluster = plan.cluster.max(blocks);
-                plan.threads = plan.threads.max(WARP_SIZE);
-                plan.teams = plan.teams.min(2);
-                plan.blocks_per_multiprocessor = 0;
-            }
-            Self::KeptSums => {
-                // A small block, which fits even where shared memory is scarce.
-                let kept = Plan {
-                    schedule: Schedule::Persistent,
-                    teams: (4 * WARP_SIZE / plan.threads).max(1),
-                    stages: 2,
-                    blocks_per_multiprocessor: 0,
-                    separate_sums: false,
-                    ..plan
-                };
-                call.options().plan = Some(kept);
-                plan = call.plan(device).unwrap_or(plan);
-            }
-            Self::SeparateSums => plan.separate_sums = true,
-            Self::Candidate(index) => {
-                let candidates = call.candidates(device)?;
-                plan = candidates[index % candidates.len()];
-            }
-        }
-        Ok(plan)
-    }
-}
-
 impl Case {
     /// The case with the plan that it chooses on `device`, and the workspace for that plan.
     pub(super) fn planned(&self, device: &Device) -> Result<Self> {
         let mut case = self.clone();
-        if self.plan != PlanChoice::Default {
-            case.options.plan = Some(self.plan.resolve(Call::unplaced(self), device)?);
-            case.plan = PlanChoice::Default;
-        }
+        case.options.plan = self.plan.resolve(self, device)?;
+        case.plan = PlanChoice::Default;
         case.workspace_bytes =
             on_operation!(Call::unplaced(&case), operation => operation.workspace_bytes(device))?;
         Ok(case)

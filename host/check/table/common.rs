@@ -1,21 +1,60 @@
-//! The calls that models make, on dense operands. These have the specialised entries.
+//! The calls that models make, on dense operands. They reach every entry, by plans that are spelt out.
 
 use super::{Size, Table};
 use crate::{
     DType::{self, *},
-    check::{Case, FLOATS, Kind, Role::*},
+    Schedule::{self, *},
+    check::{Case, FLOATS, Kind, PlanChoice, PlanChoice::*, Role::*},
 };
+
+/// Just under a power of two of spans, so that a thread gets exactly the steps that a plan asks for.
+const ALIGNED: usize = 496;
+const RAGGED: usize = 491;
 
 pub fn add(table: &mut Table) {
     for kind in Kind::ALL {
         for dtype in FLOATS {
-            for (rows, columns) in [(16, 288), (11, 203)] {
-                for (name, case) in variants(kind, dtype, rows, columns) {
-                    for case in table.routes(&case) {
-                        table.add(Size::Small, &format!("common/{name}"), case);
+            for columns in [ALIGNED, RAGGED] {
+                for (name, case) in variants(kind, dtype, 5, columns) {
+                    let group = format!("common/{name}");
+                    for case in table.take_routes(&case, &routes(kind, columns)) {
+                        table.add(Size::Small, &group, case);
+                    }
+                    for case in table.schedules(&case) {
+                        table.add(Size::Medium, &group, case);
                     }
                 }
             }
+        }
+        many_turns(table, kind);
+    }
+}
+
+fn routes(kind: Kind, columns: usize) -> Vec<(Schedule, PlanChoice)> {
+    let (schedules, mut routes): (&[_], _) = match kind {
+        Kind::Forward(_) => (&[Tiled, Persistent], vec![(Gather, Steps(2))]),
+        Kind::Backward(_) => (&[Auto], vec![(Auto, KeptSums)]),
+        Kind::CrossEntropy | Kind::CrossEntropyBackward => (&[Auto], vec![]),
+    };
+    let steps: &[_] = if columns == ALIGNED { &[1, 2, 4] } else { &[2] };
+    for &schedule in schedules {
+        routes.extend(steps.iter().map(|&steps| (schedule, Steps(steps))));
+    }
+    routes.extend([(schedules[0], Looping), (schedules[0], Cluster(2))]);
+    routes
+}
+
+/// On two multiprocessors, a few rows make each team reuse its shared memory on any device.
+fn many_turns(table: &mut Table, kind: Kind) {
+    let margin = table.device.info().multiprocessors - 2;
+    for columns in [ALIGNED, RAGGED] {
+        let case = Case::usual(kind, Bf16, 37, columns).set(|it| it.options.sm_margin = margin);
+        let mut routes = routes(kind, columns);
+        if let Kind::Forward(_) = kind {
+            routes.push((Persistent, Cluster(2)));
+        }
+        for case in table.take_routes(&case, &routes) {
+            table.add(Size::Small, "common/many-turns", case);
         }
     }
 }
@@ -31,10 +70,20 @@ fn variants(kind: Kind, dtype: DType, rows: usize, columns: usize) -> Vec<(&'sta
         Kind::Forward(_) => variants.extend([
             ("f32-weight", usual().typed(Weight, F32)),
             ("residual", usual().with(&[Residual, Sum])),
-            ("fp8", usual().quantized(E4M3).with(&[Transposed])),
+            // The transposed rows are aligned only if they have 16 elements.
+            (
+                "fp8",
+                usual()
+                    .quantized(E4M3)
+                    .with(&[Transposed])
+                    .set(|it| it.rows = 16),
+            ),
             ("full", full.quantized_by_row(E5M2)),
         ]),
-        Kind::Backward(_) => variants.push(("full", full)),
+        Kind::Backward(_) => variants.extend([
+            ("dsum", usual().with(&[Dsum])),
+            ("full", full.typed(X, F32)),
+        ]),
         Kind::CrossEntropy | Kind::CrossEntropyBackward => {
             variants.push(("full", full.with_every_loss_term()));
         }

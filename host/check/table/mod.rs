@@ -25,8 +25,8 @@ pub enum Size {
 /// A case with more elements is `Large`.
 const MOST_MEDIUM_ELEMENTS: usize = 140_000;
 
-/// Wider rows reach clusters and loops by their default plans.
-const MOST_REPLANNED_COLUMNS: usize = 8192;
+/// Wider rows have only their default plans, and are `Large` in a hard case.
+const MOST_REPLANNED_COLUMNS: usize = 4200;
 
 /// How often a hard case's pattern is repeated along a row: for part of a warp up to a loop, with
 /// aligned and ragged rows.
@@ -89,12 +89,18 @@ impl Table<'_> {
             Kind::Backward(_) => &[
                 (Auto, Default),
                 (Auto, KeptSums),
-                (Auto, SeparateSums),
+                (Auto, Steps(2)),
                 (Auto, Looping),
                 (Auto, Cluster(2)),
             ],
             _ => &[(Auto, Default), (Auto, Looping), (Auto, Cluster(2))],
         };
+        self.take_routes(case, routes)
+    }
+
+    /// The case on each of `routes` that the device has.
+    fn take_routes(&self, case: &Case, routes: &[(Schedule, PlanChoice)]) -> Vec<Case> {
+        use PlanChoice::*;
         let has_clusters = self.device.info().architecture != Architecture::Sm80;
         let exists = |plan| match plan {
             Default => true,
@@ -127,7 +133,7 @@ impl Table<'_> {
             for (place, &dtype) in dtypes.iter().enumerate() {
                 for (route, case) in self.routes(&make(dtype, columns)).into_iter().enumerate() {
                     let has_turn = (first_turn + width + route) % dtypes.len() == place;
-                    let is_medium = has_turn && columns <= MOST_REPLANNED_COLUMNS / 2;
+                    let is_medium = has_turn && columns <= MOST_REPLANNED_COLUMNS;
                     self.add(
                         if is_medium { Size::Medium } else { Size::Large },
                         group,
