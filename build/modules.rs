@@ -13,7 +13,7 @@ const REGISTER_LIMIT: &str = "// .maxnreg ";
 /// The loops that are left have few turns, so unrolling them would only cost registers.
 const NO_UNROLLING: &str = ".pragma \"nounroll\";\n";
 /// Rust has no attribute for shared memory. `device::shared` takes this symbol's address.
-const SHARED_MEMORY: &str = ".extern .shared .align 16 .b8 SHARED[];\n";
+const SHARED_MEMORY: &str = ".extern .shared .align 128 .b8 SHARED[];\n";
 
 pub fn embed(compiled: &Path, out: &Path) -> Result<()> {
     let mut table = String::new();

@@ -4,7 +4,11 @@
 use crate::{
     cross_entropy::{rows, totals},
     entry::entries,
-    norm::{Layer, Rms, backward, column_sums, forward},
+    norm::{
+        Layer, Rms, backward,
+        column_sums::{self, FromShares},
+        forward,
+    },
     row::Format::*,
     transpose,
 };
@@ -17,6 +21,8 @@ entries! {
         rms_tiled_wide_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).usual_weight(Wide);
         rms_tiled_wide_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Wide);
         rms_tiled_fp8_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).fp8();
+        rms_tiled_transposing_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).fp8().transposing();
+        rms_tiled_transposing: [F16, Bf16] = |a| a.any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Native).residual(Native);
         rms_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
         rms_tiled_ragged: [F16, Bf16] = |a| a.bare().on_chip().one_slab().one_turn().weight(Native);
@@ -52,15 +58,17 @@ entries! {
     }
 
     pub static RMS_BACKWARD: backward::Args = backward::with_sums::<T, Rms> => {
-        rms_backward_usual: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().usual().no_dbias();
-        rms_backward_aligned: [F16, Bf16] registers 128 = |a| a.summing().aligned().native().no_dbias();
-        rms_backward_ragged: [F16, Bf16] registers 128 = |a| a.summing().usual().no_dbias();
-        rms_backward: [F32, F16, Bf16] registers 128 = |a| a.summing();
+        rms_backward_usual: [F32, F16, Bf16] registers 112 = |a| a.summing().aligned().usual().no_dbias();
+        rms_backward_native: [F16, Bf16] registers 112 = |a| a.summing().aligned().native().no_dbias();
+        rms_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned();
+        rms_backward_ragged: [F16, Bf16] registers 144 = |a| a.summing().usual().no_dbias();
+        rms_backward: [F32, F16, Bf16] registers 168 = |a| a.summing();
     }
 
     pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer> => {
-        layer_backward_usual: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().usual();
-        layer_backward: [F32, F16, Bf16] registers 128 = |a| a.summing();
+        layer_backward_usual: [F32, F16, Bf16] registers 120 = |a| a.summing().aligned().usual();
+        layer_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned();
+        layer_backward: [F32, F16, Bf16] registers 168 = |a| a.summing();
     }
 
     pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
@@ -72,10 +80,10 @@ entries! {
         layer_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
-    pub static SUM_SHARES: column_sums::FromShares = column_sums::from_shares::<T> => {
-        sum_shares_dweight: [F16, Bf16] = |a| a.aligned().no_dbias();
-        sum_shares_both: [F16, Bf16] registers 128 = |a| a.aligned().dbias();
-        sum_shares: [F32, F16, Bf16] registers 128 = |a| a;
+    pub static SUM_SHARES: FromShares = column_sums::from_shares::<T> => {
+        sum_shares_aligned: [F32, F16, Bf16] = |a| FromShares { sums: a.sums.aligned(), ..a };
+
+        sum_shares: [F32, F16, Bf16] = |a| a;
     }
 
     pub static SUM_ROWS: column_sums::FromRows = column_sums::from_rows::<T> => {

@@ -25,11 +25,19 @@ macro_rules! layout_pins {
 layout_pins!(forward::Args, backward::Args, rows::Args);
 
 impl forward::Args {
-    /// What holds for every call: x has the element type.
+    /// What holds for every call: x has the element type. Only `transposing` undoes the rest.
     pub(crate) fn any(self) -> Self {
         Self {
             layout: self.layout.any(),
             x: self.x.stored_as(Native),
+            transposed: self.transposed.stored_as(Absent),
+            ..self
+        }
+    }
+
+    pub(crate) fn transposing(self) -> Self {
+        Self {
+            transposed: self.transposed.stored_as(Native),
             ..self
         }
     }
@@ -142,7 +150,7 @@ impl backward::Args {
 }
 
 impl column_sums::Sums {
-    fn aligned(self) -> Self {
+    pub(crate) fn aligned(self) -> Self {
         Self {
             aligned: true,
             ..self
@@ -152,31 +160,6 @@ impl column_sums::Sums {
     fn no_dbias(self) -> Self {
         Self {
             dbias: Rows::ABSENT,
-            ..self
-        }
-    }
-}
-
-impl column_sums::FromShares {
-    pub(crate) fn aligned(self) -> Self {
-        Self {
-            sums: self.sums.aligned(),
-            dweight_shares: self.dweight_shares.stored_as(Wide),
-            ..self
-        }
-    }
-
-    pub(crate) fn dbias(self) -> Self {
-        Self {
-            dbias_shares: self.dbias_shares.stored_as(Wide),
-            ..self
-        }
-    }
-
-    pub(crate) fn no_dbias(self) -> Self {
-        Self {
-            sums: self.sums.no_dbias(),
-            dbias_shares: Rows::ABSENT,
             ..self
         }
     }

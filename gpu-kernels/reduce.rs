@@ -11,8 +11,13 @@ const MAILBOX_BYTES: u32 = 8;
 pub const BLOCK_SCRATCH_BYTES: u32 = WARP_SIZE * PACKET_BYTES;
 
 /// The shared memory that a [`Reducer`] takes.
-pub fn scratch_bytes(warps_in_block: u32, cluster: u32) -> u32 {
-    BLOCK_SCRATCH_BYTES + 2 * MAILBOX_BYTES + 2 * warps_in_block * cluster * PACKET_BYTES
+pub fn scratch_bytes([threads, teams]: [u32; 2], cluster: u32) -> u32 {
+    let parts = if threads <= WARP_SIZE && cluster == 1 {
+        0
+    } else {
+        threads.div_ceil(WARP_SIZE) * cluster
+    };
+    BLOCK_SCRATCH_BYTES + 2 * MAILBOX_BYTES + 2 * teams * parts * PACKET_BYTES
 }
 
 /// A value of one or two floats that can be combined with others.
@@ -86,7 +91,7 @@ pub fn over_block<R: Reduction>(value: R) -> R {
         unsafe { shared::store(shared::base() + warp_in_block() * PACKET_BYTES, pack(value)) }
     }
     thread::sync_threads();
-    let total = over_slots(shared::base(), threads / WARP_SIZE);
+    let total = over_slots(shared::base(), threads / WARP_SIZE, WARP_SIZE);
     thread::sync_threads();
     total
 }
@@ -98,7 +103,7 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// Every thread of the cluster calls this, once.
+    /// Every thread of the cluster calls this, once. A team has at least `cluster` threads.
     pub fn new(cluster: u32) -> Self {
         let cluster = if cluster::SUPPORTED { cluster } else { 1 };
         if cluster > 1 {
@@ -125,7 +130,7 @@ impl Reducer {
         // Rounds alternate between two buffers, so that one barrier a round is enough: nobody can
         // be two rounds ahead of a thread that is still reading.
         let round = self.round.replace(self.round.get() + 1);
-        let warps = threads / WARP_SIZE;
+        let warps = threads.div_ceil(WARP_SIZE);
         let parts = warps * self.cluster;
         let team_bytes = parts * PACKET_BYTES;
         let buffer_bytes = thread::block_dim_y() * team_bytes;
@@ -143,7 +148,7 @@ impl Reducer {
             }
             thread::sync_threads();
         }
-        over_slots(slots, parts)
+        over_slots(slots, parts, threads.min(WARP_SIZE))
     }
 
     /// Puts this warp's packet in `slot` of every block, and waits for those of all other warps.
@@ -157,25 +162,26 @@ impl Reducer {
             if is_first_thread() {
                 cluster::expect(mailbox(round), buffer_bytes);
             }
-            if warp::lane_id() < self.cluster {
-                cluster::send(warp::lane_id(), mailbox(round), slot, packet);
+            let lane = thread::thread_idx_x() % WARP_SIZE;
+            if lane < self.cluster {
+                cluster::send(lane, mailbox(round), slot, packet);
             }
             cluster::receive(mailbox(round), round / 2 % 2);
         }
     }
 }
 
-/// Each warp combines the `count` packets from `slots` on, for itself.
-fn over_slots<R: Reduction>(slots: u32, count: u32) -> R {
+/// Each group of `width` lanes combines the `count` packets from `slots` on, for itself.
+fn over_slots<R: Reduction>(slots: u32, count: u32, width: u32) -> R {
     let mut value = R::IDENTITY;
-    let mut index = warp::lane_id();
+    let mut index = warp::lane_id() & (width - 1);
     while index < count {
         // SAFETY: the caller has waited for the writes.
         let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };
         value = value.combine(R::from_words(|word| f32::from_bits(packet[word])));
-        index += WARP_SIZE;
+        index += width;
     }
-    over_lanes(value, WARP_SIZE)
+    over_lanes(value, width)
 }
 
 fn pack<R: Reduction>(value: R) -> Packet {

@@ -1,11 +1,11 @@
-//! Transposes a matrix of bytes, for the second copy of an FP8 output.
+//! The transposed copy of an FP8 output, in two ways.
 //!
-//! A tile passes through shared memory, so that both its reads and its writes are whole 128-byte
-//! lines. Tiles go from the last row up: those rows were written last, and are still in L2.
+//! Where a cluster can hold a band of 32 rows, the forward writes it with [`store_band`], and each
+//! byte moves through device memory once. Otherwise [`transpose`] follows the forward.
 
 use crate::{
     device::{Packet, convert::permute_bytes, grid, thread},
-    row::{ByteTile, Rows, Shape, Source},
+    row::{ByteTile, Held, Rows, Shape, Source, Team},
 };
 use core::array;
 
@@ -25,6 +25,29 @@ pub struct Args {
     pub destination: Rows,
 }
 
+/// Writes the bytes that the block's teams have left in `held`. The rows of `destination` are
+/// whole, aligned packets.
+pub fn store_band(team: &Team, held: &Held, shape: &Shape, destination: Rows) {
+    let flipped = Shape::new(shape.columns, shape.rows);
+    team.for_each_patch(held, |patch| {
+        let squares: [Packet; 4] =
+            array::from_fn(|square| flip(array::from_fn(|row| patch.words[4 * square + row])));
+        for column in 0..4 {
+            let row = flipped.row(patch.first_column + column as u32);
+            if row.exists() {
+                destination.line(row).store_bytes(
+                    patch.first_row,
+                    shape.rows,
+                    true,
+                    squares.map(|square| square[column]),
+                );
+            }
+        }
+    });
+}
+
+/// A tile passes through shared memory, so that both its reads and its writes are whole lines.
+/// Tiles go from the last row up: those rows were written last, and may still be in L2.
 pub fn transpose(args: &Args) {
     grid::launch_dependents();
     grid::wait_for_producers();

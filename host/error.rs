@@ -71,9 +71,6 @@ pub enum Error {
     /// The simulator caught a kernel at a fault.
     #[error("the simulator stopped {entry}: {fault}")]
     Simulator { entry: &'static str, fault: String },
-    /// The tuning cache could not be written.
-    #[error("cannot write the tuning cache {path}: {reason}")]
-    Cache { path: String, reason: String },
 }
 
 impl Error {

@@ -7,7 +7,7 @@ use super::{Statistics, backward::Saved};
 use crate::{
     device::{grid, thread},
     element::Float,
-    row::{Row, Rows, Shape, Source, Span, Totals},
+    row::{Format, Row, Rows, Shape, Source, Span, Totals},
     vector::Vector,
 };
 use core::array;
@@ -24,6 +24,7 @@ pub struct Sums {
     pub shape: Shape,
     /// As `Framing::Aligned`.
     pub aligned: bool,
+
     pub dweight: Rows,
     pub dbias: Rows,
 }
@@ -43,50 +44,74 @@ pub struct FromRows {
     pub saved: Saved,
 }
 
-/// Adds up what the backward's clusters left.
-pub fn from_shares<T: Float>(args: &FromShares) {
-    sum_columns::<T>(&args.sums, |row, span| {
-        [args.dweight_shares, args.dbias_shares].map(|shares| shares.line(row).load(span))
-    });
+/// Adds up what the backward's clusters left. It takes one sum at a time, to stay small enough to
+/// share a multiprocessor with the backward before it and the one after it.
+pub fn from_shares<T: Float>(
+    FromShares {
+        sums,
+        dweight_shares,
+        dbias_shares,
+    }: &FromShares,
+) {
+    grid::launch_dependents();
+    grid::wait_for_producers();
+    for (output, shares) in [(sums.dweight, dweight_shares), (sums.dbias, dbias_shares)] {
+        if output.is_present() {
+            let shares = shares.stored_as(Format::Wide);
+            sum_columns::<T, 1>(sums, [output], |row, span| [shares.line(row).load(span)]);
+        }
+    }
 }
 
 /// Reads x and dy for itself. This is for rows too wide for the backward to keep sums on chip, or
 /// so few that its shares would be as large as they are.
 pub fn from_rows<T: Float>(FromRows { sums, saved }: &FromRows) {
-    sum_columns::<T>(sums, |row, span| {
-        let [x, dy] = [saved.x, saved.dy].map(|rows| rows.line(row).load(span));
+    grid::launch_dependents();
+    let (row, span) = (
+        sums.shape.row(thread::thread_idx_y()),
+        span_in::<T>(sums, thread::block_idx_x()),
+    );
+    if row.exists() {
+        saved.x.line(row).prefetch(span);
+        saved.dy.line(row).prefetch(span);
+        saved.rstd.prefetch(row);
+    }
+    grid::wait_for_producers();
+
+    sum_columns::<T, 2>(sums, [sums.dweight, sums.dbias], |row, span| {
         let [mean, rstd] = [saved.mean, saved.rstd].map(|values| values.get(row).unwrap_or(0.0));
+        let [x, dy] = [saved.x, saved.dy].map(|rows| rows.line(row).load(span));
         let normalized = Statistics { mean, rstd }.normalize(x);
         [dy * saved.rounding.before_weight(normalized), dy]
     });
 }
 
-fn sum_columns<T: Float>(sums: &Sums, terms: impl Fn(Row, Span<T>) -> [Vector<T>; 2]) {
-    grid::launch_dependents();
-    grid::wait_for_producers();
+fn sum_columns<T: Float, const N: usize>(
+    sums: &Sums,
+    outputs: [Rows; N],
+    terms: impl Fn(Row, Span<T>) -> [Vector<T>; N],
+) {
     let totals = Totals::<1>::alone();
-    let strip_columns = thread::block_dim_x() * T::LANES as u32;
-    let mut strip = thread::block_idx_x() * strip_columns;
-    while strip < sums.shape.columns {
-        let column = strip + thread::thread_idx_x() * T::LANES as u32;
-        let span = Span::new(column as i32, sums.shape.columns, sums.aligned);
+    let mut strip = thread::block_idx_x();
+    while strip * strip_columns::<T>() < sums.shape.columns {
+        let span = span_in(sums, strip);
         let own = sum_own_rows(sums, |row| terms(row, span));
-        for (output, own) in [(sums.dweight, own[0]), (sums.dbias, own[1])] {
-            if output.is_present()
-                && let Some([total]) = totals.merge([own])
+        for index in 0..N {
+            if outputs[index].is_present()
+                && let Some([total]) = totals.merge([own[index]])
             {
-                output.vector().store(span, total);
+                outputs[index].vector().store(span, total);
             }
         }
-        strip += thread::grid_dim_x() * strip_columns;
+        strip += thread::grid_dim_x();
     }
 }
 
-fn sum_own_rows<T: Float>(
+fn sum_own_rows<T: Float, const N: usize>(
     Sums { shape, aligned, .. }: &Sums,
-    terms: impl Fn(Row) -> [Vector<T>; 2],
-) -> [Vector<T>; 2] {
-    let mut sums = [Vector::splat(0.0); 2];
+    terms: impl Fn(Row) -> [Vector<T>; N],
+) -> [Vector<T>; N] {
+    let mut sums = [Vector::splat(0.0); N];
     let (mut index, step) = (thread::thread_idx_y(), thread::block_dim_y());
     while index < shape.rows {
         for _ in 0..rows_in_flight(*aligned) {
@@ -99,4 +124,13 @@ fn sum_own_rows<T: Float>(
         }
     }
     sums
+}
+
+fn span_in<T: Float>(sums: &Sums, strip: u32) -> Span<T> {
+    let column = strip * strip_columns::<T>() + thread::thread_idx_x() * T::LANES as u32;
+    Span::new(column as i32, sums.shape.columns, sums.aligned)
+}
+
+fn strip_columns<T: Float>() -> u32 {
+    thread::block_dim_x() * T::LANES as u32
 }

@@ -4,6 +4,7 @@ use super::{Norm, Rounding, fp8};
 use crate::{
     element::Float,
     row::{Format, Gather, Layout, Line, Row, Rows, Scalars, Source, Span, Spans, Stash, Team},
+    transpose,
     vector::Vector,
 };
 
@@ -19,6 +20,8 @@ pub struct Args {
     pub bias: Rows,
     pub y: Rows,
     pub sum: Rows,
+    /// For a tiled launch whose blocks each have one band of rows.
+    pub transposed: Rows,
     pub mean: Scalars,
     pub rstd: Scalars,
     pub fp8: fp8::Args,
@@ -88,9 +91,16 @@ fn normalize_rows<T: Float, N: Norm>(
         output.begin_row(team, row, spans, |span| y(x(span), affine(span)));
         spans.for_each_with(affine, |span, affine| {
             let x = x(span);
-            output.store(row, span, y(x, affine));
+            let y = y(x, affine);
+            output.store(row, span, y);
             args.sum.line(row).store(span, x);
+            if args.transposed.is_present() {
+                inputs.x.at(row).replace(span, output.bytes(y));
+            }
         });
+        if args.transposed.is_present() {
+            transpose::store_band(team, &inputs.x.at(row), &args.layout.shape, args.transposed);
+        }
         if team.is_leader() {
             args.mean.set(row, statistics.mean);
             args.rstd.set(row, statistics.rstd);

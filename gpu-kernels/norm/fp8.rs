@@ -1,7 +1,7 @@
 //! The forward's output stage, which scales and measures y on its way to FP8.
 
 use crate::{
-    device::thread,
+    device::{Packet, thread},
     element::{E4m3, E5m2, Float},
     reduce::{self, Max, Reduction},
     row::{Format, Row, Rows, Scalars, Source, Span, Spans, Team},
@@ -70,6 +70,11 @@ impl Output {
         } else {
             self.y.line(row).store(span, y);
         }
+    }
+
+    /// What [`Self::store`] writes for an FP8 y.
+    pub fn bytes<T: Float>(&self, y: Vector<T>) -> Packet {
+        self.y.vector().fp8_bytes(y * self.scale)
     }
 
     pub fn finish(self) {

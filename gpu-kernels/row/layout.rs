@@ -2,6 +2,8 @@
 
 use crate::{device::WARP_SIZE, reduce};
 
+/// The size of a cache line, and of one row of the banks of shared memory.
+pub const LINE_BYTES: u32 = 128;
 /// The size of a slot of shared memory, which holds one packet.
 pub(super) const SLOT_BYTES: u32 = 16;
 /// From one slot of a thread to its next. A warp's slots lie side by side, which spreads them over
@@ -108,8 +110,8 @@ impl Row {
 pub enum Framing {
     /// Every row of every operand is a whole number of aligned spans, so nothing is checked.
     Aligned,
-    /// Spans start where the leading operand has a 16-byte boundary, so the first one may begin
-    /// before the row does.
+    /// Spans start at a boundary in the leading operand, so the first ones may begin before the
+    /// row does.
     Shifted,
     /// Spans start at column 0 wherever the row lies, which fixes the order of the sums.
     Fixed,
@@ -128,6 +130,8 @@ pub struct Layout {
     pub clusters: u32,
     /// The spans that a thread has in a row. The last ones may lie past its end.
     pub steps: u32,
+    /// The boundary that shifted spans start at: a power of two, from 16 bytes.
+    pub boundary: u32,
     /// The slots of shared memory that a thread has.
     pub slots: u32,
     /// The rows of a team that are on chip or on their way there: at least 1.
@@ -169,14 +173,15 @@ impl PartialEq for Unrolling {
 }
 
 impl Layout {
-    pub fn shared_bytes(&self, block_threads: u32) -> u64 {
-        let slots = u64::from(block_threads) * u64::from(self.slots);
-        u64::from(self.scratch_bytes(block_threads)) + slots * u64::from(SLOT_BYTES)
+    pub fn shared_bytes(&self, block: [u32; 2]) -> u64 {
+        let slots = u64::from(block[0] * block[1]) * u64::from(self.slots);
+        u64::from(self.scratch_bytes(block)) + slots * u64::from(SLOT_BYTES)
     }
 
-    /// The reductions' part of shared memory, which comes first.
-    pub(super) fn scratch_bytes(&self, block_threads: u32) -> u32 {
-        reduce::scratch_bytes(block_threads / WARP_SIZE, self.cluster)
+    /// The reductions' part of shared memory, which comes first. The slots after it must start on a
+    /// line: a background copy whose two ends are out of step asks L2 for each sector twice.
+    pub(super) fn scratch_bytes(&self, block: [u32; 2]) -> u32 {
+        reduce::scratch_bytes(block, self.cluster).next_multiple_of(LINE_BYTES)
     }
 }
 

@@ -5,6 +5,7 @@
 //! neighbouring threads touch neighbouring memory. A [`Stash`] copies a thread's spans into shared
 //! memory, where later passes over the row find them.
 
+mod band;
 mod byte_tile;
 mod layout;
 mod run;
@@ -15,8 +16,9 @@ mod team;
 mod totals;
 mod view;
 
+pub use band::{BAND_ROWS, Patch};
 pub use byte_tile::ByteTile;
-pub use layout::{Framing, Layout, Row, Shape, Slabs, Unrolling};
+pub use layout::{Framing, LINE_BYTES, Layout, Row, Shape, Slabs, Unrolling};
 pub use scalars::{Indices, Scalars};
 pub use span::{MAX_BATCH, Span, Spans};
 pub use stash::{Held, ScalarStash, Stash};

@@ -1,6 +1,6 @@
 //! Moves up to one packet between a row and a thread, with the widest accesses that are legal.
 
-use super::span::lies_within;
+use super::span::{lies_within, touches};
 use crate::{
     device::{Packet, Route, copy, global, shared},
     element::Element,
@@ -111,10 +111,7 @@ impl<E: Element> Run<E> {
     }
 
     fn touches_row(&self) -> bool {
-        match self.aligned {
-            true => self.column < self.columns as i32,
-            false => self.column.max(0) < (self.column + self.len as i32).min(self.columns as i32),
-        }
+        touches(self.column, self.len, self.columns, self.aligned)
     }
 
     fn starts_at(&self, alignment: usize) -> bool {

@@ -41,6 +41,13 @@ impl Scalars {
         })
     }
 
+    /// Asks for a row's value to be brought into L2.
+    pub fn prefetch(self, row: Row) {
+        if let Some(address) = self.address_of(row) {
+            global::prefetch(address);
+        }
+    }
+
     /// One thread of the row's team calls this.
     pub fn set(self, row: Row, value: f32) {
         if let Some(address) = self.address_of(row) {

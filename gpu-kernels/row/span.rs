@@ -1,7 +1,7 @@
 //! The columns that one thread handles at once.
 
 use super::{Row, layout::SLOT_STEP};
-use crate::{element::Float, vector::Vector};
+use crate::{device::unhoisted, element::Float, vector::Vector};
 use core::{array, marker::PhantomData};
 
 /// The most spans that a thread takes at a time.
@@ -52,12 +52,7 @@ impl<T: Float> Span<T> {
     }
 
     pub fn touches_row(self) -> bool {
-        let first = if self.aligned {
-            self.column
-        } else {
-            self.column.max(0)
-        };
-        first < self.columns as i32
+        touches(self.column, T::LANES, self.columns, self.aligned)
     }
 
     pub fn contains(self, column: u32) -> bool {
@@ -74,6 +69,14 @@ impl<T: Float> Span<T> {
                 0.0
             }
         })
+    }
+}
+
+/// Whether any of `len` columns lies in the row. Aligned ones never begin before it.
+pub(super) fn touches(column: i32, len: usize, columns: u32, aligned: bool) -> bool {
+    match aligned {
+        true => column < columns as i32,
+        false => column.max(0) < (column + len as i32).min(columns as i32),
     }
 }
 
@@ -97,6 +100,10 @@ impl<T: Float> Spans<T> {
     /// The same spans in a row that may not exist.
     pub fn of(mut self, row: Row) -> Self {
         self.first.columns = if row.exists { self.first.columns } else { 0 };
+        if !self.first.aligned {
+            // Otherwise each lane's column is worked out once for all rows, and takes a register.
+            self.first.column = unhoisted(self.first.column);
+        }
         self
     }
 

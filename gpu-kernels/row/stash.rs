@@ -5,7 +5,7 @@
 
 use super::{Line, Row, Scalars, Source, Span, Spans, Team, layout::SLOT_STEP};
 use crate::{
-    device::{Route, copy, global, shared},
+    device::{Packet, Route, copy, shared},
     element::Float,
     vector::Vector,
 };
@@ -98,7 +98,7 @@ impl Stash<Line> {
 pub struct Held {
     line: Line,
     on_chip: bool,
-    first_slot: u32,
+    pub(super) first_slot: u32,
     /// From a span's first slot to its second, if it is wide.
     plane_bytes: u32,
 }
@@ -125,6 +125,13 @@ impl Held {
         }
     }
 
+    /// Puts other bytes in the place of a span that is on chip and is not needed again.
+    pub fn replace<T>(&self, span: Span<T>, bytes: Packet) {
+        assert!(self.on_chip);
+        // SAFETY: the slot is this thread's.
+        unsafe { shared::store(self.slots(span)[0], bytes) }
+    }
+
     fn slots<T>(&self, span: Span<T>) -> [u32; 2] {
         let first = self.first_slot + span.slot_offset;
         [first, first + self.plane_bytes]
@@ -145,9 +152,7 @@ impl ScalarStash {
     }
 
     pub fn prefetch(&self, row: Row) {
-        self.source
-            .address_of(row)
-            .inspect(|address| global::prefetch(*address));
+        self.source.prefetch(row);
     }
 
     pub fn fetch(&self, row: Row) {

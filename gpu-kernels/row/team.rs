@@ -113,7 +113,9 @@ impl Team {
         } = self.layout;
         let lanes = T::LANES as u32;
         let shift = match framing {
-            Framing::Shifted => leader.address as u32 / T::BYTES as u32 % lanes,
+            Framing::Shifted => {
+                (leader.address as u32 & (self.layout.boundary - 1)) / T::BYTES as u32
+            }
             _ => 0,
         };
         let column_step = thread::block_dim_x() * lanes;
@@ -153,7 +155,10 @@ impl Team {
 
     /// Gives this thread `slots` more, and returns the address of the first.
     pub(super) fn allocate(&self, slots: u32) -> u32 {
-        let block = shared::base() + self.layout.scratch_bytes(block_threads());
+        let block = shared::base()
+            + self
+                .layout
+                .scratch_bytes([thread::block_dim_x(), thread::block_dim_y()]);
         let taken = self.allocated.replace(self.allocated.get() + slots);
         block + slots_offset(thread_in_block(), self.layout.slots) + taken * SLOT_STEP
     }
@@ -171,10 +176,6 @@ impl Team {
 /// Where a thread's slots begin among those of the block, if each thread has `slots`.
 pub(super) fn slots_offset(thread_in_block: u32, slots: u32) -> u32 {
     thread_in_block / WARP_SIZE * slots * SLOT_STEP + thread_in_block % WARP_SIZE * SLOT_BYTES
-}
-
-fn block_threads() -> u32 {
-    thread::block_dim_x() * thread::block_dim_y()
 }
 
 pub(super) fn thread_in_block() -> u32 {

@@ -220,7 +220,15 @@ impl Line {
         }
     }
 
-    /// The same for a line of FP8.
+    /// The bytes that [`Self::store_fp8`] would write, in the low end of a packet.
+    pub fn fp8_bytes<T: Float>(self, values: Vector<T>) -> Packet {
+        match self.format {
+            Format::E4m3 => values.pack::<E4m3>(0),
+            _ => values.pack::<E5m2>(0),
+        }
+    }
+
+    /// As [`Self::store`], for a line of FP8.
     pub fn store_fp8<T: Float>(self, span: Span<T>, values: Vector<T>) {
         match self.format {
             Format::E4m3 => self.store_as::<E4m3, T>(span, values),
@@ -269,7 +277,8 @@ impl Line {
         }
     }
 
-    pub(super) fn prefetch<T: Float>(self, span: Span<T>) {
+    /// Asks for a span to be brought into L2.
+    pub fn prefetch<T: Float>(self, span: Span<T>) {
         let bytes = if self.format.is_wide::<T>() {
             F32::BYTES
         } else {

@@ -182,6 +182,7 @@ impl Gpu {
         check(status, "launch a kernel")
     }
 
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn was_launched(&self, module: usize) -> bool {
         self.functions[module].get().is_some()
     }

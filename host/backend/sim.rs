@@ -102,6 +102,7 @@ impl SimulatedGpu {
         launched.map_err(stopped(entry.name))
     }
 
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn was_launched(&self, module: usize) -> bool {
         self.launched[module].load(Relaxed)
     }

@@ -1,8 +1,8 @@
 //! Plans that are spelt out, so that what a case reaches does not change when the defaults are tuned.
 
 use super::{Call, Case, Kind};
-use crate::{Device, Plan, Result, Schedule};
-use gpu_kernels::device::WARP_SIZE;
+use crate::{Architecture, Device, Plan, Result, Schedule};
+use gpu_kernels::{device::WARP_SIZE, row::BAND_ROWS};
 use std::fmt;
 
 /// Small enough to fit where shared memory is scarce, and to hold several teams of narrow rows.
@@ -18,6 +18,8 @@ pub enum PlanChoice {
     Steps(u32),
     /// A norm's backward sums down the columns while it has each row on chip.
     KeptSums,
+    /// A forward writes its transposed copy itself, with about this many spans a thread.
+    Transposing(u32),
     /// Keeps no row on chip, as for the widest rows.
     Looping,
     /// Spreads each row over this many blocks, as for wide rows.
@@ -35,6 +37,7 @@ impl PlanChoice {
                 return Ok(Some(candidates[index % candidates.len()]));
             }
             Self::Steps(steps) => (steps, 1),
+            Self::Transposing(steps) => return Ok(Some(transposing(case, device, steps))),
             Self::KeptSums | Self::Looping => (2, 1),
             Self::Cluster(blocks) => (2, blocks),
         };
@@ -64,8 +67,31 @@ impl PlanChoice {
             },
             blocks_per_multiprocessor: 0,
             dependent_launch: true,
-            separate_sums: !keeps_sums,
+            second_pass: !keeps_sums,
         }))
+    }
+}
+
+/// A band of rows in each block, over a cluster where the device has them.
+fn transposing(case: &Case, device: &Device, steps: u32) -> Plan {
+    let cluster = if device.info().architecture == Architecture::Sm80 {
+        1
+    } else {
+        2
+    };
+    let threads = (case.columns.div_ceil(8) as u32)
+        .div_ceil(steps * cluster)
+        .next_power_of_two()
+        .clamp(cluster, 16);
+    Plan {
+        schedule: Schedule::Tiled,
+        threads,
+        teams: BAND_ROWS,
+        cluster,
+        stages: 1,
+        blocks_per_multiprocessor: 0,
+        dependent_launch: true,
+        second_pass: false,
     }
 }
 
@@ -74,6 +100,7 @@ impl fmt::Display for PlanChoice {
         match self {
             Self::Default => write!(formatter, "default"),
             Self::Steps(steps) => write!(formatter, "steps-{steps}"),
+            Self::Transposing(steps) => write!(formatter, "transposing-{steps}"),
             Self::KeptSums => write!(formatter, "kept-sums"),
             Self::Looping => write!(formatter, "looping"),
             Self::Cluster(blocks) => write!(formatter, "cluster-{blocks}"),

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     DType, LaunchOptions, Norm, Result, Stream,
-    plan::{Placement, Problem, Task},
+    plan::{Placement, Problem, SideWork, Task},
     raw::{Array, Matrix, NormBackward},
 };
 use gpu_kernels::{
@@ -30,7 +30,7 @@ impl NormBackward {
         let (rows, stride) = (placement.layout.clusters as usize, self.share_stride());
         let mut next = scratch;
         self.sums().map(|sum| {
-            sum.filter(|_| placement.keeps_sums).map(|sum| {
+            sum.filter(|_| placement.fused).map(|sum| {
                 let address = next;
                 next += (4 * rows * stride) as u64;
                 Matrix::new(address, DType::F32, rows, sum.columns).with_row_stride(stride as i64)
@@ -87,7 +87,7 @@ impl Kernels for NormBackward {
             period,
             staged_slots: views::slots(dtype, staged.map(|matrix| Some(matrix?.dtype))),
             kept_slots: views::slots(dtype, [self.weight.map(|weight| weight.dtype)]),
-            has_sums: self.dweight.is_some() || self.dbias.is_some(),
+            side_work: SideWork::new(self.dweight.is_some() || self.dbias.is_some(), true),
             ..Problem::new(Task::Backward(self.norm), dtype, shape.0, &self.options)
         })
     }
@@ -137,7 +137,7 @@ impl Kernels for NormBackward {
         let [dweight_shares, dbias_shares]: [Rows; 2] = shares.map(|shares| views.rows(shares));
 
         // This goes first, since dx may overwrite what it reads.
-        if problem.has_sums && !placement.keeps_sums {
+        if problem.side_work != SideWork::None && !placement.fused {
             let sums = self.sums_args(&views, shape, [Some(self.x), Some(self.dy)]);
             let grid = placement.column_sums_grid(problem, &sums);
             // SAFETY: the grid was made for these sums.
@@ -154,7 +154,7 @@ impl Kernels for NormBackward {
                 dbias_shares,
                 weight_offset: self.weight_offset,
             };
-            let kernel = match (self.norm, placement.keeps_sums) {
+            let kernel = match (self.norm, placement.fused) {
                 (Norm::Rms, true) => &entries::RMS_BACKWARD,
                 (Norm::Rms, false) => &entries::RMS_DX,
                 (Norm::Layer, true) => &entries::LAYER_BACKWARD,
@@ -163,7 +163,7 @@ impl Kernels for NormBackward {
             // SAFETY: the placement was made for these operands.
             unsafe { stream.launch(kernel, dtype, &placement.grid, &args)? };
         }
-        if placement.keeps_sums {
+        if placement.fused {
             let shape = Shape::new(placement.layout.clusters, shape.columns);
             let sums = self.sums_args(&views, shape, shares);
             let grid = placement.column_sums_grid(problem, &sums);

@@ -8,14 +8,14 @@ use super::{
 };
 use crate::{
     DType, Error, LaunchOptions, Norm, Result, Schedule, Stream,
-    plan::{Placement, Problem, Task},
+    plan::{Placement, Problem, SideWork, Task},
     raw::{Matrix, NormForward},
 };
 use gpu_kernels::{
     entries,
     entry::Grid,
     norm::{forward, fp8},
-    row::{ByteTile, Gather, Shape, Slabs},
+    row::{ByteTile, Framing, Gather, Shape, Slabs},
     transpose,
 };
 
@@ -117,6 +117,16 @@ impl NormForward {
         }
     }
 
+    /// Whether the forward has an entry that writes the transposed copy itself.
+    fn can_transpose(&self, framing: Framing) -> bool {
+        let is_tiled = matches!(self.options.schedule, Schedule::Auto | Schedule::Tiled)
+            && !self.needs_gather()
+            && self.options.sm_margin == 0
+            && !self.options.batch_invariant;
+        let is_aligned = framing == Framing::Aligned && views::all_aligned(16, &[self.transposed]);
+        self.norm == Norm::Rms && self.x.dtype.size() == 2 && is_tiled && is_aligned
+    }
+
     /// Gather addresses x by a shape of its own, since it may have other rows than y.
     fn source_shape(&self) -> Shape {
         let x = self.x.flattened();
@@ -143,8 +153,8 @@ impl NormForward {
         let args = transpose::Args {
             shape,
             aligned: views::all_aligned(16, &[Some(self.y), self.transposed]),
-            source: views.rows(Some(self.y)),
-            destination: views.rows(self.transposed),
+            source: views.bytes(Some(self.y)),
+            destination: views.bytes(self.transposed),
         };
         let [down, across] = [shape.rows, shape.columns].map(|side| side.div_ceil(transpose::TILE));
         let grid: Grid = placement.side_grid(
@@ -185,7 +195,7 @@ impl Kernels for NormForward {
             staged_slots: views::slots(dtype, [Some(dtype), dtype_of(self.residual)]),
             kept_slots: views::slots(dtype, vectors.map(dtype_of)),
             fp8: self.y.dtype.is_fp8(),
-            transposed: self.transposed.is_some(),
+            side_work: SideWork::new(self.transposed.is_some(), self.can_transpose(framing)),
             ..Problem::new(Task::Forward(self.norm), dtype, shape.0, &self.options)
         })
     }
@@ -245,6 +255,7 @@ impl Kernels for NormForward {
             bias: views.rows(self.bias),
             y: views.rows(Some(self.y)),
             sum: views.rows(self.sum),
+            transposed: views.bytes(self.transposed.filter(|_| placement.fused)),
             mean: views.per_row(self.mean),
             rstd: views.per_row(self.rstd),
             fp8: fp8::Args {
@@ -268,7 +279,7 @@ impl Kernels for NormForward {
         // SAFETY: the placement was made for these operands.
         unsafe {
             stream.launch(kernel, problem.dtype, &placement.grid, &args)?;
-            if self.transposed.is_some() && shape.rows > 0 {
+            if self.transposed.is_some() && shape.rows > 0 && !placement.fused {
                 self.queue_transpose(stream, shape, placement)?;
             }
         }

@@ -43,6 +43,12 @@ impl Views {
         }
     }
 
+    /// A matrix of FP8 that is moved, not converted.
+    pub fn bytes(&self, matrix: Option<Matrix>) -> Rows {
+        let element = matrix.map_or(self.element, |matrix| matrix.dtype);
+        Self { element, ..*self }.rows(matrix)
+    }
+
     pub fn per_row(&self, array: Option<Array>) -> Scalars {
         // SAFETY: see `new`.
         array.map_or(Scalars::ABSENT, |array| unsafe {
@@ -68,9 +74,9 @@ impl Views {
 pub fn format(element: DType, operand: Option<DType>) -> Format {
     match operand {
         None => Format::Absent,
+        Some(dtype) if dtype == element => Format::Native,
         Some(DType::E4M3) => Format::E4m3,
         Some(DType::E5M2) => Format::E5m2,
-        Some(dtype) if dtype == element => Format::Native,
         Some(_) => Format::Wide,
     }
 }

@@ -1,64 +1,72 @@
 //! The plans that the autotuner tries.
 
-use super::{Placement, Plan, Problem, default_plan, placement::MAX_BLOCK_THREADS};
+use super::{Placement, Plan, Problem, SideWork, Task, default_plan, recipe::Recipe};
 use crate::{DeviceInfo, Result, Schedule};
-use gpu_kernels::device::WARP_SIZE;
 
-/// A plan in terms that do not depend on the width of the rows.
-#[derive(Clone, Copy)]
-pub struct Recipe {
-    pub schedule: Schedule,
-    /// The spans that each thread should have. It gets more if a block cannot grow.
-    pub steps: u32,
-    /// A block takes as many teams as fit in this many threads, and at least one.
-    pub block_threads: u32,
-    pub cluster: u32,
-    pub stages: u32,
-}
+const CLUSTERS: [u32; 5] = [1, 2, 4, 8, 16];
 
-impl Recipe {
-    pub fn plan(self, problem: &Problem) -> Plan {
-        let threads = match problem.spans().div_ceil(self.steps * self.cluster) {
-            threads if threads < WARP_SIZE && self.cluster == 1 => threads.next_power_of_two(),
-            threads => threads.next_multiple_of(WARP_SIZE).min(MAX_BLOCK_THREADS),
-        };
-        Plan {
-            schedule: self.schedule,
-            threads,
-            teams: (self.block_threads / threads).max(1),
-            cluster: self.cluster,
-            stages: self.stages,
-            blocks_per_multiprocessor: 0,
-            dependent_launch: true,
-
-            separate_sums: false,
-        }
-    }
-}
-
+/// Every legal plan that is worth timing, the default one first.
 pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {
     problem.check_margin(device)?;
-    let mut plans = vec![default_plan(problem, device)];
-    for (schedule, stages) in [
-        (Schedule::Tiled, 1),
-        (Schedule::Gather, 1),
-        (Schedule::Persistent, 3),
-    ] {
-        for cluster in [1, 2, 4] {
-            for steps in [1, 2, 4, 8] {
-                let plan = Recipe {
-                    schedule,
-                    steps,
-                    block_threads: 128,
-                    cluster,
-                    stages,
-                }
-                .plan(problem);
-                if !plans.contains(&plan) && Placement::new(problem, plan, device).is_ok() {
-                    plans.push(plan);
-                }
-            }
+    let default = default_plan(problem, device);
+    let mut plans = vec![default];
+    let mut offer = |plan: Plan| {
+        // Another team would add the row up in another order.
+        let same_sums = (plan.threads, plan.cluster) == (default.threads, default.cluster);
+        let is_legal = Placement::new(problem, plan, device).is_ok();
+        if is_legal && (same_sums || !problem.batch_invariant) && !plans.contains(&plan) {
+            plans.push(plan);
+        }
+    };
+    offer(Plan {
+        dependent_launch: false,
+        ..default
+    });
+    for cluster in CLUSTERS {
+        for recipe in recipes(problem, cluster) {
+            offer(recipe.plan(problem));
         }
     }
     Ok(plans)
+}
+
+fn recipes(problem: &Problem, cluster: u32) -> Vec<Recipe> {
+    let one_turn = match problem.schedule {
+        Schedule::Auto => Schedule::Tiled,
+        schedule => schedule,
+    };
+    let mut recipes = Vec::new();
+    for steps in [1, 2, 4, 8, 16] {
+        let recipe = Recipe::one_turn(one_turn, steps, cluster);
+        recipes.extend([128, 256].map(|block_threads| Recipe {
+            block_threads,
+            ..recipe
+        }));
+    }
+
+    let mut persistent = vec![
+        Recipe::persistent(2, cluster),
+        Recipe::persistent(4, cluster),
+    ];
+    match (problem.task, problem.side_work) {
+        (Task::Backward(_), SideWork::Fusable) => {
+            persistent = vec![Recipe::summing(problem, cluster)]
+        }
+        (Task::Forward(_), SideWork::Fusable) => {
+            recipes.extend([4, 8, 16].map(|threads| Recipe::transposing(problem, threads, cluster)))
+        }
+        _ => recipes.push(Recipe::one_turn(Schedule::Persistent, 1, cluster)),
+    }
+    for recipe in persistent {
+        for (share, blocks_per_multiprocessor) in [(1, 1), (2, 1), (2, 2), (4, 4)] {
+            let block_threads = recipe.block_threads / share;
+            recipes.extend([2, 3].map(|stages| Recipe {
+                block_threads,
+                blocks_per_multiprocessor,
+                stages,
+                ..recipe
+            }));
+        }
+    }
+    recipes
 }

@@ -4,11 +4,12 @@ mod candidates;
 mod default;
 mod placement;
 mod problem;
+mod recipe;
 
 pub use candidates::candidates;
 pub use default::default_plan;
 pub use placement::Placement;
-pub use problem::{Problem, Task};
+pub use problem::{Problem, SideWork, Task};
 
 use crate::Schedule;
 use serde::{Deserialize, Serialize};
@@ -37,8 +38,8 @@ pub struct Plan {
     /// Starts the kernel, and its reads into L2, while the one before it is still running.
     pub dependent_launch: bool,
 
-    /// In a norm's backward, sums the parameters' gradients in a pass of their own.
-    pub separate_sums: bool,
+    /// Leaves a backward's dweight and dbias, or a forward's transposed copy, to a second kernel.
+    pub second_pass: bool,
 }
 
 impl fmt::Display for Plan {
@@ -58,7 +59,7 @@ impl fmt::Display for Plan {
         }
         let flags = [
             (self.dependent_launch, " dependent"),
-            (self.separate_sums, " separate-sums"),
+            (self.second_pass, " second-pass"),
         ];
         let mut set = flags.into_iter().filter(|(on, _)| *on);
         set.try_for_each(|(_, name)| formatter.write_str(name))

@@ -1,6 +1,6 @@
 //! Checks a plan against a problem and a device, and works out the launch that it stands for.
 
-use super::{Plan, Problem, Task};
+use super::{Plan, Problem, SideWork, Task, problem::MAX_BLOCK_THREADS};
 use crate::{Architecture, DeviceInfo, Norm, Schedule};
 use gpu_kernels::{
     device::{MAX_PENDING_GROUPS, WARP_SIZE},
@@ -9,11 +9,9 @@ use gpu_kernels::{
         backward,
         column_sums::{Sums, rows_in_flight},
     },
-    row::{Layout, Totals, Unrolling},
+    row::{BAND_ROWS, Layout, Totals, Unrolling},
 };
 
-/// As many as fit in a multiprocessor at 128 registers each, the most that an entry has.
-pub const MAX_BLOCK_THREADS: u32 = 512;
 pub const MAX_STAGES: u32 = MAX_PENDING_GROUPS + 1;
 const MAX_RESIDENT_BLOCKS: u32 = 16;
 const MAX_GRID_BLOCKS: u32 = i32::MAX as u32;
@@ -24,8 +22,8 @@ pub struct Placement {
     pub plan: Plan,
     pub layout: Layout,
     pub grid: Grid,
-    /// Whether the backward sums down the columns on chip, and leaves shares in the workspace.
-    pub keeps_sums: bool,
+    /// Whether the main kernel does the problem's side work.
+    pub fused: bool,
     /// The most blocks that a kernel of this operation may have.
     block_limit: u32,
     multiprocessors: u32,
@@ -36,6 +34,9 @@ impl Placement {
     pub fn new(problem: &Problem, plan: Plan, device: &DeviceInfo) -> Result<Self, &'static str> {
         check_team(plan, device)?;
         check_schedule(problem, plan)?;
+        if keeps_sums(problem, plan) && plan.threads * plan.teams > problem.block_limit() {
+            return Err("its block has too many threads to keep the sums of ragged rows");
+        }
         let block = [plan.threads, plan.teams];
         let steps = steps(problem, plan)?;
         let mut layout = Layout {
@@ -44,6 +45,7 @@ impl Placement {
             clusters: 0,
             inverse_columns: 1.0 / problem.shape.columns as f32,
             steps,
+            boundary: problem.boundary(plan.schedule),
             slots: slots(problem, plan, steps),
             stages: plan.stages.max(1),
             early_clusters: 0,
@@ -54,7 +56,7 @@ impl Placement {
             unrolling: Unrolling::NONE,
         };
 
-        let shared_bytes = u32::try_from(layout.shared_bytes(plan.threads * plan.teams))
+        let shared_bytes = u32::try_from(layout.shared_bytes(block))
             .ok()
             .filter(|bytes| *bytes <= device.shared_per_block)
             .ok_or("it needs more shared memory than a block can have")?;
@@ -93,7 +95,7 @@ impl Placement {
                 shared_bytes,
                 dependent,
             },
-            keeps_sums: keeps_sums(problem, plan) && problem.shape.rows > 0,
+            fused: fuses(problem, plan) && problem.shape.rows > 0,
             block_limit,
             multiprocessors: device.multiprocessors,
         })
@@ -111,17 +113,21 @@ impl Placement {
     }
 
     /// Strips as wide as still gives every multiprocessor one, and a thread for every few rows.
+    /// The blocks that add up shares are small enough to fit beside a block of the backward, so
+    /// that the kernel after them can start early.
     pub fn column_sums_grid(&self, problem: &Problem, sums: &Sums) -> Grid {
         let spans = sums.shape.columns.div_ceil(problem.lanes());
-        let across = (spans / self.multiprocessors / 2)
+        let block_threads = if self.fused { 128 } else { MAX_BLOCK_THREADS };
+        let across = spans
+            .div_ceil(self.multiprocessors)
             .next_power_of_two()
-            .clamp(2, WARP_SIZE);
+            .clamp(2, WARP_SIZE * 2);
         let down = sums
             .shape
             .rows
             .div_ceil(rows_in_flight(sums.aligned))
             .next_power_of_two();
-        let down = down.clamp(WARP_SIZE / across, MAX_BLOCK_THREADS / across);
+        let down = down.clamp(WARP_SIZE.div_ceil(across), block_threads / across);
         self.side_grid(
             spans.div_ceil(across),
             [across, down],
@@ -140,8 +146,8 @@ fn check_team(plan: Plan, device: &DeviceInfo) -> Result<(), &'static str> {
         Err("a team's threads must be a power of two, or a multiple of 32")
     } else if plan.cluster == 0 || plan.cluster as usize >= device.resident_clusters.len() {
         Err("a cluster must have from 1 to 16 blocks")
-    } else if plan.cluster > 1 && !spans_warps {
-        Err("a team that spans a cluster must have whole warps")
+    } else if plan.cluster > plan.threads {
+        Err("a team must have a thread for each block of its cluster")
     } else {
         Ok(())
     }
@@ -158,28 +164,30 @@ fn check_schedule(problem: &Problem, plan: Plan) -> Result<(), &'static str> {
         Err("a persistent plan has up to 4 stages, and any other up to 1")
     } else if keeps_sums(problem, plan) && !is_persistent {
         Err("only a persistent plan can keep the sums on chip")
+    } else if is_forward
+        && fuses(problem, plan)
+        && (plan.schedule, plan.teams) != (Schedule::Tiled, BAND_ROWS)
+    {
+        Err("only a tiled plan with 32 teams can transpose without a second pass")
     } else {
         Ok(())
     }
 }
 
-/// A looping plan has no room for them.
-fn keeps_sums(problem: &Problem, plan: Plan) -> bool {
-    problem.has_sums && !plan.separate_sums && plan.stages > 0
+/// Whether the main kernel does the side work. A looping plan has no room for it.
+fn fuses(problem: &Problem, plan: Plan) -> bool {
+    problem.side_work == SideWork::Fusable && !plan.second_pass && plan.stages > 0
 }
 
-/// Whether a thread has the same spans in every row, and so can keep the weight on chip.
-fn keeps_spans(problem: &Problem, plan: Plan) -> bool {
-    match problem.task {
-        Task::Forward(_) => plan.schedule == Schedule::Persistent,
-        Task::Backward(_) => true,
-        Task::Loss { .. } | Task::LossBackward { .. } => false,
-    }
+fn keeps_sums(problem: &Problem, plan: Plan) -> bool {
+    matches!(problem.task, Task::Backward(_)) && fuses(problem, plan)
 }
 
 /// The spans of each thread.
 fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
-    let needed = problem.spans().div_ceil(plan.threads * plan.cluster);
+    let needed = problem
+        .spans(problem.boundary(plan.schedule))
+        .div_ceil(plan.threads * plan.cluster);
     match needed as usize {
         ..=backward::STEPS if keeps_sums(problem, plan) => Ok(backward::STEPS as u32),
         _ if keeps_sums(problem, plan) => Err("its threads have too many columns to keep the sums"),
@@ -191,7 +199,8 @@ fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
 
 /// The slots of shared memory that the kernel takes in each thread.
 fn slots(problem: &Problem, plan: Plan, steps: u32) -> u32 {
-    let kept = u32::from(keeps_spans(problem, plan) && plan.stages > 0) * problem.kept_slots;
+    let kept =
+        u32::from(problem.keeps_spans(plan.schedule) && plan.stages > 0) * problem.kept_slots;
     let sums = u32::from(keeps_sums(problem, plan)) * Totals::<{ backward::STEPS }>::SLOTS;
     let statistics = match problem.task {
         Task::Backward(Norm::Rms) => 1,
@@ -212,8 +221,9 @@ fn residency(
 ) -> Result<(u32, u32), &'static str> {
     let reserved = DeviceInfo::SHARED_RESERVED_PER_BLOCK;
     let footprint = shared_bytes.next_multiple_of(SHARED_GRANULE) + reserved;
-    // The registers of the entries that matter: 128 a thread in a norm's backward, and 64 elsewhere.
+    // The registers of the entries that matter: a norm's backward has twice those of the others.
     let resident_threads = match problem.task {
+        Task::Backward(_) if keeps_sums(problem, plan) => problem.block_limit(),
         Task::Backward(_) => MAX_BLOCK_THREADS,
         _ => 2 * MAX_BLOCK_THREADS,
     };
@@ -238,7 +248,7 @@ fn share_out_rows(problem: &Problem, plan: Plan, limit: u32) -> (u32, bool) {
     let clusters = wanted.div_ceil(wanted.div_ceil(limit));
     let period = problem.period;
     let has_one_row = clusters >= problem.shape.rows;
-    if period == 1 || period > limit || has_one_row || !keeps_spans(problem, plan) {
+    if period == 1 || period > limit || has_one_row || !problem.keeps_spans(plan.schedule) {
         return (clusters, false);
     }
     // Then all the rows of a block have the alignment that its spans were cut for.

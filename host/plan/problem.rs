@@ -1,8 +1,10 @@
 //! All that a plan depends on, apart from the device.
 
 use crate::{DType, DeviceInfo, Error, LaunchOptions, Norm, Result, Schedule};
-use gpu_kernels::row::{Framing, Shape};
+use gpu_kernels::row::{Framing, LINE_BYTES, Shape};
 use std::fmt;
+
+pub const MAX_BLOCK_THREADS: u32 = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Task {
@@ -10,6 +12,25 @@ pub enum Task {
     Backward(Norm),
     Loss { gradient: bool },
     LossBackward { may_skip: bool },
+}
+
+/// Work that a second kernel can do: a backward's dweight and dbias, or a transposed copy.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SideWork {
+    None,
+    /// The main kernel can do it too, under a plan that suits.
+    Fusable,
+    Separate,
+}
+
+impl SideWork {
+    pub fn new(wanted: bool, fusable: bool) -> Self {
+        match (wanted, fusable) {
+            (false, _) => Self::None,
+            (true, true) => Self::Fusable,
+            (true, false) => Self::Separate,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -24,10 +45,9 @@ pub struct Problem {
     /// and bias if they are kept.
     pub staged_slots: u32,
     pub kept_slots: u32,
-    /// Whether a backward has a dweight or a dbias.
-    pub has_sums: bool,
+
     pub fp8: bool,
-    pub transposed: bool,
+    pub side_work: SideWork,
     /// The schedule that was asked for or is needed, else `Auto`.
     pub schedule: Schedule,
     pub batch_invariant: bool,
@@ -45,9 +65,9 @@ impl Problem {
             period: 1,
             staged_slots: 1,
             kept_slots: 0,
-            has_sums: false,
+
             fp8: false,
-            transposed: false,
+            side_work: SideWork::None,
             schedule: Schedule::Auto,
             batch_invariant: options.batch_invariant,
             sm_margin: options.sm_margin,
@@ -59,14 +79,44 @@ impl Problem {
         16 / self.dtype.size() as u32
     }
 
-    /// The most spans that a row can have.
-    pub fn spans(&self) -> u32 {
+    /// The most spans that a row can have, if shifted ones start at a multiple of `boundary` bytes.
+    pub fn spans(&self, boundary: u32) -> u32 {
         let shift = if self.framing == Framing::Shifted {
-            self.lanes() - 1
+            boundary / self.dtype.size() as u32 - 1
         } else {
             0
         };
         (self.shape.columns + shift).div_ceil(self.lanes())
+    }
+
+    /// Whether a thread has the same spans in every row, and so can keep the weight on chip.
+    pub fn keeps_spans(&self, schedule: Schedule) -> bool {
+        match self.task {
+            Task::Forward(_) => schedule == Schedule::Persistent,
+            Task::Backward(_) => true,
+            Task::Loss { .. } | Task::LossBackward { .. } => false,
+        }
+    }
+
+    /// The most threads in a block. Its entry's registers must fit in a multiprocessor: 128 each, or
+    /// 168 where a thread has both ragged ends and sums down the columns to handle.
+    pub fn block_limit(&self) -> u32 {
+        let has_sums = matches!(self.task, Task::Backward(_)) && self.side_work != SideWork::None;
+        if has_sums && self.framing != Framing::Aligned {
+            384
+        } else {
+            MAX_BLOCK_THREADS
+        }
+    }
+
+    /// Where shifted spans start. Whole lines are best for the memory system, but they lengthen a
+    /// narrow row too much, and few rows would have the same alignment.
+    pub fn boundary(&self, schedule: Schedule) -> u32 {
+        if self.keeps_spans(schedule) || self.shape.columns < 128 * self.lanes() {
+            16
+        } else {
+            LINE_BYTES
+        }
     }
 
     pub fn check_margin(&self, device: &DeviceInfo) -> Result<()> {
@@ -96,9 +146,9 @@ impl fmt::Display for Problem {
         let Self {
             staged_slots,
             kept_slots,
-            has_sums,
+
             fp8,
-            transposed,
+            side_work,
             batch_invariant,
             sm_margin,
             ..
@@ -106,7 +156,7 @@ impl fmt::Display for Problem {
         write!(
             formatter,
             "{task:?} {dtype} {}x{} {framing:?}/{period} {schedule:?} \
-             slots={staged_slots},{kept_slots} sums={has_sums} fp8={fp8} transposed={transposed} \
+             slots={staged_slots},{kept_slots}  fp8={fp8} side={side_work:?} \
              invariant={batch_invariant} margin={sm_margin}",
             shape.rows, shape.columns,
         )

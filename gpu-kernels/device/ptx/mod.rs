@@ -36,6 +36,16 @@ pub fn limit_registers<const COUNT: u32>() {
     unsafe { core::arch::asm!("// .maxnreg {}", const COUNT, options(nomem, nostack)) }
 }
 
+/// The same value, but the compiler will not move what is computed from it out of a loop.
+pub fn unhoisted(value: i32) -> i32 {
+    let result;
+    // SAFETY: it copies a register.
+    unsafe {
+        core::arch::asm!("mov.u32 {}, {};", out(reg32) result, in(reg32) value, options(nomem, nostack))
+    }
+    result
+}
+
 /// Where a thread is, and the barrier of its block.
 pub mod thread {
     use core::arch::nvptx;

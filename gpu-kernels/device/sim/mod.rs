@@ -7,6 +7,10 @@ mod machine;
 use machine::machine;
 pub use machine::{Machine, Position, with_machine};
 
+pub fn unhoisted(value: i32) -> i32 {
+    value
+}
+
 pub mod thread {
     use super::machine;
 

@@ -3,6 +3,7 @@
 use super::{Size, Table};
 use crate::{
     DType::{self, *},
+    Norm,
     Schedule::{self, *},
     check::{Case, FLOATS, Kind, PlanChoice, PlanChoice::*, Role::*},
 };
@@ -27,6 +28,26 @@ pub fn add(table: &mut Table) {
             }
         }
         many_turns(table, kind);
+    }
+    fused_transposes(table);
+}
+
+/// Half a band, and several with half of the last, in rows that do and do not fill their teams.
+fn fused_transposes(table: &mut Table) {
+    for dtype in [F16, Bf16] {
+        for (rows, columns) in [(16, 8), (48, ALIGNED), (112, 512)] {
+            let kind = Kind::Forward(Norm::Rms);
+            let usual = Case::usual(kind, dtype, rows, columns).quantized(E4M3);
+            let residual = Case::usual(kind, dtype, rows, columns)
+                .with(&[Residual, Sum])
+                .quantized_by_row(E5M2);
+            for case in [usual, residual] {
+                let routes = [(Tiled, Transposing(4)), (Tiled, Transposing(8))];
+                for case in table.take_routes(&case.with(&[Transposed]), &routes) {
+                    table.add(Size::Small, "common/fused-transpose", case);
+                }
+            }
+        }
     }
 }
 
@@ -82,6 +103,7 @@ fn variants(kind: Kind, dtype: DType, rows: usize, columns: usize) -> Vec<(&'sta
         ]),
         Kind::Backward(_) => variants.extend([
             ("dsum", usual().with(&[Dsum])),
+            ("wide", usual().typed(X, F32)),
             ("full", full.typed(X, F32)),
         ]),
         Kind::CrossEntropy | Kind::CrossEntropyBackward => {

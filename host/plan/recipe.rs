@@ -1,0 +1,80 @@
+//! A plan in terms that do not depend on the width of the rows.
+
+use super::{Plan, Problem, SideWork, problem::MAX_BLOCK_THREADS};
+use crate::Schedule;
+use gpu_kernels::{device::WARP_SIZE, norm::backward, row::BAND_ROWS};
+
+#[derive(Clone, Copy)]
+pub struct Recipe {
+    pub schedule: Schedule,
+    /// The spans that each thread should have. It gets more if its block cannot grow.
+    pub steps: u32,
+    /// A block takes as many teams as fit in this many threads, and at least one.
+    pub block_threads: u32,
+    pub cluster: u32,
+    pub stages: u32,
+    pub blocks_per_multiprocessor: u32,
+    pub second_pass: bool,
+}
+
+impl Recipe {
+    /// A team for each row, and any side work in a second pass.
+    pub fn one_turn(schedule: Schedule, steps: u32, cluster: u32) -> Self {
+        Self {
+            schedule,
+            steps,
+            block_threads: 128,
+            cluster,
+            stages: 1,
+            blocks_per_multiprocessor: 0,
+            second_pass: true,
+        }
+    }
+
+    /// One block on each multiprocessor, fetching two rows ahead.
+    pub fn persistent(steps: u32, cluster: u32) -> Self {
+        Self {
+            block_threads: MAX_BLOCK_THREADS,
+            stages: 3,
+            blocks_per_multiprocessor: 1,
+            ..Self::one_turn(Schedule::Persistent, steps, cluster)
+        }
+    }
+
+    /// A backward that keeps its sums down the columns.
+    pub fn summing(problem: &Problem, cluster: u32) -> Self {
+        Self {
+            block_threads: problem.block_limit(),
+            second_pass: false,
+            ..Self::persistent(backward::STEPS as u32, cluster)
+        }
+    }
+
+    /// A forward whose blocks each hold a band of rows, with `threads` on each row.
+    pub fn transposing(problem: &Problem, threads: u32, cluster: u32) -> Self {
+        let steps = problem.spans(16).div_ceil(threads * cluster);
+        Self {
+            block_threads: threads * BAND_ROWS,
+            second_pass: false,
+            ..Self::one_turn(Schedule::Tiled, steps, cluster)
+        }
+    }
+
+    pub fn plan(self, problem: &Problem) -> Plan {
+        let spans = problem.spans(problem.boundary(self.schedule));
+        let threads = match spans.div_ceil(self.steps * self.cluster) {
+            few if few < WARP_SIZE => few.next_power_of_two(),
+            many => many.next_multiple_of(WARP_SIZE).min(MAX_BLOCK_THREADS),
+        };
+        Plan {
+            schedule: self.schedule,
+            threads,
+            teams: (self.block_threads / threads).max(1),
+            cluster: self.cluster,
+            stages: self.stages,
+            blocks_per_multiprocessor: self.blocks_per_multiprocessor,
+            dependent_launch: true,
+            second_pass: self.second_pass && problem.side_work != SideWork::None,
+        }
+    }
+}
