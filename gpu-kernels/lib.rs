@@ -12,7 +12,8 @@
 //! | [`norm`], [`cross_entropy`], [`transpose`] | The kernel bodies, in safe Rust |
 //! | [`entry`], [`entries`] | The table that makes PTX entries and host descriptors of them |
 //!
-//! [`bench`](mod@bench) holds the benchmark's own kernels.
+//! [`bench`](mod@bench) holds the benchmark's own kernels, and [`guide`] those of the guide, which
+//! are the place to start reading.
 //!
 //! This crate is a part of rowfuse's implementation, and may change in any release.
 #![no_std]
@@ -37,6 +38,7 @@ pub mod device;
 pub mod element;
 pub mod entries;
 pub mod entry;
+pub mod guide;
 pub mod norm;
 mod pins;
 pub mod reduce;

@@ -63,6 +63,9 @@ pub mod check;
 pub mod cli;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
+pub mod guide;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
 pub mod reference;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
