@@ -1,0 +1,149 @@
+#!/usr/bin/env bash
+# Assembles every entry of both architectures with ptxas. It fails on what would slow a kernel down
+# without making it wrong: a stack frame, a spill, a panic path, or a lost 16-byte access.
+# It needs ptxas (conda-forge's cuda-nvcc-tools has it), and no GPU.
+#
+# Usage: scripts/check-ptx.sh [--in FOLDER] [PREFIX]
+#
+# PREFIX picks the entries whose names start with it. FOLDER holds sm_80/ and sm_90/, and is by
+# default that of a build of the checkout.
+set -euo pipefail
+
+# Entries that have no 16-byte load or store by design.
+narrow() {
+    case $1 in
+        # They read a value or two for each row.
+        count_targets_* | sum_losses_*) ;;
+        # The benchmark's plain baseline, and its copy of one column.
+        bench_unfused_* | bench_column_*) ;;
+        # The guide's steps before wide loads.
+        guide_naive_* | guide_coalesced_* | guide_shuffles_*) ;;
+        *) return 1 ;;
+    esac
+}
+
+# Entries that only write: they make the benchmark's data.
+reads_nothing() { [[ $1 == bench_fill_* || $1 == bench_targets_* ]]; }
+
+# Prints one line for each fault of the module in file $1.
+faults() {
+    local file=$1 entry target report
+    entry=$(basename "$file" .ptx)
+    target=$(awk '$1 == ".target" { print $2 }' "$file")
+    fault() { echo "$target $entry: $1"; }
+
+    if ! report=$(ptxas -v --gpu-name "$target" -o "$scratch/$target-$entry" "$file" 2>&1); then
+        fault "ptxas refuses it: ${report//$'\n'/ }"
+        return
+    fi
+    # Asking for the zeros means that a report in another format fails too.
+    local usage
+    usage=$(grep -o '[0-9]* bytes stack frame.*' <<< "$report") || usage="no figures from ptxas"
+    [[ $usage == "0 bytes stack frame"* ]] || fault "a stack frame ($usage)"
+    [[ $usage == *", 0 bytes spill stores, 0 bytes spill loads"* ]] || fault "a spill ($usage)"
+    if grep -qw trap "$file"; then fault "a panic path"; fi
+
+    if narrow "$entry"; then return; fi
+    # Rows are copied past L1. The other kind of copy, for weights and scalars, does not count.
+    reads_nothing "$entry" || grep -Eq 'ld\.global\.v4\.|cp\.async\.cg\..*, 16[,;]' "$file" ||
+        fault "no 16-byte load"
+    # A span of FP8 is 8 bytes.
+    if [[ $entry == *_fp8_* ]]; then
+        grep -q 'st\.global\.v2\.' "$file" || fault "no 8-byte store"
+    else
+        grep -q 'st\.global\.v4\.' "$file" || fault "no 16-byte store"
+    fi
+}
+
+# Prints a sound module, whose kernel holds 40 loads' worth of registers at once.
+specimen() {
+    local index
+    cat <<'PTX'
+.version 8.1
+.target sm_80
+.address_size 64
+.visible .entry specimen(.param .u64 address)
+.maxnreg 255
+{
+.reg .b64 %address;
+.reg .b32 %a<40>, %b<40>, %c<40>, %d<40>;
+ld.param.u64 %address, [address];
+PTX
+    for index in {0..39}; do
+        echo "ld.global.v4.u32 {%a$index, %b$index, %c$index, %d$index}, [%address+$((16 * index))];"
+    done
+    echo "bar.sync 0;"
+    for index in {0..39}; do
+        echo "st.global.v4.u32 [%address+$((16 * index))], {%d$index, %c$index, %b$index, %a$index};"
+    done
+    printf 'ret;\n}\n'
+}
+
+# Edits the specimen with the sed script $2, and demands the fault $1, or none if that is empty.
+# $3 is the entry's name.
+expect() {
+    local file=$scratch/${3:-specimen}.ptx found
+    specimen | sed -E "$2" > "$file"
+    found=$(faults "$file")
+    if [[ -z $1 && -n $found || -n $1 && $found != *": $1"* ]]; then
+        echo "error: the check is broken: it should find '${1:-nothing}', but finds '$found'" >&2
+        exit 2
+    fi
+}
+
+self_check() {
+    local indexed_array='.local .align 4 .b8 array[256]; .reg .b32 %at;'
+    indexed_array+=' st.local.u32 [%a0], %b0; mov.u32 %at, array; st.local.u32 [%at], %c0;'
+    indexed_array+=' add.u32 %at, %at, %a1; ld.local.u32 %d0, [%at];'
+    local halve_stores='s/st.global.v4(.*), %b[0-9]+, %a[0-9]+/st.global.v2\1/'
+    expect "" ""
+    expect "a stack frame" "s/bar.sync 0;/& $indexed_array/"
+    expect "a spill" "s/maxnreg 255/maxnreg 32/"
+    expect "a panic path" "s/ret;/trap;/"
+    expect "no 16-byte load" 's/ld.global.v4(.*), %c[0-9]+, %d[0-9]+/ld.global.v2\1/'
+    expect "no 16-byte store" "$halve_stores"
+    expect "" "$halve_stores" specimen_fp8_bf16
+    expect "no 8-byte store" "" specimen_fp8_bf16
+    expect "ptxas refuses it" "s/ret;/nonsense;/"
+}
+
+# Builds the library, and prints the folder where its build script leaves the modules. Asking for
+# an example gives the dependencies the features that they have in `cargo test`, whose work is reused.
+built_modules() {
+    cd "$(dirname "$0")/.."
+    cargo build --example guide --message-format json-render-diagnostics |
+        sed -n '/"build-script-executed".*ROWFUSE_KERNEL_BUILD/s/.*"out_dir":"\([^"]*\)".*/\1/p'
+}
+
+if ! command -v ptxas > /dev/null; then
+    echo "error: ptxas is not on the PATH" >&2
+    exit 2
+fi
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+self_check
+
+if [[ ${1:-} == --in ]]; then
+    folder=${2:?--in needs a folder}
+    shift 2
+else
+    folder=$(built_modules)
+fi
+files=("$folder"/{sm_80,sm_90}/"${1:-}"*.ptx)
+for file in "${files[@]}"; do
+    if [[ ! -f $file ]]; then
+        echo "error: no entry matches $file" >&2
+        exit 2
+    fi
+done
+
+export scratch
+export -f faults narrow reads_nothing
+# shellcheck disable=SC2016 # The inner shell expands it.
+found=$(printf '%s\0' "${files[@]}" | xargs -0 -n 1 -P 2 bash -euc 'faults "$1"' faults | sort)
+if [[ -n $found ]]; then
+    echo "$found"
+    echo "error: the faults above were found in ${#files[@]} modules" >&2
+    exit 1
+fi
+echo "${#files[@]} modules have no stack frame, spill, panic path or lost 16-byte access"
