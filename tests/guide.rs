@@ -1,4 +1,5 @@
 //! The guide's kernels against the f64 reference, on the simulator and on a GPU if there is one.
+#![cfg(feature = "cli")]
 
 use rowfuse::{
     Architecture::{Sm80, Sm90},
