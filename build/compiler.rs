@@ -11,6 +11,7 @@ use std::{
 
 pub const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90"];
 const TARGET: &str = "nvptx64-nvidia-cuda";
+const GPU_FLAGS: [&str; 4] = ["--target", TARGET, "--edition=2024", "-Copt-level=3"];
 const KERNEL_FLAGS: [&str; 9] = [
     "--crate-name=gpu_kernels",
     "--crate-type=cdylib",
@@ -33,7 +34,7 @@ pub struct GpuCompiler {
 impl GpuCompiler {
     /// Builds a sysroot of `core` and an empty `compiler_builtins`, once for each compiler.
     pub fn new(cache: &Path) -> Result<Self> {
-        let key = digest(run(rustc().arg("-vV"))?);
+        let key = digest((run(rustc().arg("-vV"))?, GPU_FLAGS));
         let sysroot = cached(cache.join(format!("sysroot-{key}")), |sysroot| {
             let libraries = sysroot.join("lib/rustlib").join(TARGET).join("lib");
             fs::create_dir_all(&libraries)?;
@@ -55,7 +56,12 @@ impl GpuCompiler {
 
     /// Returns a folder that holds `<architecture>.ptx` for each architecture.
     pub fn compile(&self, kernels: &Path) -> Result<PathBuf> {
-        let key = digest((self.sysroot.file_name(), KERNEL_FLAGS, sources(kernels)?));
+        let key = digest((
+            self.sysroot.file_name(),
+            ARCHITECTURES,
+            KERNEL_FLAGS,
+            sources(kernels)?,
+        ));
         cached(self.cache.join(format!("ptx-{key}")), |folder| {
             fs::create_dir_all(folder)?;
             let compile = |architecture| {
@@ -101,7 +107,7 @@ fn for_gpu<'a>(command: &'a mut Command, sysroot: &Path) -> &'a mut Command {
     command
         // Kernel entries and PTX assembly are unstable features. Only the GPU compile sees this.
         .env("RUSTC_BOOTSTRAP", "1")
-        .args(["--target", TARGET, "--edition=2024", "-Copt-level=3"])
+        .args(GPU_FLAGS)
         .arg("--sysroot")
         .arg(sysroot)
 }

@@ -1,5 +1,6 @@
-//! Every entry of the library. The last line of each kernel takes any arguments; those above it
-//! are faster for the common ones.
+//! Every entry of the library. The last line of each kernel is its general form; those above it
+//! are faster for common arguments, or add what only some launches can do. A suffix such as `x4`
+//! is the number of spans that a thread takes at a time.
 
 use crate::{
     cross_entropy::{rows, totals},
@@ -25,6 +26,7 @@ entries! {
         rms_tiled_transposing: [F16, Bf16] = |a| a.any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Native).residual(Native);
         rms_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
+        rms_tiled_ragged_x2: [F16, Bf16] = |a| a.bare().on_chip().one_slab().one_turn().batch(2).usual_weight(Native);
         rms_tiled_ragged: [F16, Bf16] = |a| a.bare().on_chip().one_slab().one_turn().weight(Native);
         rms_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
@@ -60,19 +62,19 @@ entries! {
     pub static RMS_BACKWARD: backward::Args = backward::with_sums::<T, Rms> => {
         rms_backward_usual: [F32, F16, Bf16] registers 112 = |a| a.summing().aligned().usual().no_dbias();
         rms_backward_native: [F16, Bf16] registers 112 = |a| a.summing().aligned().native().no_dbias();
-        rms_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned();
-        rms_backward_ragged: [F16, Bf16] registers 144 = |a| a.summing().usual().no_dbias();
+        rms_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().one_slab();
+        rms_backward_ragged: [F16, Bf16] registers 128 = |a| a.summing().usual().no_dbias();
         rms_backward: [F32, F16, Bf16] registers 168 = |a| a.summing();
     }
 
     pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer> => {
         layer_backward_usual: [F32, F16, Bf16] registers 120 = |a| a.summing().aligned().usual();
-        layer_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned();
+        layer_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().one_slab();
         layer_backward: [F32, F16, Bf16] registers 168 = |a| a.summing();
     }
 
     pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
-        rms_dx_once: [F16, Bf16] = |a| a.any().on_chip().usual().one_turn();
+        rms_dx_once: [F16, Bf16] = |a| a.any().on_chip().usual().one_turn().steps(1);
         rms_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
@@ -82,13 +84,12 @@ entries! {
 
     pub static SUM_SHARES: FromShares = column_sums::from_shares::<T> => {
         sum_shares_aligned: [F32, F16, Bf16] = |a| FromShares { sums: a.sums.aligned(), ..a };
-
         sum_shares: [F32, F16, Bf16] = |a| a;
     }
 
     pub static SUM_ROWS: column_sums::FromRows = column_sums::from_rows::<T> => {
         sum_rows_aligned: [F16, Bf16] registers 128 = |a| a.aligned();
-        sum_rows_ragged: [F16, Bf16] = |a| a.ragged();
+        sum_rows_ragged: [F16, Bf16] registers 80 = |a| a.ragged();
         sum_rows: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
@@ -106,6 +107,7 @@ entries! {
     }
 
     pub static CROSS_ENTROPY_BACKWARD: rows::Args = rows::backward::<T> => {
+        cross_entropy_backward_x4: [F16, Bf16] = |a| a.bare().aligned().one_turn().batch(4).gradient(Native);
         cross_entropy_backward_x2: [F16, Bf16] registers 128 = |a| a.bare().batch(2).gradient(Native);
         cross_entropy_backward: [F32, F16, Bf16] registers 128 = |a| a.any().gradient(Native);
     }

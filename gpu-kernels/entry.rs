@@ -9,13 +9,16 @@ use crate::element::Precision;
 
 /// The entries of one body, the most specialised first.
 pub struct Kernel<Args: 'static> {
-    pub entries: &'static [Entry<Args>],
+    /// For each line of the table, its entry for each element type.
+    pub entries: &'static [&'static [Entry<Args>]],
 }
 
 pub struct Entry<Args> {
     /// The name in the PTX, and so in a profiler.
     pub name: &'static str,
     pub precision: Precision,
+    /// The most that a thread uses.
+    pub registers: u32,
     /// Whether the arguments already have the values that this entry pins.
     pub fits: fn(&Args) -> bool,
     #[cfg(feature = "sim")]
@@ -24,7 +27,7 @@ pub struct Entry<Args> {
 
 impl<Args> Kernel<Args> {
     pub fn select(&self, precision: Precision, args: &Args) -> Option<&'static Entry<Args>> {
-        let mut entries = self.entries.iter();
+        let mut entries = self.entries.iter().copied().flatten();
         entries.find(|entry| entry.precision == precision && (entry.fits)(args))
     }
 }
@@ -41,6 +44,9 @@ pub struct Grid {
     /// Lets the kernel start before the one ahead of it has ended. The body must then call
     /// `grid::wait_for_producers` before it touches device memory.
     pub dependent: bool,
+    /// Says that the body waits only at its end. The kernel ahead must not write what it uses, and
+    /// must call `grid::launch_dependents` only after its own wait.
+    pub waits_last: bool,
 }
 
 impl Grid {
@@ -52,6 +58,7 @@ impl Grid {
             cluster: 1,
             shared_bytes: 0,
             dependent: false,
+            waits_last: false,
         }
     }
 }
@@ -92,20 +99,24 @@ macro_rules! entries {
         #[cfg(not(target_arch = "nvptx64"))]
         $(#[$attribute])*
         pub static $kernel: $crate::entry::Kernel<$args> = $crate::entry::Kernel {
-            entries: &[$($({
-                #[allow(dead_code)]
-                type T = $crate::element::$element;
-                const PIN: fn($args) -> $args = $pin;
-                #[cfg(not(feature = "sim"))]
-                const _: fn(&$args) = $body;
-                $crate::entry::Entry {
-                    name: entries!(@name $name $element),
-                    precision: $crate::element::Precision::$element,
-                    fits: |args| PIN(*args) == *args,
-                    #[cfg(feature = "sim")]
-                    body: |args| $body(&PIN(*args)),
-                }
-            },)+)+],
+            entries: &[$(&{
+                const REGISTERS: u32 = [$($registers,)? 64][0];
+                [$({
+                    #[allow(dead_code)]
+                    type T = $crate::element::$element;
+                    const PIN: fn($args) -> $args = $pin;
+                    #[cfg(not(feature = "sim"))]
+                    const _: fn(&$args) = $body;
+                    $crate::entry::Entry {
+                        name: entries!(@name $name $element),
+                        precision: $crate::element::Precision::$element,
+                        registers: REGISTERS,
+                        fits: |args| PIN(*args) == *args,
+                        #[cfg(feature = "sim")]
+                        body: |args| $body(&PIN(*args)),
+                    }
+                },)+]
+            },)+],
         };
     )+};
     (@name $name:ident F32) => { concat!(stringify!($name), "_f32") };

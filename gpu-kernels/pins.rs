@@ -28,7 +28,7 @@ impl forward::Args {
     /// What holds for every call: x has the element type. Only `transposing` undoes the rest.
     pub(crate) fn any(self) -> Self {
         Self {
-            layout: self.layout.any(),
+            layout: self.layout.any().signals_early(),
             x: self.x.stored_as(Native),
             transposed: self.transposed.stored_as(Absent),
             ..self
@@ -194,7 +194,7 @@ impl rows::Args {
     /// What holds for every call: the logits have the element type.
     pub(crate) fn any(self) -> Self {
         Self {
-            layout: self.layout.any(),
+            layout: self.layout.any().signals_early(),
             logits: self.logits.stored_as(Native),
             ..self
         }

@@ -11,11 +11,6 @@ pub struct Softmax {
 }
 
 impl Softmax {
-    /// The state whose log-sum-exp is `lse`.
-    pub fn from_lse(lse: f32) -> Self {
-        Self { max: lse, sum: 1.0 }
-    }
-
     /// Takes in more values. Minus infinity counts for nothing.
     pub fn include<T: Float>(self, values: Vector<T>) -> Self {
         let max = self.max.max(values.max());

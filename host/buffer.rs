@@ -97,8 +97,9 @@ impl<T: Element> Buffer<T> {
         let address = self.locate(stream, 0..self.len)?;
         match self.len * size_of::<T>() {
             0 => Ok(()),
-            // SAFETY: these are the bytes of this buffer.
             len => {
+                // SAFETY: these are the bytes of this buffer.
+
                 dispatch!(self.device.backend(), gpu => unsafe { gpu.fill(stream.handle(), address, len, byte) })
             }
         }

@@ -61,7 +61,7 @@ pub struct DeviceInfo {
     pub memory_bytes: usize,
     /// The size of the L2 cache.
     pub l2_bytes: usize,
-    pub(crate) threads_per_multiprocessor: u32,
+
     pub(crate) shared_per_multiprocessor: u32,
     pub(crate) shared_per_block: u32,
     /// By cluster size: how many run at once, with one block on each multiprocessor.

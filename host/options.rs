@@ -88,7 +88,7 @@ impl Default for LossOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct LaunchOptions {
-    /// The schedule of a norm's forward. Other operations have only one, and ignore this.
+    /// The schedule of a norm's forward. Other operations ignore this.
     pub schedule: Schedule,
     /// Makes the bits of a row's result independent of the number of rows and of its place in them.
     pub batch_invariant: bool,

@@ -56,10 +56,9 @@ pub fn backward<T: Float>(args: &Args) {
     if is_done(args.upstream.get_single()) {
         return;
     }
-    let fetch = |row| {
-        if !(args.holds_unit_gradient && is_done(args.upstream.get(row))) {
-            stash.fetch(spans(row), row);
-        }
+    let fetch = |row: Row| {
+        let row = row.only_if(!(args.holds_unit_gradient && is_done(args.upstream.get(row))));
+        stash.fetch(spans(row), row);
     };
     let scalars = |row| {
         (
@@ -68,19 +67,25 @@ pub fn backward<T: Float>(args: &Args) {
         )
     };
     for (row, (scalars, lse)) in team.rows_with(fetch, scalars) {
-        if !is_done(scalars.upstream) {
-            let (target, scale) = scalars.target_and_scale::<T>(args);
-            let softmax = Softmax::from_lse(lse);
-            store_gradient(
-                args,
-                row,
-                spans(row),
-                &stash.at(row),
-                softmax,
-                target,
-                scale,
-            );
-        }
+        // A row that is skipped still takes part in its block's reduction, with no columns.
+        let row = row.only_if(!is_done(scalars.upstream));
+        let (logits, spans) = (stash.at(row), spans(row));
+        let (target, scale) = scalars.target_and_scale::<T>(args);
+        // An f32 cannot hold both a large maximum and the logarithm of the sum, so that is taken again.
+        let near = Softmax { max: lse, sum: 0.0 };
+        let Sum([sum]) = team.reduce(spans, |span| {
+            let terms = near.unnormalized(args.definition.capped(&logits, span));
+            Sum([span.masked(terms, 0.0).sum()])
+        });
+        store_gradient(
+            args,
+            row,
+            spans,
+            &logits,
+            Softmax { sum, ..near },
+            target,
+            scale,
+        );
     }
 }
 

@@ -24,7 +24,6 @@ pub struct Sums {
     pub shape: Shape,
     /// As `Framing::Aligned`.
     pub aligned: bool,
-
     pub dweight: Rows,
     pub dbias: Rows,
 }
@@ -42,6 +41,8 @@ pub struct FromShares {
 pub struct FromRows {
     pub sums: Sums,
     pub saved: Saved,
+    /// Runs beside the kernel that writes dx, as `Grid::waits_last` describes.
+    pub beside_dx: bool,
 }
 
 /// Adds up what the backward's clusters left. It takes one sum at a time, to stay small enough to
@@ -65,25 +66,20 @@ pub fn from_shares<T: Float>(
 
 /// Reads x and dy for itself. This is for rows too wide for the backward to keep sums on chip, or
 /// so few that its shares would be as large as they are.
-pub fn from_rows<T: Float>(FromRows { sums, saved }: &FromRows) {
+pub fn from_rows<T: Float>(args: &FromRows) {
+    let FromRows { sums, saved, .. } = args;
     grid::launch_dependents();
-    let (row, span) = (
-        sums.shape.row(thread::thread_idx_y()),
-        span_in::<T>(sums, thread::block_idx_x()),
-    );
-    if row.exists() {
-        saved.x.line(row).prefetch(span);
-        saved.dy.line(row).prefetch(span);
-        saved.rstd.prefetch(row);
+    if !args.beside_dx {
+        grid::wait_for_producers();
     }
-    grid::wait_for_producers();
-
     sum_columns::<T, 2>(sums, [sums.dweight, sums.dbias], |row, span| {
         let [mean, rstd] = [saved.mean, saved.rstd].map(|values| values.get(row).unwrap_or(0.0));
         let [x, dy] = [saved.x, saved.dy].map(|rows| rows.line(row).load(span));
         let normalized = Statistics { mean, rstd }.normalize(x);
         [dy * saved.rounding.before_weight(normalized), dy]
     });
+    // The next kernel waits for this one alone, so this must not end before dx is written.
+    grid::wait_for_producers();
 }
 
 fn sum_columns<T: Float, const N: usize>(

@@ -72,11 +72,8 @@ fn normalize_rows<T: Float, N: Norm>(
     let mut output = fp8::Output::new(args.y, args.fp8);
     for row in team.rows(|row| inputs.fetch(spans(row), row)) {
         let spans = spans(row).of(row);
-        let x = inputs.summed(row, args.sum.format());
-        let mut statistics = N::statistics(team, spans, &x, args.eps);
-        if !is_valid(row) {
-            statistics.rstd = f32::NAN;
-        }
+        let x = inputs.summed(row, args.sum.format(), is_valid(row));
+        let statistics = N::statistics(team, spans, &x, args.eps);
 
         let (weight, bias) = (inputs.weight.at(row), inputs.bias.at(row));
         let affine = |span| (weight.read(span), bias.read(span));
@@ -140,11 +137,20 @@ impl<X: Source> Inputs<X> {
         self.bias.fetch(spans, row);
     }
 
-    /// The row that the norm sees: x, or `x + residual` as it is stored in `format`.
-    fn summed<T: Float>(&self, row: Row, format: Format) -> impl Fn(Span<T>) -> Vector<T> {
+    /// The row that the norm sees: x, or `x + residual` as it is stored in `format`. It is NaN if its index is not valid.
+    fn summed<T: Float>(
+        &self,
+        row: Row,
+        format: Format,
+        is_valid: bool,
+    ) -> impl Fn(Span<T>) -> Vector<T> {
         let (x, residual) = (self.x.at(row), self.residual.at(row));
         move |span| {
-            let x = x.read(span);
+            let x = if is_valid {
+                x.read(span)
+            } else {
+                Vector::splat(f32::NAN)
+            };
             if !residual.is_present() {
                 return x;
             }

@@ -99,6 +99,14 @@ impl Row {
         self.index
     }
 
+    /// The same row, or else one that does not exist.
+    pub fn only_if(self, wanted: bool) -> Self {
+        Self {
+            exists: self.exists && wanted,
+            ..self
+        }
+    }
+
     pub fn exists(self) -> bool {
         self.exists
     }
@@ -138,6 +146,8 @@ pub struct Layout {
     pub stages: u32,
     /// The clusters that may start while the previous kernel runs, and read into L2 meanwhile.
     pub early_clusters: u32,
+    /// Holds the next kernel back until the previous one has ended, so that it need not wait.
+    pub signals_late: bool,
     /// Whether the grid has a team for every row.
     pub one_turn: bool,
     /// If not, the stashes hold nothing and every pass reads device memory.
@@ -208,6 +218,13 @@ impl Layout {
             framing: Framing::Aligned,
             interleaved: false,
             ..self.on_chip()
+        }
+    }
+
+    pub(crate) fn signals_early(self) -> Self {
+        Self {
+            signals_late: false,
+            ..self
         }
     }
 

@@ -28,42 +28,49 @@ impl<E: Element> Run<E> {
     /// A lane outside the row is 0 or repeats the nearest element. Repeating needs no branch, so
     /// the loads of all lanes overlap.
     pub fn load(&self) -> Packet {
-        if !self.touches_row() {
-            return [0; 4];
-        }
+        let address = self.address(self.column);
         // SAFETY: see the type. Each arm checks its own bounds and alignment.
         unsafe {
             if self.is_whole_at(16) {
-                return global::load::<16>(self.address(self.column));
+                global::load::<16>(address)
+            } else if self.aligned || !self.touches_row() {
+                [0; 4]
+            } else if E::BYTES == 1 && self.is_whole_at(4) {
+                array::from_fn(|word| global::load::<4>(address + 4 * word as u64)[0])
+            } else if E::BYTES == 2 && self.is_whole_at(2) {
+                Self::load_lanes(|lane| address + 2 * lane as u64)
+            } else {
+                Self::load_lanes(|lane| self.address(self.nearest(self.column + lane as i32)))
             }
-            if E::BYTES == 1 && self.is_whole_at(4) {
-                let word = |index| global::load::<4>(self.address(self.column + 4 * index as i32));
-                return array::from_fn(|index| word(index)[0]);
-            }
-            let mut packet = [0; 4];
-            for lane in 0..E::LANES {
-                let address = self.address(self.nearest(self.column + lane as i32));
-                let bits = match E::BYTES {
-                    1 => global::load::<1>(address),
-                    2 => global::load::<2>(address),
-                    _ => global::load::<4>(address),
-                };
-                packet[lane / E::PER_WORD] |= bits[0] << Self::lane_shift(lane);
-            }
-            packet
         }
+    }
+
+    unsafe fn load_lanes(address: impl Fn(usize) -> u64) -> Packet {
+        let mut packet = [0; 4];
+        for lane in 0..E::LANES {
+            // SAFETY: the caller vouches for the addresses.
+            let bits = unsafe {
+                match E::BYTES {
+                    1 => global::load::<1>(address(lane)),
+                    2 => global::load::<2>(address(lane)),
+                    _ => global::load::<4>(address(lane)),
+                }
+            };
+            packet[lane / E::PER_WORD] |= bits[0] << Self::lane_shift(lane);
+        }
+        packet
     }
 
     /// Lanes outside the row are dropped.
     pub fn store(&self, packet: Packet) {
-        if !self.touches_row() {
-            return;
-        }
         let (address, bytes) = (self.address(self.column), self.len * E::BYTES);
         // SAFETY: see the type. Each arm checks its own bounds and alignment.
         unsafe {
             if self.is_whole_at(bytes) {
                 return store_bytes(bytes, address, packet);
+            }
+            if self.aligned || !self.touches_row() {
+                return;
             }
             if self.len == 16 && self.is_whole_at(4) {
                 for (word, bits) in packet.into_iter().enumerate() {
@@ -96,6 +103,8 @@ impl<E: Element> Run<E> {
                     16 * u32::from(self.touches_row()),
                     route,
                 );
+            } else if self.is_whole_at(16) {
+                copy::start(slot, self.address(self.column), 16, route);
             } else if self.starts_at(16) {
                 let inside = (self.columns as i32 - self.column).min(E::LANES as i32);
                 let bytes = if self.touches_row() {
@@ -119,7 +128,10 @@ impl<E: Element> Run<E> {
     }
 
     fn is_whole_at(&self, alignment: usize) -> bool {
-        self.aligned || self.starts_at(alignment) & lies_within(self.column, self.len, self.columns)
+        match self.aligned {
+            true => self.touches_row(),
+            false => self.starts_at(alignment) & lies_within(self.column, self.len, self.columns),
+        }
     }
 
     fn nearest(&self, column: i32) -> i32 {

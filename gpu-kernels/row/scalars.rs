@@ -41,8 +41,7 @@ impl Scalars {
         })
     }
 
-    /// Asks for a row's value to be brought into L2.
-    pub fn prefetch(self, row: Row) {
+    pub(super) fn prefetch(self, row: Row) {
         if let Some(address) = self.address_of(row) {
             global::prefetch(address);
         }

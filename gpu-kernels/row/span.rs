@@ -81,7 +81,8 @@ pub(super) fn touches(column: i32, len: usize, columns: u32, aligned: bool) -> b
 }
 
 pub(super) fn lies_within(column: i32, len: usize, columns: u32) -> bool {
-    column >= 0 && column + len as i32 <= columns as i32
+    // One comparison serves for both ends, since a negative column wraps around.
+    (column as u32) < (columns + 1).saturating_sub(len as u32)
 }
 
 /// One thread's spans of a row. Copy it to pass over the row again.
@@ -129,6 +130,10 @@ impl<T: Float> Spans<T> {
                 let span = self.nth(step + index as u32);
                 (index < self.batch as usize).then(|| (span, load(span)))
             });
+            #[allow(
+                clippy::needless_range_loop,
+                reason = "an iterator would keep the array in memory"
+            )]
             for index in 0..MAX_BATCH {
                 if let Some((span, loaded)) = batch[index] {
                     visit(span, loaded);

@@ -22,7 +22,9 @@ pub struct Team {
 
 impl Team {
     pub fn new(layout: Layout) -> Self {
-        grid::launch_dependents();
+        if !layout.signals_late {
+            grid::launch_dependents();
+        }
 
         Self {
             layout,
@@ -38,6 +40,9 @@ impl Team {
             (0..self.layout.stages).for_each(|turn| prefetch(self.row(turn)));
         }
         grid::wait_for_producers();
+        if self.layout.signals_late {
+            grid::launch_dependents();
+        }
     }
 
     /// The team's rows in turn. Each is passed to `fetch` `stages - 1` turns ahead, and is handed

@@ -84,8 +84,9 @@ impl<const N: usize> Totals<N> {
     fn published_by<T: Float>(&self, other: u32) -> [Vector<T>; N] {
         let [ours, theirs] = [thread_in_block(), other].map(|of| slots_offset(of, self.slots_each));
         let first_slot = self.first_slot - ours + theirs;
-        // SAFETY: the other thread wrote them before a barrier.
         array::from_fn(|index| {
+            // SAFETY: the other thread wrote them before a barrier.
+
             Vector::unpack_wide(|packet| unsafe { shared::load(slot(first_slot, index, packet)) })
         })
     }

@@ -277,8 +277,7 @@ impl Line {
         }
     }
 
-    /// Asks for a span to be brought into L2.
-    pub fn prefetch<T: Float>(self, span: Span<T>) {
+    pub(super) fn prefetch<T: Float>(self, span: Span<T>) {
         let bytes = if self.format.is_wide::<T>() {
             F32::BYTES
         } else {

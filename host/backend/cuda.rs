@@ -309,7 +309,7 @@ fn query(device: Device, driver: u32, wanted: Option<Architecture>) -> Result<De
         multiprocessors,
         memory_bytes: check_cust(device.total_memory(), "describe the device")?,
         l2_bytes: get(L2CacheSize)? as usize,
-        threads_per_multiprocessor: get(MaxThreadsPerMultiprocessor)?,
+
         shared_per_multiprocessor,
         shared_per_block: shared_per_multiprocessor - DeviceInfo::SHARED_RESERVED_PER_BLOCK,
         resident_clusters: std::array::from_fn(|size| u32::from(size == 1) * multiprocessors),

@@ -67,10 +67,8 @@ pub fn is_capturing(stream: &Stream) -> Result<bool> {
     let _context = gpu.enter()?;
     let mut capturing = 0;
     // SAFETY: the stream is live.
-    check(
-        unsafe { cuStreamIsCapturing(stream.handle(), &mut capturing) },
-        "query a stream",
-    )?;
+    let status = unsafe { cuStreamIsCapturing(stream.handle(), &mut capturing) };
+    check(status, "query a stream")?;
     Ok(capturing != 0)
 }
 

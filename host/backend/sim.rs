@@ -8,6 +8,7 @@ use simulator::{Fault, Simulator};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const MULTIPROCESSORS: u32 = 8;
+const REGISTERS: u32 = 65536;
 
 pub struct SimulatedGpu {
     simulator: Simulator,
@@ -29,7 +30,7 @@ impl SimulatedGpu {
             multiprocessors: MULTIPROCESSORS,
             memory_bytes: Simulator::MEMORY_BYTES,
             l2_bytes: 1 << 20,
-            threads_per_multiprocessor: 2048,
+
             shared_per_multiprocessor,
             shared_per_block: shared_per_multiprocessor - DeviceInfo::SHARED_RESERVED_PER_BLOCK,
             resident_clusters: std::array::from_fn(|size| match size as u32 {
@@ -98,6 +99,18 @@ impl SimulatedGpu {
         args: &Args,
     ) -> Result<()> {
         self.launched[ptx::index_of(entry.name)].store(true, Relaxed);
+        if grid.block[0] * grid.block[1] * entry.registers > REGISTERS {
+            let fault = "its block needs more registers than a multiprocessor has".into();
+            return Err(Error::Simulator {
+                entry: entry.name,
+                fault,
+            });
+        }
+        // Launches here never overlap, so a kernel that may run beside another is an ordinary one.
+        let grid = &Grid {
+            dependent: grid.dependent && !grid.waits_last,
+            ..*grid
+        };
         let launched = self.simulator.launch(grid, &|| (entry.body)(args));
         launched.map_err(stopped(entry.name))
     }

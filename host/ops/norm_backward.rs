@@ -7,20 +7,40 @@ use super::{
     views::{self, Views},
 };
 use crate::{
-    DType, LaunchOptions, Norm, Result, Stream,
-    plan::{Placement, Problem, SideWork, Task},
+    DType, LaunchOptions, Norm, Result, Rounding, Stream,
+    plan::{MAX_BLOCK_THREADS, Placement, Problem, SideWork, Task},
     raw::{Array, Matrix, NormBackward},
 };
 use gpu_kernels::{
     entries,
+    entry::Grid,
     norm::{
         backward::{self, Saved},
         column_sums::{FromRows, FromShares, Sums},
     },
-    row::{Rows, Shape},
+    row::{Framing, Layout, Rows, Shape, Slabs},
 };
 
+/// The most threads that fit in a multiprocessor with the 168 registers of the general entries.
+const ROOMY_BLOCK_THREADS: u32 = 384;
+
 impl NormBackward {
+    /// Whether one of the specialised entries takes this call, wherever its rows lie.
+    fn is_lean(&self, shape: &Shape, framing: Framing) -> bool {
+        let dtypes = [
+            Some(self.x.dtype),
+            Some(self.dx.dtype),
+            self.weight.map(|weight| weight.dtype),
+        ];
+        let is_narrow = self.dy.dtype != DType::F32 && dtypes == [Some(self.dy.dtype); 3];
+        let is_usual = (self.norm, self.rounding, self.weight_offset)
+            == (Norm::Rms, Rounding::Single, 0.0)
+            && self.dsum.is_none()
+            && self.dbias.is_none();
+        let has_entry = framing == Framing::Aligned || (is_narrow && is_usual);
+        has_entry && shape.slabs == Slabs::ONE && !self.options.batch_invariant
+    }
+
     fn sums(&self) -> [Option<Matrix>; 2] {
         [self.dweight, self.dbias].map(|array| array.map(Matrix::from))
     }
@@ -85,6 +105,11 @@ impl Kernels for NormBackward {
         Ok(Problem {
             framing,
             period,
+            block_limit: if self.is_lean(&shape.0, framing) {
+                MAX_BLOCK_THREADS
+            } else {
+                ROOMY_BLOCK_THREADS
+            },
             staged_slots: views::slots(dtype, staged.map(|matrix| Some(matrix?.dtype))),
             kept_slots: views::slots(dtype, [self.weight.map(|weight| weight.dtype)]),
             side_work: SideWork::new(self.dweight.is_some() || self.dbias.is_some(), true),
@@ -136,23 +161,50 @@ impl Kernels for NormBackward {
         let shares = self.shares(placement, scratch);
         let [dweight_shares, dbias_shares]: [Rows; 2] = shares.map(|shares| views.rows(shares));
 
-        // This goes first, since dx may overwrite what it reads.
-        if problem.side_work != SideWork::None && !placement.fused {
+        let has_second_pass = problem.side_work != SideWork::None && !placement.fused;
+        let is_in_place = [self.x, self.dy]
+            .iter()
+            .any(|input| input.address == self.dx.address);
+        let beside_dx =
+            has_second_pass && placement.grid.dependent && !is_in_place && shape.rows > 0;
+        let sum_rows = || {
             let sums = self.sums_args(&views, shape, [Some(self.x), Some(self.dy)]);
-            let grid = placement.column_sums_grid(problem, &sums);
+            let grid = Grid {
+                waits_last: beside_dx,
+                ..placement.column_sums_grid(problem, &sums)
+            };
             // SAFETY: the grid was made for these sums.
-            unsafe { stream.launch(&entries::SUM_ROWS, dtype, &grid, &FromRows { sums, saved })? };
+            unsafe {
+                stream.launch(
+                    &entries::SUM_ROWS,
+                    dtype,
+                    &grid,
+                    &FromRows {
+                        sums,
+                        saved,
+                        beside_dx,
+                    },
+                )
+            }
+        };
+
+        // Otherwise it goes first, since dx may overwrite what it reads.
+        if has_second_pass && !beside_dx {
+            sum_rows()?;
         }
         if shape.rows > 0 {
             let args = backward::Args {
-                layout: placement.layout,
+                layout: Layout {
+                    signals_late: beside_dx,
+                    ..placement.layout
+                },
                 saved,
                 weight: views.rows(self.weight),
                 dsum: views.rows(self.dsum),
                 dx: views.rows(Some(self.dx)),
                 dweight_shares,
                 dbias_shares,
-                weight_offset: self.weight_offset,
+                weight_offset: views::weight_offset(self.weight_offset),
             };
             let kernel = match (self.norm, placement.fused) {
                 (Norm::Rms, true) => &entries::RMS_BACKWARD,
@@ -162,6 +214,9 @@ impl Kernels for NormBackward {
             };
             // SAFETY: the placement was made for these operands.
             unsafe { stream.launch(kernel, dtype, &placement.grid, &args)? };
+        }
+        if beside_dx {
+            sum_rows()?;
         }
         if placement.fused {
             let shape = Shape::new(placement.layout.clusters, shape.columns);

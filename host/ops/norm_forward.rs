@@ -265,7 +265,7 @@ impl Kernels for NormForward {
                 amax: views.single(self.amax),
             },
             eps: self.eps,
-            weight_offset: self.weight_offset,
+            weight_offset: views::weight_offset(self.weight_offset),
             rounding: self.rounding.for_kernel(),
         };
         let kernel = match (self.norm, placement.plan.schedule) {

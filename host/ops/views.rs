@@ -81,6 +81,12 @@ pub fn format(element: DType, operand: Option<DType>) -> Format {
     }
 }
 
+/// No offset is -0, the one value whose addition changes no weight, so that the entries that leave
+/// the addition out give the same bits.
+pub fn weight_offset(offset: f32) -> f32 {
+    if offset == 0.0 { -0.0 } else { offset }
+}
+
 /// The slots of shared memory that one span of each of these operands takes.
 pub fn slots<const N: usize>(element: DType, operands: [Option<DType>; N]) -> u32 {
     operands

@@ -1,9 +1,10 @@
 //! The plans that the autotuner tries.
 
-use super::{Placement, Plan, Problem, SideWork, Task, default_plan, recipe::Recipe};
+use super::{
+    Placement, Plan, Problem, SideWork, Task, default_plan,
+    recipe::{CLUSTERS, Recipe},
+};
 use crate::{DeviceInfo, Result, Schedule};
-
-const CLUSTERS: [u32; 5] = [1, 2, 4, 8, 16];
 
 /// Every legal plan that is worth timing, the default one first.
 pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {

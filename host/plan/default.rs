@@ -3,22 +3,21 @@
 //! Each task has a list of recipes, the best first, and gets the first that is legal. The thresholds
 //! are the winners of sweeps on an H100; `rowfuse bench --autotune -v` repeats one.
 
-use super::{Placement, Plan, Problem, SideWork, Task, recipe::Recipe};
-use crate::{DeviceInfo, Schedule};
-use gpu_kernels::row::Framing;
+use super::{
+    MAX_BLOCK_THREADS, Placement, Plan, Problem, SideWork, Task,
+    recipe::{CLUSTERS, Recipe, team_threads},
+};
+use crate::{DeviceInfo, Norm, Schedule};
+use gpu_kernels::{device::WARP_SIZE, row::Framing};
+use std::iter;
 
 /// With up to this many spans for each multiprocessor, the time is one thread's latency.
 const LATENCY_BOUND_SPANS: u64 = 1024;
-/// With up to this many rows, fetching the weight beside the row beats loading it afterwards.
-const FEW_ROWS: u32 = 8;
-/// The spans that a thread takes, by the most spans in a row. More spread the cost of its set-up
-/// and its reduction; fewer keep the accesses of a warp together.
-const STEPS_BY_SPANS: [(u32, u32); 4] = [(8, 1), (512, 2), (2048, 4), (u32::MAX, 8)];
-/// The spans that one block takes before a row is spread over a cluster: 32 KB, so that several
-/// blocks share a multiprocessor and one reads while another writes.
-const BLOCK_SPANS: u32 = 2048;
-/// The largest cluster that every GPU with clusters has. Twice that fills only 112 of an H100's
-/// 132 multiprocessors.
+/// With up to this many, the GPU is mostly idle, and a row is best spread as thinly as it goes.
+const NEARLY_IDLE_SPANS: u64 = 256;
+/// With up to this many, a backward has only a few turns, and small blocks start and end sooner.
+const FEW_TURNS_SPANS: u64 = 6144;
+/// Clusters of 16 fill only 112 of an H100's 132 multiprocessors.
 const USUAL_CLUSTER: u32 = 8;
 
 pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
@@ -78,42 +77,57 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         }
     }
 
+    /// Up to rows of 32 KB, beyond which a band leaves no room for a second block.
     fn transposing(&self) -> Option<Plan> {
-        let cluster = self.spans.div_ceil(64).next_power_of_two();
-        let fits = self.spans <= BLOCK_SPANS && !self.is_latency_bound();
-        fits.then(|| {
-            (self.legal)(Recipe::transposing(
-                self.problem,
-                16,
-                cluster.min(USUAL_CLUSTER),
-            ))
-        })?
+        let (threads, most) = match self.spans {
+            _ if self.is_within(LATENCY_BOUND_SPANS) => return None,
+            ..=128 => (16, USUAL_CLUSTER),
+            129..=1024 => (8, USUAL_CLUSTER),
+            1025..=1536 => (16, USUAL_CLUSTER),
+            1537..=2048 => (16, 16),
+            _ => return None,
+        };
+        let cluster = self.spans.div_ceil(64).next_power_of_two().min(most);
+        (self.legal)(Recipe::transposing(self.problem, threads, cluster))
     }
 
-    /// Each cluster leaves a row of f32 to add up, so even narrow rows are split over two blocks.
+    /// Each cluster leaves a row of f32 to add up, so the fewer clusters the better, as long as
+    /// they fill the GPU.
     fn summing(&self) -> Option<Plan> {
-        if self.is_latency_bound() && self.spans > 512 {
-            return None;
-        }
-        let least = match self.spans {
-            spans if self.is_latency_bound() => (spans / 64).clamp(1, USUAL_CLUSTER),
+        let is_ragged = self.problem.period > 1;
+        let cluster = match self.spans {
+            513.. if self.is_within(LATENCY_BOUND_SPANS) => return None,
+            spans if self.is_within(LATENCY_BOUND_SPANS) => (spans / 64).clamp(1, USUAL_CLUSTER),
             ..128 => 1,
-            _ => 2,
+            // The clusters of ragged rows come in eights, which wastes the fewest if they are small.
+            spans if is_ragged => spans.div_ceil(2 * self.problem.block_limit).max(2),
+            128..=1024 => 2,
+            spans if spans >= 2048 && self.fills(2 * 16) => 16,
+            _ => USUAL_CLUSTER,
         };
-        let clusters = [1, 2, 4, 8, 16]
-            .into_iter()
-            .filter(|cluster| *cluster >= least)
-            .chain([1]);
-        clusters
-            .into_iter()
-            .find_map(|cluster| self.with_fewer_stages(Recipe::summing(self.problem, cluster)))
+        iter::once(cluster)
+            .chain(self.clusters_from(cluster))
+            .find_map(|cluster| {
+                let mut recipe = Recipe::summing(self.problem, cluster);
+                if self.is_within(FEW_TURNS_SPANS) {
+                    recipe = Recipe {
+                        block_threads: 128,
+                        stages: 2,
+                        blocks_per_multiprocessor: 0,
+                        ..recipe
+                    };
+                } else if cluster <= 2 {
+                    // About 48 KB in flight on each multiprocessor: more makes device memory slower.
+                    recipe.block_threads = if is_ragged { recipe.block_threads } else { 384 };
+                    let plan = recipe.plan(self.problem);
+                    recipe.stages = 1 + (768 / (plan.threads * plan.teams)).clamp(1, 3);
+                }
+                self.with_fewer_stages(recipe)
+            })
     }
 
     /// One span for each thread.
     fn for_latency(&self) -> Option<Plan> {
-        if !self.is_latency_bound() {
-            return None;
-        }
         let Problem {
             task,
             schedule,
@@ -121,21 +135,31 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             framing,
             ..
         } = *self.problem;
-        let keeps_weight = matches!(task, Task::Forward(_))
+        let is_usual = matches!(task, Task::Forward(_))
             && schedule == Schedule::Auto
-            && framing == Framing::Aligned
-            && shape.rows <= FEW_ROWS;
-        let (schedule, threads) = match keeps_weight {
-            true => (Schedule::Persistent, 64),
-            false if self.spans <= 512 => (self.schedule, 256),
-            false => (self.schedule, 512),
-        };
-        let cluster = self
-            .spans
-            .div_ceil(threads)
-            .next_power_of_two()
-            .min(USUAL_CLUSTER);
-        (self.legal)(Recipe::one_turn(schedule, 1, cluster))
+            && framing == Framing::Aligned;
+        let threads = if self.spans <= 512 { 256 } else { 512 };
+        let recipe = |schedule, cluster| Recipe::one_turn(schedule, 1, cluster);
+        if is_usual && self.is_within(NEARLY_IDLE_SPANS) {
+            // This schedule fetches the weight beside the row, and does not wait for it afterwards.
+            let block_threads = WARP_SIZE * shape.rows.clamp(1, 4);
+            let mut clusters = self.clusters_from((self.spans / WARP_SIZE).min(16));
+            clusters.find_map(|cluster| {
+                (self.legal)(Recipe {
+                    block_threads,
+                    ..recipe(Schedule::Persistent, cluster)
+                })
+            })
+        } else if self.is_within(LATENCY_BOUND_SPANS) {
+            let cluster = self
+                .spans
+                .div_ceil(threads)
+                .next_power_of_two()
+                .min(USUAL_CLUSTER);
+            (self.legal)(recipe(self.schedule, cluster))
+        } else {
+            None
+        }
     }
 
     /// Where that was asked for, or where a grid of one turn would not serve: with a margin it has
@@ -146,28 +170,52 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         if self.schedule != Schedule::Persistent && !is_better {
             return None;
         }
-        self.clusters_from(self.spans.div_ceil(BLOCK_SPANS))
-            .find_map(|cluster| self.with_fewer_stages(Recipe::persistent(4, cluster)))
+        let mut clusters = self.clusters_from(self.spans.div_ceil(2048));
+        clusters.find_map(|cluster| self.with_fewer_stages(Recipe::persistent(4, cluster)))
     }
 
+    /// More steps spread the cost of a thread's set-up and reduction, and fewer keep a warp's
+    /// accesses together. The more a kernel computes for each byte, the more steps it wants.
     fn one_turn(&self) -> Option<Plan> {
-        let steps = STEPS_BY_SPANS
-            .iter()
-            .find(|(spans, _)| self.spans <= *spans)?
-            .1;
-        // These compute more for each byte, so the set-up has to be spread further.
-        let is_heavy = self.problem.fp8 || self.problem.framing != Framing::Aligned;
-        let steps = if is_heavy && steps > 1 {
-            steps.max(4)
+        let Problem {
+            task,
+            fp8,
+            framing,
+            sm_margin,
+            ..
+        } = *self.problem;
+        let is_loss = matches!(task, Task::Loss { .. } | Task::LossBackward { .. });
+        let is_light = task == Task::Forward(Norm::Rms) && !fp8;
+        // The steps, and the spans that one block takes before a row is spread over a cluster.
+        let (steps, block_spans) = match self.spans {
+            1024.. if framing == Framing::Shifted && is_loss => (16, 3584),
+            16.. if framing == Framing::Shifted => (6, 3072),
+            ..=8 => (2, 2048),
+            ..=512 if is_light && self.fills(2) => (2, 2048),
+            ..=512 => (4, 2048),
+            ..=2048 if is_light => (4, 2048),
+            ..=2048 => (8, 2048),
+            _ => (8, 1024),
+        };
+        let most = if is_loss || self.spans > 4096 * USUAL_CLUSTER {
+            16
         } else {
-            steps
+            USUAL_CLUSTER
         };
-        let least = match self.spans.div_ceil(BLOCK_SPANS) {
-            blocks if blocks <= 2 * USUAL_CLUSTER => blocks.min(USUAL_CLUSTER),
-            _ => 2 * USUAL_CLUSTER,
+        let block_threads = if sm_margin > 0 {
+            MAX_BLOCK_THREADS
+        } else {
+            128
         };
-        self.clusters_from(least)
-            .find_map(|cluster| (self.legal)(Recipe::one_turn(self.schedule, steps, cluster)))
+        let mut clusters = self.clusters_from(self.spans.div_ceil(block_spans).min(most));
+        clusters.find_map(|cluster| {
+            let recipe = Recipe::one_turn(self.schedule, steps, cluster);
+            (self.legal)(Recipe {
+                block_threads,
+                ..recipe
+            })
+            .or_else(|| (self.legal)(recipe))
+        })
     }
 
     /// Always legal.
@@ -179,17 +227,21 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         (self.legal)(recipe(USUAL_CLUSTER)).unwrap_or_else(|| recipe(1).plan(self.problem))
     }
 
-    fn is_latency_bound(&self) -> bool {
+    /// Whether the whole problem has at most this many spans for each multiprocessor.
+    fn is_within(&self, spans_each: u64) -> bool {
         let spans = u64::from(self.problem.shape.rows) * u64::from(self.spans);
-        spans <= LATENCY_BOUND_SPANS * u64::from(self.device.multiprocessors)
+        spans <= spans_each * u64::from(self.device.multiprocessors)
+    }
+
+    /// Whether a team with this many spans for each of its threads has few to spare.
+    fn fills(&self, spans_each: u32) -> bool {
+        8 * self.spans >= 7 * spans_each * team_threads(self.spans.div_ceil(spans_each))
     }
 
     /// The cluster sizes from `least` up, then the smaller ones for a device that lacks those.
     fn clusters_from(&self, least: u32) -> impl Iterator<Item = u32> {
-        let larger = [1, 2, 4, 8, 16]
-            .into_iter()
-            .filter(move |size| *size >= least);
-        larger.chain([8, 4, 2, 1].into_iter().filter(move |size| *size < least))
+        let larger = CLUSTERS.into_iter().filter(move |size| *size >= least);
+        larger.chain(CLUSTERS.into_iter().rev().filter(move |size| *size < least))
     }
 
     /// Gives up a stage, and then half of the teams, where shared memory is short.

@@ -9,7 +9,7 @@ mod recipe;
 pub use candidates::candidates;
 pub use default::default_plan;
 pub use placement::Placement;
-pub use problem::{Problem, SideWork, Task};
+pub use problem::{MAX_BLOCK_THREADS, Problem, SideWork, Task};
 
 use crate::Schedule;
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,6 @@ pub struct Plan {
     pub blocks_per_multiprocessor: u32,
     /// Starts the kernel, and its reads into L2, while the one before it is still running.
     pub dependent_launch: bool,
-
     /// Leaves a backward's dweight and dbias, or a forward's transposed copy, to a second kernel.
     pub second_pass: bool,
 }

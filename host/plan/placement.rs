@@ -34,7 +34,7 @@ impl Placement {
     pub fn new(problem: &Problem, plan: Plan, device: &DeviceInfo) -> Result<Self, &'static str> {
         check_team(plan, device)?;
         check_schedule(problem, plan)?;
-        if keeps_sums(problem, plan) && plan.threads * plan.teams > problem.block_limit() {
+        if keeps_sums(problem, plan) && plan.threads * plan.teams > problem.block_limit {
             return Err("its block has too many threads to keep the sums of ragged rows");
         }
         let block = [plan.threads, plan.teams];
@@ -49,6 +49,7 @@ impl Placement {
             slots: slots(problem, plan, steps),
             stages: plan.stages.max(1),
             early_clusters: 0,
+            signals_late: false,
             one_turn: false,
             on_chip: plan.stages > 0,
             interleaved: false,
@@ -62,7 +63,7 @@ impl Placement {
             .ok_or("it needs more shared memory than a block can have")?;
         let (blocks_each, shared_bytes) = residency(problem, plan, shared_bytes, device)?;
         let resident = device.resident_clusters[plan.cluster as usize];
-        // With a margin, each block has a multiprocessor to itself, or it would not stay free.
+        // The GPU spreads blocks over all multiprocessors, so a margin allows one for each of the rest.
         let (block_limit, resident) = match problem.sm_margin {
             0 => (MAX_GRID_BLOCKS, resident * blocks_each),
             margin => {
@@ -82,7 +83,10 @@ impl Placement {
         };
         (layout.clusters, layout.interleaved) = share_out_rows(problem, plan, limit);
         layout.one_turn = layout.clusters * plan.teams >= problem.shape.rows;
-        let dependent = plan.dependent_launch && device.architecture != Architecture::Sm80;
+        // Blocks that started early would wait on the multiprocessors that a margin leaves free.
+        let dependent = plan.dependent_launch
+            && device.architecture != Architecture::Sm80
+            && problem.sm_margin == 0;
         layout.early_clusters = if dependent { resident } else { 0 };
         let blocks = layout.clusters * plan.cluster;
         Ok(Self {
@@ -94,6 +98,7 @@ impl Placement {
                 cluster: plan.cluster,
                 shared_bytes,
                 dependent,
+                waits_last: false,
             },
             fused: fuses(problem, plan) && problem.shape.rows > 0,
             block_limit,
@@ -127,6 +132,7 @@ impl Placement {
             .rows
             .div_ceil(rows_in_flight(sums.aligned))
             .next_power_of_two();
+        let across = if self.fused { across } else { across.min(8) };
         let down = down.clamp(WARP_SIZE.div_ceil(across), block_threads / across);
         self.side_grid(
             spans.div_ceil(across),
@@ -223,7 +229,7 @@ fn residency(
     let footprint = shared_bytes.next_multiple_of(SHARED_GRANULE) + reserved;
     // The registers of the entries that matter: a norm's backward has twice those of the others.
     let resident_threads = match problem.task {
-        Task::Backward(_) if keeps_sums(problem, plan) => problem.block_limit(),
+        Task::Backward(_) if keeps_sums(problem, plan) => problem.block_limit,
         Task::Backward(_) => MAX_BLOCK_THREADS,
         _ => 2 * MAX_BLOCK_THREADS,
     };

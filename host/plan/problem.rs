@@ -4,6 +4,7 @@ use crate::{DType, DeviceInfo, Error, LaunchOptions, Norm, Result, Schedule};
 use gpu_kernels::row::{Framing, LINE_BYTES, Shape};
 use std::fmt;
 
+/// As many as fit in a multiprocessor at 128 registers each.
 pub const MAX_BLOCK_THREADS: u32 = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,7 +46,9 @@ pub struct Problem {
     /// and bias if they are kept.
     pub staged_slots: u32,
     pub kept_slots: u32,
-
+    /// The most threads in a block that keeps sums down the columns.
+    pub block_limit: u32,
+    /// Whether the output is FP8.
     pub fp8: bool,
     pub side_work: SideWork,
     /// The schedule that was asked for or is needed, else `Auto`.
@@ -65,7 +68,7 @@ impl Problem {
             period: 1,
             staged_slots: 1,
             kept_slots: 0,
-
+            block_limit: MAX_BLOCK_THREADS,
             fp8: false,
             side_work: SideWork::None,
             schedule: Schedule::Auto,
@@ -95,17 +98,6 @@ impl Problem {
             Task::Forward(_) => schedule == Schedule::Persistent,
             Task::Backward(_) => true,
             Task::Loss { .. } | Task::LossBackward { .. } => false,
-        }
-    }
-
-    /// The most threads in a block. Its entry's registers must fit in a multiprocessor: 128 each, or
-    /// 168 where a thread has both ragged ends and sums down the columns to handle.
-    pub fn block_limit(&self) -> u32 {
-        let has_sums = matches!(self.task, Task::Backward(_)) && self.side_work != SideWork::None;
-        if has_sums && self.framing != Framing::Aligned {
-            384
-        } else {
-            MAX_BLOCK_THREADS
         }
     }
 
@@ -146,7 +138,6 @@ impl fmt::Display for Problem {
         let Self {
             staged_slots,
             kept_slots,
-
             fp8,
             side_work,
             batch_invariant,
@@ -156,7 +147,7 @@ impl fmt::Display for Problem {
         write!(
             formatter,
             "{task:?} {dtype} {}x{} {framing:?}/{period} {schedule:?} \
-             slots={staged_slots},{kept_slots}  fp8={fp8} side={side_work:?} \
+             slots={staged_slots},{kept_slots} fp8={fp8} side={side_work:?} \
              invariant={batch_invariant} margin={sm_margin}",
             shape.rows, shape.columns,
         )

@@ -4,6 +4,16 @@ use super::{Plan, Problem, SideWork, problem::MAX_BLOCK_THREADS};
 use crate::Schedule;
 use gpu_kernels::{device::WARP_SIZE, norm::backward, row::BAND_ROWS};
 
+pub const CLUSTERS: [u32; 5] = [1, 2, 4, 8, 16];
+
+/// The legal size of a team that is nearest above `wanted`, or else the largest.
+pub fn team_threads(wanted: u32) -> u32 {
+    match wanted {
+        ..WARP_SIZE => wanted.next_power_of_two(),
+        _ => wanted.next_multiple_of(WARP_SIZE).min(MAX_BLOCK_THREADS),
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Recipe {
     pub schedule: Schedule,
@@ -44,7 +54,7 @@ impl Recipe {
     /// A backward that keeps its sums down the columns.
     pub fn summing(problem: &Problem, cluster: u32) -> Self {
         Self {
-            block_threads: problem.block_limit(),
+            block_threads: problem.block_limit,
             second_pass: false,
             ..Self::persistent(backward::STEPS as u32, cluster)
         }
@@ -62,10 +72,7 @@ impl Recipe {
 
     pub fn plan(self, problem: &Problem) -> Plan {
         let spans = problem.spans(problem.boundary(self.schedule));
-        let threads = match spans.div_ceil(self.steps * self.cluster) {
-            few if few < WARP_SIZE => few.next_power_of_two(),
-            many => many.next_multiple_of(WARP_SIZE).min(MAX_BLOCK_THREADS),
-        };
+        let threads = team_threads(spans.div_ceil(self.steps * self.cluster));
         Plan {
             schedule: self.schedule,
             threads,

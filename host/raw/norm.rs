@@ -12,7 +12,7 @@ pub struct NormForward {
     pub norm: Norm,
     /// The input: f32, f16 or bf16.
     pub x: Matrix,
-    /// The output, in x's type or FP8. It may be `x` itself.
+    /// The output, in x's type or FP8. It may be `x` or `residual` itself.
     pub y: Matrix,
     /// Added to the mean square or the variance. Finite, and not negative.
     pub eps: f32,

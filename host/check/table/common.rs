@@ -57,7 +57,11 @@ fn routes(kind: Kind, columns: usize) -> Vec<(Schedule, PlanChoice)> {
         Kind::Backward(_) => (&[Auto], vec![(Auto, KeptSums)]),
         Kind::CrossEntropy | Kind::CrossEntropyBackward => (&[Auto], vec![]),
     };
-    let steps: &[_] = if columns == ALIGNED { &[1, 2, 4] } else { &[2] };
+    let steps: &[_] = if columns == ALIGNED {
+        &[1, 2, 4]
+    } else {
+        &[1, 2]
+    };
     for &schedule in schedules {
         routes.extend(steps.iter().map(|&steps| (schedule, Steps(steps))));
     }
