@@ -1,4 +1,4 @@
-//! Every entry of the library. The last line of each kernel is its general form; those above it
+//! Every entry of the library. Each kernel ends with its general form; the lines above that
 //! are faster for common arguments, or add what only some launches can do. A suffix such as `x4`
 //! is the number of spans that a thread takes at a time.
 
@@ -26,8 +26,10 @@ entries! {
         rms_tiled_transposing: [F16, Bf16] = |a| a.any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Native).residual(Native);
         rms_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
-        rms_tiled_ragged_x2: [F16, Bf16] = |a| a.bare().on_chip().one_slab().one_turn().batch(2).usual_weight(Native);
-        rms_tiled_ragged: [F16, Bf16] = |a| a.bare().on_chip().one_slab().one_turn().weight(Native);
+        rms_tiled_ragged_x2: [F16, Bf16] = |a| a.ragged().batch(2).usual_weight(Native);
+        rms_tiled_ragged_fp8: [F16, Bf16] = |a| a.ragged().fp8();
+        rms_tiled_ragged_residual: [F16, Bf16] = |a| a.ragged().weight(Native).residual(Native);
+        rms_tiled_ragged: [F32, F16, Bf16] = |a| a.ragged();
         rms_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
 
@@ -40,7 +42,7 @@ entries! {
         rms_persistent_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native);
         rms_persistent_x4: [F32, F16, Bf16] = |a| a.plain().batch(4).usual_weight(Native);
         rms_persistent_x2: [F32, F16, Bf16] = |a| a.plain().batch(2);
-        rms_persistent_ragged: [F16, Bf16] = |a| a.bare().on_chip().one_slab();
+        rms_persistent_ragged: [F16, Bf16] = |a| a.bare().unaligned().one_slab();
         rms_persistent: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
@@ -48,6 +50,7 @@ entries! {
         layer_tiled_bare_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).usual_weight(Absent);
         layer_tiled_x2: [F32, F16, Bf16] = |a| a.plain().one_turn().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
+        layer_tiled_ragged: [F32, F16, Bf16] = |a| a.any().unaligned().one_slab().one_turn().residual(Absent).output(Native);
         layer_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
 
@@ -62,19 +65,20 @@ entries! {
     pub static RMS_BACKWARD: backward::Args = backward::with_sums::<T, Rms> => {
         rms_backward_usual: [F32, F16, Bf16] registers 112 = |a| a.summing().aligned().usual().no_dbias();
         rms_backward_native: [F16, Bf16] registers 112 = |a| a.summing().aligned().native().no_dbias();
-        rms_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().one_slab();
-        rms_backward_ragged: [F16, Bf16] registers 128 = |a| a.summing().usual().no_dbias();
-        rms_backward: [F32, F16, Bf16] registers 168 = |a| a.summing();
+        rms_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing().aligned();
+        rms_backward_ragged: [F16, Bf16] registers 112 = |a| a.summing().unaligned().usual().no_dbias();
+        rms_backward: [F32, F16, Bf16] registers 168 = |a| a.summing().unaligned();
     }
 
     pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer> => {
         layer_backward_usual: [F32, F16, Bf16] registers 120 = |a| a.summing().aligned().usual();
-        layer_backward_aligned: [F32, F16, Bf16] registers 128 = |a| a.summing().aligned().one_slab();
-        layer_backward: [F32, F16, Bf16] registers 168 = |a| a.summing();
+        layer_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing().aligned();
+        layer_backward: [F32, F16, Bf16] registers 168 = |a| a.summing().unaligned();
     }
 
     pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
-        rms_dx_once: [F16, Bf16] = |a| a.any().on_chip().usual().one_turn().steps(1);
+        rms_dx_once: [F16, Bf16] = |a| a.any().aligned().usual().one_turn().steps(1);
+        rms_dx_ragged_once: [F16, Bf16] = |a| a.any().unaligned().usual().one_turn().steps(1);
         rms_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
@@ -101,7 +105,7 @@ entries! {
 
     pub static CROSS_ENTROPY: rows::Args = rows::forward::<T> => {
         cross_entropy_x4: [F16, Bf16] = |a| a.bare().aligned().one_turn().batch(4).gradient(Native);
-        cross_entropy_ragged_x2: [F16, Bf16] = |a| a.bare().one_turn().batch(2).gradient(Native);
+        cross_entropy_ragged_x2: [F16, Bf16] = |a| a.bare().unaligned().one_turn().batch(2).gradient(Native);
         cross_entropy_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
         cross_entropy: [F32, F16, Bf16] registers 128 = |a| a.any();
     }

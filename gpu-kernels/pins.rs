@@ -12,7 +12,7 @@ macro_rules! layout_pins {
     ($($args:ty),*) => {$(
         #[allow(dead_code, reason = "no kernel uses them all")]
         impl $args {
-            layout_pins!(@each on_chip() aligned() one_slab() one_stage() one_turn() batch(spans) steps(spans));
+            layout_pins!(@each on_chip() aligned() unaligned() one_slab() one_stage() one_turn() batch(spans) steps(spans));
         }
     )*};
     (@each $($pin:ident($($value:ident)?))*) => {$(
@@ -45,6 +45,11 @@ impl forward::Args {
     /// Aligned, in one slab, with no bias or residual, and y in the element type.
     pub(crate) fn plain(self) -> Self {
         self.bare().aligned().one_slab()
+    }
+
+    /// As `plain`, but not aligned, and a team for each row.
+    pub(crate) fn ragged(self) -> Self {
+        self.bare().unaligned().one_slab().one_turn()
     }
 
     /// No bias or residual, and y in the element type.

@@ -76,7 +76,7 @@ fn normalize_rows<T: Float, N: Norm>(
         let statistics = N::statistics(team, spans, &x, args.eps);
 
         let (weight, bias) = (inputs.weight.at(row), inputs.bias.at(row));
-        let affine = |span| (weight.read(span), bias.read(span));
+        let affine = |span| (weight.read_unmasked(span), bias.read_unmasked(span));
         let y = |x, (weights, biases): (Vector<T>, Vector<T>)| {
             let mut y = args.rounding.before_weight(statistics.normalize(x));
             if weight.is_present() {

@@ -221,6 +221,18 @@ impl Layout {
         }
     }
 
+    /// On chip, with any framing but `Aligned`.
+    pub(crate) fn unaligned(self) -> Self {
+        let framing = match self.framing {
+            Framing::Shifted => Framing::Shifted,
+            _ => Framing::Fixed,
+        };
+        Self {
+            framing,
+            ..self.on_chip()
+        }
+    }
+
     pub(crate) fn signals_early(self) -> Self {
         Self {
             signals_late: false,

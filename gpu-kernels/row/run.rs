@@ -88,7 +88,8 @@ impl<E: Element> Run<E> {
         }
     }
 
-    /// Starts to copy the run into a slot. If it is aligned, lanes outside the row become 0.
+    /// Starts to copy the run into a slot. Lanes past the row's end become 0, and those
+    /// before its start are left to [`without_head`].
     ///
     /// # Safety
     /// The slot is this thread's, and is not read before the copy has been waited for.
@@ -114,7 +115,12 @@ impl<E: Element> Run<E> {
                 };
                 copy::start(slot, self.address(self.column), bytes, route);
             } else {
-                shared::store(slot, self.load());
+                let past_the_end = lanes_from::<E>(self.columns as i32 - self.column);
+                let packet = self.load();
+                shared::store(
+                    slot,
+                    array::from_fn(|word| packet[word] & !past_the_end[word]),
+                );
             }
         }
     }
@@ -148,6 +154,19 @@ impl<E: Element> Run<E> {
     fn lane_shift(lane: usize) -> usize {
         lane % E::PER_WORD * E::BYTES * 8
     }
+}
+
+/// Clears the lanes of a fetched packet that lie before column 0. It takes no branch, which would
+/// keep the reads of a batch from overlapping.
+pub(super) fn without_head<E: Element>(packet: Packet, column: i32) -> Packet {
+    let kept = lanes_from::<E>(-column);
+    array::from_fn(|word| packet[word] & kept[word])
+}
+
+/// The bits of the lanes from `first` on.
+fn lanes_from<E: Element>(first: i32) -> Packet {
+    let first_bit = first.clamp(0, E::LANES as i32) as u32 * 8 * E::BYTES as u32;
+    array::from_fn(|word| u32::MAX.unbounded_shl(first_bit.saturating_sub(32 * word as u32)))
 }
 
 unsafe fn store_bytes(bytes: usize, address: u64, packet: Packet) {

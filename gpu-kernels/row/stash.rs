@@ -3,10 +3,10 @@
 //! Each thread has slots of its own in shared memory, so no barrier guards them. They serve as
 //! registers that a loop can index, and that fill in the background.
 
-use super::{Line, Row, Scalars, Source, Span, Spans, Team, layout::SLOT_STEP};
+use super::{Line, Row, Scalars, Source, Span, Spans, Team, layout::SLOT_STEP, run::without_head};
 use crate::{
     device::{Packet, Route, copy, shared},
-    element::Float,
+    element::{Element, F32, Float},
     vector::Vector,
 };
 
@@ -108,20 +108,34 @@ impl Held {
         self.line.is_present()
     }
 
+    /// As [`Self::read`], but lanes outside the row may hold anything.
+    pub fn read_unmasked<T: Float>(&self, span: Span<T>) -> Vector<T> {
+        if self.on_chip {
+            self.read(span)
+        } else {
+            self.line.load(span)
+        }
+    }
+
     /// Lanes outside the row are 0, and so is an absent operand.
     pub fn read<T: Float>(&self, span: Span<T>) -> Vector<T> {
-        // SAFETY: the slots are this thread's.
-        let packet = |index: usize| unsafe { shared::load(self.slots(span)[index]) };
-        let values = match self.line.format().is_wide::<T>() {
-            _ if !self.on_chip || !self.is_present() => self.line.load(span),
-            true => Vector::unpack_wide(packet),
-            false => Vector::unpack(packet(0)),
-        };
-        // An aligned span that lies outside the row was fetched as zeros.
-        if span.aligned {
-            values
+        if !self.is_present() {
+            Vector::splat(0.0)
+        } else if !self.on_chip {
+            span.masked(self.line.load(span), 0.0)
+        } else if self.line.format().is_wide::<T>() {
+            Vector::unpack_wide(|index| self.packet::<F32, T>(span, index))
         } else {
-            span.masked(values, 0.0)
+            Vector::unpack(self.packet::<T, T>(span, 0))
+        }
+    }
+
+    fn packet<E: Element, T: Float>(&self, span: Span<T>, index: usize) -> Packet {
+        // SAFETY: the slot is this thread's.
+        let packet = unsafe { shared::load(self.slots(span)[index]) };
+        match span.aligned {
+            true => packet,
+            false => without_head::<E>(packet, span.column + (index * E::LANES) as i32),
         }
     }
 

@@ -25,20 +25,24 @@ use gpu_kernels::{
 const ROOMY_BLOCK_THREADS: u32 = 384;
 
 impl NormBackward {
-    /// Whether one of the specialised entries takes this call, wherever its rows lie.
+    /// Whether an entry with at most 128 registers takes this call. It mirrors their pins, and the
+    /// simulator refuses a launch where the two disagree.
     fn is_lean(&self, shape: &Shape, framing: Framing) -> bool {
-        let dtypes = [
-            Some(self.x.dtype),
-            Some(self.dx.dtype),
-            self.weight.map(|weight| weight.dtype),
-        ];
-        let is_narrow = self.dy.dtype != DType::F32 && dtypes == [Some(self.dy.dtype); 3];
-        let is_usual = (self.norm, self.rounding, self.weight_offset)
-            == (Norm::Rms, Rounding::Single, 0.0)
-            && self.dsum.is_none()
-            && self.dbias.is_none();
-        let has_entry = framing == Framing::Aligned || (is_narrow && is_usual);
-        has_entry && shape.slabs == Slabs::ONE && !self.options.batch_invariant
+        let dtype = self.dy.dtype;
+        let is_native =
+            (self.x.dtype, self.dx.dtype) == (dtype, dtype) && shape.slabs == Slabs::ONE;
+        let is_usual = self.weight.is_some_and(|weight| weight.dtype == dtype)
+            && (self.rounding, self.weight_offset) == (Rounding::Single, 0.0)
+            && self.dsum.is_none();
+        let (is_aligned, is_narrow) = (framing == Framing::Aligned, dtype != DType::F32);
+        let has_entry = match self.norm {
+            Norm::Layer => is_aligned && is_usual,
+            Norm::Rms if self.dbias.is_some() => false,
+            Norm::Rms if is_narrow => is_aligned || is_usual,
+            Norm::Rms => is_aligned && is_usual,
+        };
+        // A plan that depended on the alignment would depend on where a row lies.
+        is_native && has_entry && !self.options.batch_invariant
     }
 
     fn sums(&self) -> [Option<Matrix>; 2] {

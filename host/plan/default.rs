@@ -9,7 +9,6 @@ use super::{
 };
 use crate::{DeviceInfo, Norm, Schedule};
 use gpu_kernels::{device::WARP_SIZE, row::Framing};
-use std::iter;
 
 /// With up to this many spans for each multiprocessor, the time is one thread's latency.
 const LATENCY_BOUND_SPANS: u64 = 1024;
@@ -92,38 +91,76 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
     }
 
     /// Each cluster leaves a row of f32 to add up, so the fewer clusters the better, as long as
-    /// they fill the GPU.
+    /// they fill the GPU. Each recipe keeps about 48 KB in flight on a multiprocessor: with more,
+    /// the blocks drift apart and device memory gets slower.
     fn summing(&self) -> Option<Plan> {
-        let is_ragged = self.problem.period > 1;
-        let cluster = match self.spans {
-            513.. if self.is_within(LATENCY_BOUND_SPANS) => return None,
-            spans if self.is_within(LATENCY_BOUND_SPANS) => (spans / 64).clamp(1, USUAL_CLUSTER),
+        if self.is_within(LATENCY_BOUND_SPANS) {
+            return None;
+        }
+        if self.problem.period > 1
+            && let Some(plan) = self.summing_ragged()
+        {
+            return Some(plan);
+        }
+        let has_few_turns = self.is_within(FEW_TURNS_SPANS);
+        let least = match self.spans {
             ..128 => 1,
-            // The clusters of ragged rows come in eights, which wastes the fewest if they are small.
-            spans if is_ragged => spans.div_ceil(2 * self.problem.block_limit).max(2),
+            spans if has_few_turns => (spans / 64).min(USUAL_CLUSTER),
             128..=1024 => 2,
-            spans if spans >= 2048 && self.fills(2 * 16) => 16,
+            1792.. if self.fills(2 * 16) => 16,
             _ => USUAL_CLUSTER,
         };
-        iter::once(cluster)
-            .chain(self.clusters_from(cluster))
-            .find_map(|cluster| {
-                let mut recipe = Recipe::summing(self.problem, cluster);
-                if self.is_within(FEW_TURNS_SPANS) {
-                    recipe = Recipe {
-                        block_threads: 128,
-                        stages: 2,
-                        blocks_per_multiprocessor: 0,
-                        ..recipe
-                    };
-                } else if cluster <= 2 {
-                    // About 48 KB in flight on each multiprocessor: more makes device memory slower.
-                    recipe.block_threads = if is_ragged { recipe.block_threads } else { 384 };
-                    let plan = recipe.plan(self.problem);
-                    recipe.stages = 1 + (768 / (plan.threads * plan.teams)).clamp(1, 3);
-                }
-                self.with_fewer_stages(recipe)
+        self.clusters_from(least).find_map(|cluster| {
+            let recipe = Recipe::summing(self.problem, cluster);
+            let threads = recipe.plan(self.problem).threads;
+            let most = self.problem.block_limit;
+            let has_idle_threads = 10 * self.spans < 9 * 2 * threads * cluster;
+            let (block_threads, stages) = match (cluster, threads) {
+                _ if has_few_turns => (128, 2),
+                (16, _) => (256, 3),
+                _ if has_idle_threads => (most, 3),
+                (3.., _) => (most, 2),
+                (_, 128 | 256) if self.problem.task == Task::Backward(Norm::Layer) => (256, 2),
+                (_, ..=64) => (384, 3),
+                (_, 128 | 256) => (256, 4),
+                (_, 96 | 160 | 288 | 320) => (320, 3),
+                _ => (most, 2),
+            };
+            // Smaller blocks make up for their size in number, unless they have more stages.
+            let blocks = if stages == 2 || cluster == 16 {
+                most / block_threads.max(threads)
+            } else {
+                1
+            };
+            self.with_fewer_stages(Recipe {
+                block_threads,
+                stages,
+                blocks_per_multiprocessor: blocks.max(1),
+                ..recipe
             })
+        })
+    }
+
+    /// These are bound by the time of a turn, so the plan with the most rows in a turn wins.
+    fn summing_ragged(&self) -> Option<Plan> {
+        let with_blocks = |cluster, blocks_per_multiprocessor| {
+            let recipe = Recipe::summing(self.problem, cluster);
+            let block_threads = recipe.block_threads / blocks_per_multiprocessor;
+            let plan = Recipe {
+                block_threads,
+                blocks_per_multiprocessor,
+                stages: 2,
+                ..recipe
+            }
+            .plan(self.problem);
+            let placement = Placement::new(self.problem, plan, self.device).ok()?;
+            Some((placement.layout.clusters * plan.teams, plan))
+        };
+        // The last of equals wins, so the smallest cluster comes last.
+        let options = (1..=6)
+            .rev()
+            .flat_map(|cluster| [1, 2].map(|blocks| with_blocks(cluster, blocks)));
+        Some(options.flatten().max_by_key(|(rows, _)| *rows)?.1)
     }
 
     /// One span for each thread.
@@ -138,7 +175,11 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let is_usual = matches!(task, Task::Forward(_))
             && schedule == Schedule::Auto
             && framing == Framing::Aligned;
-        let threads = if self.spans <= 512 { 256 } else { 512 };
+        let threads = if self.spans <= 512 && is_usual {
+            256
+        } else {
+            512
+        };
         let recipe = |schedule, cluster| Recipe::one_turn(schedule, 1, cluster);
         if is_usual && self.is_within(NEARLY_IDLE_SPANS) {
             // This schedule fetches the weight beside the row, and does not wait for it afterwards.
@@ -188,13 +229,15 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let is_light = task == Task::Forward(Norm::Rms) && !fp8;
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
-            1024.. if framing == Framing::Shifted && is_loss => (16, 3584),
+            12800.. if framing == Framing::Shifted && is_loss => (14, 4608),
+            1024.. if framing == Framing::Shifted && is_loss => (10, 1600),
             16.. if framing == Framing::Shifted => (6, 3072),
             ..=8 => (2, 2048),
             ..=512 if is_light && self.fills(2) => (2, 2048),
             ..=512 => (4, 2048),
-            ..=2048 if is_light => (4, 2048),
+            ..=4096 if is_light => (4, 2048),
             ..=2048 => (8, 2048),
+            16384.. if !is_loss => (8, 4096),
             _ => (8, 1024),
         };
         let most = if is_loss || self.spans > 4096 * USUAL_CLUSTER {

@@ -95,6 +95,7 @@ fn variants(kind: Kind, dtype: DType, rows: usize, columns: usize) -> Vec<(&'sta
         Kind::Forward(_) => variants.extend([
             ("f32-weight", usual().typed(Weight, F32)),
             ("residual", usual().with(&[Residual, Sum])),
+            ("bias", usual().with(&[Bias])),
             // The transposed rows are aligned only if they have 16 elements.
             (
                 "fp8",

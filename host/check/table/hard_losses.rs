@@ -50,18 +50,18 @@ fn extreme_logits(table: &mut Table) {
         table.add_across("hard/large-logits", &FLOATS, &WIDTHS, |dtype, classes| {
             Case::usual(kind, dtype, 3, classes).holding(Logits, [1000.0, -1000.0, 996.0])
         });
-        // An f32 log-sum-exp of these has only three bits left for the logarithm of the sum.
+        // An f32 log-sum-exp of these rounds to the logits, and so says nothing of their number.
         table.add_across(
             "hard/huge-logits",
-            &[DType::F32, DType::Bf16],
-            &WIDTHS,
+            &[F32, Bf16],
+            &[4, 256],
             |dtype, classes| {
                 let gradient = Values::new(move |_, at| 1.0 / classes as f64 - f64::from(at == 0));
                 Case::new(kind, dtype, 1, classes)
                     .with(&[Gradient])
-                    .holding(Logits, 2f64.powi(20))
+                    .holding(Logits, 2f64.powi(27))
                     .holding(Targets, 0.0)
-                    .giving(Gradient, gradient)
+                    .giving_exactly(Gradient, gradient)
             },
         );
         table.add_across(
