@@ -40,6 +40,7 @@ entries! {
 
     pub static RMS_PERSISTENT: forward::Args = forward::persistent::<T, Rms> => {
         rms_persistent_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native);
+        rms_persistent_residual_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native).residual(Native);
         rms_persistent_x4: [F32, F16, Bf16] = |a| a.plain().batch(4).usual_weight(Native);
         rms_persistent_x2: [F32, F16, Bf16] = |a| a.plain().batch(2);
         rms_persistent_ragged: [F16, Bf16] = |a| a.bare().unaligned().one_slab();
@@ -77,7 +78,7 @@ entries! {
     }
 
     pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
-        rms_dx_once: [F16, Bf16] = |a| a.any().aligned().usual().one_turn().steps(1);
+        rms_dx_once: [F16, Bf16] = |a| a.any().aligned().native().one_turn().steps(1);
         rms_dx_ragged_once: [F16, Bf16] = |a| a.any().unaligned().usual().one_turn().steps(1);
         rms_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
     }

@@ -113,7 +113,8 @@ macro_rules! entries {
                         registers: REGISTERS,
                         fits: |args| PIN(*args) == *args,
                         #[cfg(feature = "sim")]
-                        body: |args| $body(&PIN(*args)),
+                        // Hidden from the optimiser, which would compile the body again for each entry.
+                        body: |args| core::hint::black_box::<fn(&$args)>($body)(&PIN(*args)),
                     }
                 },)+]
             },)+],

@@ -14,6 +14,8 @@ use core::{array, marker::PhantomData};
 pub(super) struct Run<E> {
     /// The address of column 0.
     pub row: u64,
+    /// The address past the last byte of the row's operand.
+    pub end: u64,
     pub column: i32,
     pub columns: u32,
     pub len: usize,
@@ -94,26 +96,26 @@ impl<E: Element> Run<E> {
     /// # Safety
     /// The slot is this thread's, and is not read before the copy has been waited for.
     pub unsafe fn fetch(&self, slot: u32, route: Route) {
+        // compute-sanitizer takes a short copy for a whole one, so none starts beyond this.
+        let last_packet = self.end.wrapping_sub(16);
         // SAFETY: see the type. The copy stops at the row's end. It may begin before the row's
         // start, but within the same 16 bytes, and so within the same allocation.
         unsafe {
+            let address = self.address(self.column);
             if self.aligned {
-                copy::start(
-                    slot,
-                    self.address(self.column),
-                    16 * u32::from(self.touches_row()),
-                    route,
-                );
-            } else if self.is_whole_at(16) {
-                copy::start(slot, self.address(self.column), 16, route);
-            } else if self.starts_at(16) {
-                let inside = (self.columns as i32 - self.column).min(E::LANES as i32);
-                let bytes = if self.touches_row() {
-                    inside as u32 * E::BYTES as u32
+                let (source, bytes) = if self.touches_row() {
+                    (address, 16)
                 } else {
-                    0
+                    (last_packet, 0)
                 };
-                copy::start(slot, self.address(self.column), bytes, route);
+                copy::start(slot, source, bytes, route);
+            } else if self.is_whole_at(16) {
+                copy::start(slot, address, 16, route);
+            } else if !self.touches_row() {
+                shared::store(slot, [0; 4]);
+            } else if self.starts_at(16) && address <= last_packet {
+                let inside = (self.columns as i32 - self.column).min(E::LANES as i32);
+                copy::start(slot, address, inside as u32 * E::BYTES as u32, route);
             } else {
                 let past_the_end = lanes_from::<E>(self.columns as i32 - self.column);
                 let packet = self.load();

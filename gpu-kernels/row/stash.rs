@@ -171,17 +171,8 @@ impl ScalarStash {
 
     pub fn fetch(&self, row: Row) {
         if let Some(address) = self.source.address_of(row) {
-            let skipped = address % 16;
-            // SAFETY: the slot is this thread's. The copy ends with the value, and begins within
-            // the same 16 bytes, and so within the same allocation.
-            unsafe {
-                copy::start(
-                    self.slot(row),
-                    address - skipped,
-                    skipped as u32 + 4,
-                    Route::ThroughL1,
-                )
-            }
+            // SAFETY: the slot is this thread's, and the row has a value.
+            unsafe { copy::start_word(self.slot(row) + address as u32 % 16, address) }
         }
     }
 

@@ -56,6 +56,7 @@ pub trait Source: Copy {
 #[repr(C)]
 pub struct Rows {
     address: u64,
+    end: u64,
     row_stride: i64,
     slab_stride: i64,
     format: Format,
@@ -64,20 +65,28 @@ pub struct Rows {
 impl Rows {
     pub const ABSENT: Self = Self {
         address: 0,
+        end: 0,
         row_stride: 0,
         slab_stride: 0,
         format: Format::Absent,
     };
 
-    /// The strides are in bytes.
+    /// The strides are in bytes, and `end` is the address past the matrix's highest byte.
     ///
     /// # Safety
     /// While a kernel has the view, every row of the kernel's shape is live memory in `format`, and
     /// is aligned if the kernel's framing says so. If the kernel writes to it, its elements are
     /// distinct from each other, and from those of any other view but at the same row and column.
-    pub unsafe fn new(address: u64, format: Format, row_stride: i64, slab_stride: i64) -> Self {
+    pub unsafe fn new(
+        address: u64,
+        end: u64,
+        format: Format,
+        row_stride: i64,
+        slab_stride: i64,
+    ) -> Self {
         Self {
             address,
+            end,
             row_stride,
             slab_stride,
             format,
@@ -93,6 +102,7 @@ impl Rows {
     pub fn vector(&self) -> Line {
         Line {
             address: self.address,
+            end: self.end,
             stride: 1,
             format: self.format,
         }
@@ -185,6 +195,7 @@ impl Source for Gathered {
 #[derive(Clone, Copy)]
 pub struct Line {
     pub(super) address: u64,
+    end: u64,
     stride: i64,
     format: Format,
 }
@@ -303,6 +314,7 @@ impl Line {
     fn run_at<E: Element>(self, column: i32, columns: u32, len: usize, aligned: bool) -> Run<E> {
         Run {
             row: self.address,
+            end: self.end,
             column,
             columns,
             len,

@@ -39,7 +39,15 @@ pub unsafe fn softmax(stream: &Stream, x: Array, y: Array, columns: usize) -> Re
 
     // SAFETY: the caller vouches for the memory, and the placement was made for its shape.
     unsafe {
-        let view = |array: Array| Rows::new(array.address, Format::Native, row_bytes as i64, 0);
+        let view = |array: Array| {
+            Rows::new(
+                array.address,
+                array.address + (array.len * array.dtype.size()) as u64,
+                Format::Native,
+                row_bytes as i64,
+                0,
+            )
+        };
         let args = Args {
             layout: placement.layout,
             x: view(x),

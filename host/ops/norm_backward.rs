@@ -25,15 +25,20 @@ use gpu_kernels::{
 const ROOMY_BLOCK_THREADS: u32 = 384;
 
 impl NormBackward {
+    fn is_usual(&self) -> bool {
+        self.weight
+            .is_some_and(|weight| weight.dtype == self.dy.dtype)
+            && (self.rounding, self.weight_offset) == (Rounding::Single, 0.0)
+            && self.dsum.is_none()
+    }
+
     /// Whether an entry with at most 128 registers takes this call. It mirrors their pins, and the
     /// simulator refuses a launch where the two disagree.
     fn is_lean(&self, shape: &Shape, framing: Framing) -> bool {
         let dtype = self.dy.dtype;
         let is_native =
             (self.x.dtype, self.dx.dtype) == (dtype, dtype) && shape.slabs == Slabs::ONE;
-        let is_usual = self.weight.is_some_and(|weight| weight.dtype == dtype)
-            && (self.rounding, self.weight_offset) == (Rounding::Single, 0.0)
-            && self.dsum.is_none();
+        let is_usual = self.is_usual();
         let (is_aligned, is_narrow) = (framing == Framing::Aligned, dtype != DType::F32);
         let has_entry = match self.norm {
             Norm::Layer => is_aligned && is_usual,
@@ -114,6 +119,7 @@ impl Kernels for NormBackward {
             } else {
                 ROOMY_BLOCK_THREADS
             },
+            is_heavy: !self.is_usual() || self.norm != Norm::Rms,
             staged_slots: views::slots(dtype, staged.map(|matrix| Some(matrix?.dtype))),
             kept_slots: views::slots(dtype, [self.weight.map(|weight| weight.dtype)]),
             side_work: SideWork::new(self.dweight.is_some() || self.dbias.is_some(), true),

@@ -194,7 +194,7 @@ impl Kernels for NormForward {
             },
             staged_slots: views::slots(dtype, [Some(dtype), dtype_of(self.residual)]),
             kept_slots: views::slots(dtype, vectors.map(dtype_of)),
-            fp8: self.y.dtype.is_fp8(),
+            is_heavy: self.y.dtype.is_fp8() || self.norm != Norm::Rms,
             side_work: SideWork::new(self.transposed.is_some(), self.can_transpose(framing)),
             ..Problem::new(Task::Forward(self.norm), dtype, shape.0, &self.options)
         })

@@ -31,11 +31,25 @@ impl Views {
             _ => matrix.slab_stride,
         };
         let bytes = |stride: i64| stride.wrapping_mul(matrix.dtype.size() as i64);
+        let reach = |count: usize, stride: i64| {
+            (count.saturating_sub(1) as u64).wrapping_mul(bytes(stride.max(0)) as u64)
+        };
+        let reaches = [
+            reach(matrix.slabs, matrix.slab_stride),
+            reach(matrix.rows, matrix.row_stride),
+            reach(matrix.columns, matrix.column_stride),
+            matrix.dtype.size() as u64,
+        ];
+        let end = match matrix.total_rows() {
+            0 => 0,
+            _ => reaches.into_iter().fold(matrix.address, u64::wrapping_add),
+        };
         let format = format(self.element, Some(matrix.dtype));
         // SAFETY: see `new`.
         unsafe {
             Rows::new(
                 matrix.address,
+                end,
                 format,
                 bytes(matrix.row_stride),
                 bytes(slab_stride),

@@ -7,7 +7,7 @@ use super::{
     MAX_BLOCK_THREADS, Placement, Plan, Problem, SideWork, Task,
     recipe::{CLUSTERS, Recipe, team_threads},
 };
-use crate::{DeviceInfo, Norm, Schedule};
+use crate::{DeviceInfo, Schedule};
 use gpu_kernels::{device::WARP_SIZE, row::Framing};
 
 /// With up to this many spans for each multiprocessor, the time is one thread's latency.
@@ -120,7 +120,8 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
                 (16, _) => (256, 3),
                 _ if has_idle_threads => (most, 3),
                 (3.., _) => (most, 2),
-                (_, 128 | 256) if self.problem.task == Task::Backward(Norm::Layer) => (256, 2),
+                (_, 128 | 256) if self.problem.is_heavy => (256, 2),
+                _ if self.problem.is_heavy => (most, 2),
                 (_, ..=64) => (384, 3),
                 (_, 128 | 256) => (256, 4),
                 (_, 96 | 160 | 288 | 320) => (320, 3),
@@ -172,7 +173,10 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             framing,
             ..
         } = *self.problem;
+        let has_lean_entry =
+            !self.problem.is_heavy && self.problem.kept_slots == 1 && self.problem.lanes() == 8;
         let is_usual = matches!(task, Task::Forward(_))
+            && has_lean_entry
             && schedule == Schedule::Auto
             && framing == Framing::Aligned;
         let threads = if self.spans <= 512 && is_usual {
@@ -220,20 +224,20 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
     fn one_turn(&self) -> Option<Plan> {
         let Problem {
             task,
-            fp8,
+            is_heavy,
             framing,
             sm_margin,
             ..
         } = *self.problem;
         let is_loss = matches!(task, Task::Loss { .. } | Task::LossBackward { .. });
-        let is_light = task == Task::Forward(Norm::Rms) && !fp8;
+        let is_light = matches!(task, Task::Forward(_)) && !is_heavy;
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
-            12800.. if framing == Framing::Shifted && is_loss => (14, 4608),
+            12800.. if framing == Framing::Shifted && is_loss => (10, 4608),
             1024.. if framing == Framing::Shifted && is_loss => (10, 1600),
             16.. if framing == Framing::Shifted => (6, 3072),
             ..=8 => (2, 2048),
-            ..=512 if is_light && self.fills(2) => (2, 2048),
+            ..=256 if is_light && self.fills(2) => (2, 2048),
             ..=512 => (4, 2048),
             ..=4096 if is_light => (4, 2048),
             ..=2048 => (8, 2048),

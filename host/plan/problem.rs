@@ -48,8 +48,8 @@ pub struct Problem {
     pub kept_slots: u32,
     /// The most threads in a block that keeps sums down the columns.
     pub block_limit: u32,
-    /// Whether the output is FP8.
-    pub fp8: bool,
+    /// Whether it computes more than a plain RMSNorm: for an FP8 output, a backward's options, or a mean.
+    pub is_heavy: bool,
     pub side_work: SideWork,
     /// The schedule that was asked for or is needed, else `Auto`.
     pub schedule: Schedule,
@@ -69,7 +69,7 @@ impl Problem {
             staged_slots: 1,
             kept_slots: 0,
             block_limit: MAX_BLOCK_THREADS,
-            fp8: false,
+            is_heavy: false,
             side_work: SideWork::None,
             schedule: Schedule::Auto,
             batch_invariant: options.batch_invariant,
@@ -138,7 +138,7 @@ impl fmt::Display for Problem {
         let Self {
             staged_slots,
             kept_slots,
-            fp8,
+            is_heavy,
             side_work,
             batch_invariant,
             sm_margin,
@@ -147,7 +147,7 @@ impl fmt::Display for Problem {
         write!(
             formatter,
             "{task:?} {dtype} {}x{} {framing:?}/{period} {schedule:?} \
-             slots={staged_slots},{kept_slots} fp8={fp8} side={side_work:?} \
+             slots={staged_slots},{kept_slots} heavy={is_heavy} side={side_work:?} \
              invariant={batch_invariant} margin={sm_margin}",
             shape.rows, shape.columns,
         )

@@ -24,6 +24,18 @@ pub unsafe fn start(slot: u32, source: u64, bytes: u32, route: Route) {
     }
 }
 
+/// Starts to copy one word, through L1.
+///
+/// # Safety
+/// As for [`start`], with the word at the same place in its slot as in its 16 bytes of the source.
+/// The rest of the slot is not used.
+pub unsafe fn start_word(destination: u32, source: u64) {
+    // SAFETY: the caller vouches for both addresses.
+    unsafe {
+        asm!("cp.async.ca.shared.global [{}], [{}], 4;", in(reg32) destination, in(reg64) source)
+    }
+}
+
 /// Closes a group: the copies, if any, that this thread has started since the last one.
 pub fn commit() {
     // SAFETY: it only marks a place in the thread's queue of copies.

@@ -31,9 +31,16 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 }
 
 /// Rust has no attribute for this, so it leaves a comment that the build turns into a directive.
+/// A limit between 64 and 128 only leaves room for a dependent launch, so sm_80 gets 128.
 pub fn limit_registers<const COUNT: u32>() {
+    const fn for_target(count: u32) -> u32 {
+        match count {
+            65..128 if !cfg!(target_feature = "sm_90") => 128,
+            _ => count,
+        }
+    }
     // SAFETY: it is a comment.
-    unsafe { core::arch::asm!("// .maxnreg {}", const COUNT, options(nomem, nostack)) }
+    unsafe { core::arch::asm!("// .maxnreg {}", const for_target(COUNT), options(nomem, nostack)) }
 }
 
 /// The same value, but the compiler will not move what is computed from it out of a loop.

@@ -181,6 +181,11 @@ pub mod copy {
         machine().start_copy(slot, source, bytes);
     }
 
+    pub unsafe fn start_word(destination: u32, source: u64) {
+        let before = destination % 16;
+        machine().start_copy(destination - before, source - u64::from(before), before + 4);
+    }
+
     pub fn commit() {
         machine().commit_copies();
     }
