@@ -6,6 +6,7 @@ call finds its input in L2. A sample is the time of one replay, divided by the n
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,9 @@ from .job import Job, Outputs
 
 TRAFFIC_PER_REPLAY = 2 * 10**9
 MOST_CALLS = 256
+# As long as `rowfuse bench` warms up. For some tens of milliseconds after gigabytes have been
+# allocated or freed, any kernel may run about 15% slower.
+WARM_UP_SECONDS = 0.1
 WARM_UP_REPLAYS = 3
 REPLAYS = 15
 PROFILED_RUNS = 3
@@ -64,6 +68,11 @@ def _replay(jobs: Sequence[Job], make_cold: Callable[[], None]) -> tuple[list[fl
         outputs = [job.run() for job in jobs]
     finally:
         graph.capture_end()
+    warm_at = time.monotonic() + WARM_UP_SECONDS
+    while time.monotonic() < warm_at:
+        make_cold()
+        graph.replay()
+        torch.cuda.synchronize()
     spans = []
     for _ in range(WARM_UP_REPLAYS + REPLAYS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
