@@ -41,10 +41,11 @@ fn fused_transposes(table: &mut Table) {
             let residual = Case::usual(kind, dtype, rows, columns)
                 .with(&[Residual, Sum])
                 .quantized_by_row(E5M2);
-            for case in [usual, residual] {
+            for (name, case) in [("usual", usual), ("residual", residual)] {
+                let group = format!("common/fused-transpose/{name}");
                 let routes = [(Tiled, Transposing(4)), (Tiled, Transposing(8))];
                 for case in table.take_routes(&case.with(&[Transposed]), &routes) {
-                    table.add(Size::Small, "common/fused-transpose", case);
+                    table.add(Size::Small, &group, case);
                 }
             }
         }
