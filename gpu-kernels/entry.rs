@@ -5,31 +5,25 @@
 //! cannot be taken. The host picks an entry only if pinning leaves the arguments as they were,
 //! so a pin changes the speed and never the result.
 
-use crate::element::Precision;
-
-/// The entries of one body, the most specialised first.
+/// The entries of one body.
+#[cfg(not(target_arch = "nvptx64"))]
 pub struct Kernel<Args: 'static> {
-    /// For each line of the table, its entry for each element type.
-    pub entries: &'static [&'static [Entry<Args>]],
+    /// Finds the first entry in the table, and so the most specialised, that takes the arguments.
+    pub select: fn(crate::element::Precision, &Args) -> Option<&'static Entry<Args>>,
 }
 
+#[cfg(not(target_arch = "nvptx64"))]
 pub struct Entry<Args> {
     /// The name in the PTX, and so in a profiler.
     pub name: &'static str,
-    pub precision: Precision,
+    /// Where the host notes which of its modules has that name, so that it searches only once.
+    pub module: std::sync::OnceLock<usize>,
     /// The most that a thread uses.
     pub registers: u32,
-    /// Whether the arguments already have the values that this entry pins.
-    pub fits: fn(&Args) -> bool,
     #[cfg(feature = "sim")]
     pub body: fn(&Args),
-}
-
-impl<Args> Kernel<Args> {
-    pub fn select(&self, precision: Precision, args: &Args) -> Option<&'static Entry<Args>> {
-        let mut entries = self.entries.iter().copied().flatten();
-        entries.find(|entry| entry.precision == precision && (entry.fits)(args))
-    }
+    /// Only these arguments may be passed to it.
+    pub args: core::marker::PhantomData<fn(&Args)>,
 }
 
 /// The threads of a launch, and what they are given.
@@ -99,25 +93,42 @@ macro_rules! entries {
         #[cfg(not(target_arch = "nvptx64"))]
         $(#[$attribute])*
         pub static $kernel: $crate::entry::Kernel<$args> = $crate::entry::Kernel {
-            entries: &[$(&{
-                const REGISTERS: u32 = [$($registers,)? 64][0];
-                [$({
-                    #[allow(dead_code)]
-                    type T = $crate::element::$element;
+            // One function for the whole table, so that a test that lines share is made once.
+            select: |precision, args| {
+                use $crate::element::Precision;
+                $({
+                    const REGISTERS: u32 = [$($registers,)? 64][0];
                     const PIN: fn($args) -> $args = $pin;
-                    #[cfg(not(feature = "sim"))]
-                    const _: fn(&$args) = $body;
-                    $crate::entry::Entry {
-                        name: entries!(@name $name $element),
-                        precision: $crate::element::Precision::$element,
-                        registers: REGISTERS,
-                        fits: |args| PIN(*args) == *args,
-                        #[cfg(feature = "sim")]
-                        // Hidden from the optimiser, which would compile the body again for each entry.
-                        body: |args| core::hint::black_box::<fn(&$args)>($body)(&PIN(*args)),
+                    #[inline]
+                    fn fits(args: &$args) -> bool {
+                        PIN(*args) == *args
                     }
-                },)+]
-            },)+],
+                    let entry = match precision {
+                        $(Precision::$element => {
+                            #[allow(dead_code)]
+                            type T = $crate::element::$element;
+                            #[cfg(not(feature = "sim"))]
+                            const _: fn(&$args) = $body;
+                            static ENTRY: $crate::entry::Entry<$args> = $crate::entry::Entry {
+                                name: entries!(@name $name $element),
+                                module: std::sync::OnceLock::new(),
+                                registers: REGISTERS,
+                                #[cfg(feature = "sim")]
+                                // Hidden from the optimiser, which would compile the body again for each entry.
+                                body: |args| core::hint::black_box::<fn(&$args)>($body)(&PIN(*args)),
+                                args: core::marker::PhantomData,
+                            };
+                            Some(&ENTRY)
+                        })+
+                        #[allow(unreachable_patterns)]
+                        _ => None,
+                    };
+                    if entry.is_some() && fits(args) {
+                        return entry;
+                    }
+                })+
+                None
+            },
         };
     )+};
     (@name $name:ident F32) => { concat!(stringify!($name), "_f32") };

@@ -2,9 +2,9 @@
 //! `entry` explains why that cannot change a result.
 
 use crate::{
-    cross_entropy::{Definition, rows},
-    norm::{Rounding, backward, column_sums, forward},
-    row::{Format, Format::*, Rows, Scalars},
+    cross_entropy::{Definition, rows, totals},
+    norm::{Rounding, backward, column_sums, forward, fp8},
+    row::{Format, Format::*, Layout, Rows, Scalars},
 };
 
 /// Gives a kernel's arguments the pins of their layout.
@@ -16,6 +16,7 @@ macro_rules! layout_pins {
         }
     )*};
     (@each $($pin:ident($($value:ident)?))*) => {$(
+        #[inline]
         pub(crate) fn $pin(self $(, $value: u32)?) -> Self {
             Self { layout: self.layout.$pin($($value)?), ..self }
         }
@@ -24,8 +25,41 @@ macro_rules! layout_pins {
 
 layout_pins!(forward::Args, backward::Args, rows::Args);
 
+/// What `derive(PartialEq)` does, but always inlined and with no early exit. When the host compares
+/// arguments with their pinned copy, the compiler then drops the copy, and every field that is not
+/// pinned.
+macro_rules! inlined_equality {
+    ($($args:ty { $($field:ident)* })*) => {$(
+        impl PartialEq for $args {
+            #[inline(always)]
+            fn eq(&self, other: &Self) -> bool {
+                let Self { $($field),* } = self;
+                $((*$field == other.$field))&*
+            }
+        }
+    )*};
+}
+
+inlined_equality! {
+    Layout {
+        shape inverse_columns cluster clusters steps boundary slots stages early_clusters
+        signals_late one_turn on_chip interleaved framing unrolling
+    }
+    fp8::Args { scale scale_inv row_scale_inv amax }
+    forward::Args {
+        layout x gather residual weight bias y sum transposed mean rstd fp8 eps weight_offset rounding
+    }
+    backward::Args { layout saved weight dsum dx dweight_shares dbias_shares weight_offset }
+    rows::Args {
+        layout definition logits gradient upstream losses lse bad_target holds_unit_gradient
+    }
+    column_sums::FromShares { sums dweight_shares dbias_shares }
+    totals::Args { shape definition losses total_loss empty_mean_is_zero }
+}
+
 impl forward::Args {
     /// What holds for every call: x has the element type. Only `transposing` undoes the rest.
+    #[inline]
     pub(crate) fn any(self) -> Self {
         Self {
             layout: self.layout.any().signals_early(),
@@ -35,6 +69,7 @@ impl forward::Args {
         }
     }
 
+    #[inline]
     pub(crate) fn transposing(self) -> Self {
         Self {
             transposed: self.transposed.stored_as(Native),
@@ -43,22 +78,26 @@ impl forward::Args {
     }
 
     /// Aligned, in one slab, with no bias or residual, and y in the element type.
+    #[inline]
     pub(crate) fn plain(self) -> Self {
         self.bare().aligned().one_slab()
     }
 
     /// As `plain`, but not aligned, and a team for each row.
+    #[inline]
     pub(crate) fn ragged(self) -> Self {
         self.bare().unaligned().one_slab().one_turn()
     }
 
     /// No bias or residual, and y in the element type.
+    #[inline]
     pub(crate) fn bare(self) -> Self {
         self.any().bias(Absent).residual(Absent).output(Native)
     }
 
     /// A weight in `format` that has no offset, and one rounding. Adding -0 changes no value, so
     /// the compiler can drop it, which it cannot with +0.
+    #[inline]
     pub(crate) fn usual_weight(self, format: Format) -> Self {
         Self {
             weight_offset: -0.0,
@@ -68,11 +107,13 @@ impl forward::Args {
     }
 
     /// To E4M3, with one scale for all rows.
+    #[inline]
     pub(crate) fn fp8(mut self) -> Self {
         self.fp8.row_scale_inv = Scalars::ABSENT;
         self.usual_weight(Native).output(E4m3)
     }
 
+    #[inline]
     pub(crate) fn dense(self) -> Self {
         Self {
             gather: self.gather.dense(),
@@ -80,6 +121,7 @@ impl forward::Args {
         }
     }
 
+    #[inline]
     pub(crate) fn weight(self, format: Format) -> Self {
         Self {
             weight: self.weight.stored_as(format),
@@ -87,6 +129,7 @@ impl forward::Args {
         }
     }
 
+    #[inline]
     pub(crate) fn bias(self, format: Format) -> Self {
         Self {
             bias: self.bias.stored_as(format),
@@ -95,6 +138,7 @@ impl forward::Args {
     }
 
     /// The format of both the residual and the sum.
+    #[inline]
     pub(crate) fn residual(self, format: Format) -> Self {
         Self {
             residual: self.residual.stored_as(format),
@@ -103,6 +147,7 @@ impl forward::Args {
         }
     }
 
+    #[inline]
     pub(crate) fn output(self, format: Format) -> Self {
         Self {
             y: self.y.stored_as(format),
@@ -113,6 +158,7 @@ impl forward::Args {
 
 impl backward::Args {
     /// What holds for every call: dy has the element type.
+    #[inline]
     pub(crate) fn any(mut self) -> Self {
         self.saved.dy = self.saved.dy.stored_as(Native);
         Self {
@@ -122,11 +168,13 @@ impl backward::Args {
     }
 
     /// What holds for every call of `with_sums`.
+    #[inline]
     pub(crate) fn summing(self) -> Self {
         self.any().on_chip().steps(backward::STEPS as u32)
     }
 
     /// In one slab, with x and dx in the element type too.
+    #[inline]
     pub(crate) fn native(mut self) -> Self {
         self.saved.x = self.saved.x.stored_as(Native);
         Self {
@@ -136,6 +184,7 @@ impl backward::Args {
     }
 
     /// `native`, with no dsum, one rounding, and a weight in the element type with no offset.
+    #[inline]
     pub(crate) fn usual(mut self) -> Self {
         self.saved.rounding = Rounding::Single;
         Self {
@@ -146,6 +195,7 @@ impl backward::Args {
         }
     }
 
+    #[inline]
     pub(crate) fn no_dbias(self) -> Self {
         Self {
             dbias_shares: Rows::ABSENT,
@@ -155,6 +205,7 @@ impl backward::Args {
 }
 
 impl column_sums::Sums {
+    #[inline]
     pub(crate) fn aligned(self) -> Self {
         Self {
             aligned: true,
@@ -171,12 +222,14 @@ impl column_sums::Sums {
 }
 
 impl column_sums::FromRows {
+    #[inline]
     pub(crate) fn any(mut self) -> Self {
         self.saved.dy = self.saved.dy.stored_as(Native);
         self
     }
 
     /// Not aligned, with x in the element type too, and no dbias.
+    #[inline]
     pub(crate) fn ragged(mut self) -> Self {
         self.saved.x = self.saved.x.stored_as(Native);
         self.sums.aligned = false;
@@ -186,6 +239,7 @@ impl column_sums::FromRows {
         }
     }
 
+    #[inline]
     pub(crate) fn aligned(mut self) -> Self {
         self.saved.x = self.saved.x.stored_as(Native);
         Self {
@@ -197,6 +251,7 @@ impl column_sums::FromRows {
 
 impl rows::Args {
     /// What holds for every call: the logits have the element type.
+    #[inline]
     pub(crate) fn any(self) -> Self {
         Self {
             layout: self.layout.any().signals_early(),
@@ -206,6 +261,7 @@ impl rows::Args {
     }
 
     /// On chip and in one slab, with no softcap, smoothing or class weights.
+    #[inline]
     pub(crate) fn bare(self) -> Self {
         let class_weights = Rows::ABSENT;
         let definition = Definition {
@@ -220,6 +276,7 @@ impl rows::Args {
         }
     }
 
+    #[inline]
     pub(crate) fn gradient(self, format: Format) -> Self {
         Self {
             gradient: self.gradient.stored_as(format),

@@ -84,7 +84,7 @@ impl Stream {
             DType::Bf16 => Some(Precision::Bf16),
             _ => None,
         };
-        let entry = precision.and_then(|precision| kernel.select(precision, args));
+        let entry = precision.and_then(|precision| (kernel.select)(precision, args));
         let entry =
             entry.ok_or_else(|| Error::invalid("dtype", format!("no kernel for {dtype}")))?;
         // SAFETY: the stream is live, and the caller vouches for the rest.

@@ -8,7 +8,7 @@ use crate::{
     row::{Scalars, Shape},
 };
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
     pub shape: Shape,

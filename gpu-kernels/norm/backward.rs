@@ -27,7 +27,7 @@ pub struct Saved {
     pub rounding: Rounding,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
     pub layout: Layout,

@@ -28,7 +28,7 @@ pub struct Sums {
     pub dbias: Rows,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct FromShares {
     pub sums: Sums,

@@ -8,7 +8,7 @@ use crate::{
     vector::Vector,
 };
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
     pub layout: Layout,

@@ -12,7 +12,7 @@ use crate::{
 const SMALLEST_SCALE_INV: f32 = 1e-20;
 
 /// All absent unless y is FP8.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
     pub scale: Scalars,

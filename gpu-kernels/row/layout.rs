@@ -126,7 +126,7 @@ pub enum Framing {
 }
 
 /// The block's x is a team's threads, and its y is the teams.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Layout {
     pub shape: Shape,

@@ -173,7 +173,7 @@ impl Gpu {
         args: &Args,
     ) -> Result<()> {
         let _context = self.enter()?;
-        let function = self.function(ptx::index_of(entry.name))?;
+        let function = self.function(ptx::index_of(entry))?;
         let parameters = [ptr::from_ref(args).cast::<c_void>()];
         let status = with_config(grid, stream, |config| {
             // SAFETY: the entry takes one `Args`, whose contents the caller vouches for.

@@ -1,6 +1,7 @@
 //! The PTX that the build embeds: one module for each entry and architecture.
 
 use crate::Architecture;
+use gpu_kernels::entry::Entry;
 
 pub struct Ptx {
     pub entry: &'static str,
@@ -21,7 +22,9 @@ pub fn modules(architecture: Architecture) -> &'static [Ptx] {
 }
 
 /// The place of an entry in [`modules`].
-pub fn index_of(entry: &str) -> usize {
-    let found = SM_90.binary_search_by(|module| module.entry.cmp(entry));
-    found.expect("one table makes the descriptors and the PTX")
+pub fn index_of<Args>(entry: &Entry<Args>) -> usize {
+    *entry.module.get_or_init(|| {
+        let found = SM_90.binary_search_by(|module| module.entry.cmp(entry.name));
+        found.expect("one table makes the descriptors and the PTX")
+    })
 }

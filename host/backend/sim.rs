@@ -98,7 +98,7 @@ impl SimulatedGpu {
         grid: &Grid,
         args: &Args,
     ) -> Result<()> {
-        self.launched[ptx::index_of(entry.name)].store(true, Relaxed);
+        self.launched[ptx::index_of(entry)].store(true, Relaxed);
         if grid.block[0] * grid.block[1] * entry.registers > REGISTERS {
             let fault = "its block needs more registers than a multiprocessor has".into();
             return Err(Error::Simulator {
