@@ -4,7 +4,14 @@ use crate::{
     Error, Result,
     backend::{Backend, cuda::Gpu, dispatch},
 };
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    str::FromStr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 /// The most blocks in a cluster on any GPU.
 pub(crate) const MAX_CLUSTER: u32 = 16;
@@ -78,7 +85,13 @@ impl DeviceInfo {
 /// Each kernel is compiled by the driver at its first launch, and stays loaded until the last
 /// handle is dropped, so open a device once.
 #[derive(Clone)]
-pub struct Device(Arc<(Backend, DeviceInfo)>);
+pub struct Device(Arc<Opened>);
+
+struct Opened {
+    backend: Backend,
+    info: DeviceInfo,
+    id: u64,
+}
 
 impl Device {
     /// Opens a GPU in its primary context, which the CUDA runtime and PyTorch use too.
@@ -95,12 +108,18 @@ impl Device {
 
     fn open(ordinal: u32, architecture: Option<Architecture>) -> Result<Self> {
         let (gpu, info) = Gpu::open(ordinal, architecture)?;
-        Ok(Self(Arc::new((Backend::Cuda(gpu), info))))
+        Ok(Self::new(Backend::Cuda(gpu), info))
+    }
+
+    fn new(backend: Backend, info: DeviceInfo) -> Self {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let id = OPENED.fetch_add(1, Ordering::Relaxed);
+        Self(Arc::new(Opened { backend, info, id }))
     }
 
     /// What this device is.
     pub fn info(&self) -> &DeviceInfo {
-        &self.0.1
+        &self.0.info
     }
 
     /// Whether the kernels run on the CPU.
@@ -114,7 +133,12 @@ impl Device {
     }
 
     pub(crate) fn backend(&self) -> &Backend {
-        &self.0.0
+        &self.0.backend
+    }
+
+    /// Unlike its address, no device that is opened later has it.
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
     }
 }
 
@@ -141,7 +165,7 @@ impl Device {
 
     fn simulate(simulator: simulator::Simulator, architecture: Architecture) -> Self {
         let (gpu, info) = crate::backend::sim::SimulatedGpu::open(simulator, architecture);
-        Self(Arc::new((Backend::Sim(gpu), info)))
+        Self::new(Backend::Sim(gpu), info)
     }
 }
 

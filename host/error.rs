@@ -89,6 +89,7 @@ impl Error {
         }
     }
 
+    #[cold]
     pub(crate) fn invalid(argument: &'static str, reason: impl Into<String>) -> Self {
         let reason = reason.into();
         Self::Invalid { argument, reason }

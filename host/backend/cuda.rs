@@ -88,6 +88,7 @@ impl Gpu {
         Ok((gpu, info))
     }
 
+    #[inline]
     pub fn enter(&self) -> Result<Entered> {
         let (previous, ours) = (current_context()?, self.context.as_raw());
         if previous == ours {
@@ -187,17 +188,17 @@ impl Gpu {
         self.functions[module].get().is_some()
     }
 
+    #[inline]
     fn function(&self, module: usize) -> Result<Function> {
-        let slot = &self.functions[module];
-        if let Some(function) = slot.get() {
-            return Ok(*function);
+        match self.functions[module].get() {
+            Some(function) => Ok(*function),
+            None => self.load(module),
         }
-        let function = self.load(&ptx::modules(self.architecture)[module])?;
-        // If another thread won the race, its copy serves as well.
-        Ok(*slot.get_or_init(|| function))
     }
 
-    fn load(&self, ptx: &ptx::Ptx) -> Result<Function> {
+    #[cold]
+    fn load(&self, index: usize) -> Result<Function> {
+        let ptx = &ptx::modules(self.architecture)[index];
         let _relaxed = RelaxedCapture::new();
         let module = check_cust(Module::from_ptx(ptx.text, &[]), "compile a kernel's PTX")?;
         let function = check_cust(module.get_function(ptx.entry), "find a kernel")?.to_raw();
@@ -214,7 +215,8 @@ impl Gpu {
         }
         let mut modules = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
         modules.push(module);
-        Ok(Function(function))
+        // If another thread won the race, its copy serves as well.
+        Ok(*self.functions[index].get_or_init(|| Function(function)))
     }
 
     /// How many clusters of `size` run at once, each block with a multiprocessor to itself. A
@@ -246,6 +248,7 @@ impl Drop for Gpu {
     }
 }
 
+#[inline]
 fn current_context() -> Result<CUcontext> {
     let mut context = ptr::null_mut();
     check(cuCtxGetCurrent(&mut context), "name the current context")?;

@@ -91,6 +91,7 @@ unsafe extern "C" {
 }
 
 /// `action` completes "the CUDA driver could not ...".
+#[inline]
 pub fn check(status: Status, action: &'static str) -> Result<()> {
     match status {
         0 => Ok(()),

@@ -5,7 +5,7 @@ use crate::{
     raw::{Array, Matrix},
 };
 use gpu_kernels::row::{Shape, Slabs};
-use std::ops::RangeInclusive;
+use std::{fmt, ops::RangeInclusive};
 
 /// The most rows, and the most columns. Kernels count both in 32 bits, and look some way ahead.
 const LIMIT: usize = 1 << 30;
@@ -19,15 +19,12 @@ pub struct CommonShape(pub Shape);
 
 impl CommonShape {
     /// Takes the size from `matrix`, which must then be passed to [`Self::matrix`] like the others.
+    #[inline(always)]
     pub fn of(argument: &'static str, matrix: &Matrix) -> Result<Self> {
         let (rows, columns) = (matrix.total_rows(), matrix.columns);
         if rows > LIMIT || !(1..=LIMIT).contains(&columns) {
-            let expected = "up to 2^30 rows of 1 to 2^30 columns".into();
-            return Err(Error::Shape {
-                argument,
-                expected,
-                found: describe(matrix),
-            });
+            let expected = format_args!("up to 2^30 rows of 1 to 2^30 columns");
+            return Err(wrong_shape(argument, matrix, expected));
         }
         Ok(Self(Shape::new(rows as u32, columns as u32)))
     }
@@ -40,33 +37,32 @@ impl CommonShape {
         self.0.columns as usize
     }
 
+    #[inline(always)]
     pub fn matrix(
         &mut self,
         argument: &'static str,
-        matrix: Option<Matrix>,
+        matrix: Option<&Matrix>,
         dtypes: &[DType],
     ) -> Result<()> {
         let Some(matrix) = matrix else { return Ok(()) };
         dtype(argument, matrix.dtype, dtypes)?;
-        let wrong = |expected| {
-            Err(Error::Shape {
-                argument,
-                expected,
-                found: describe(&matrix),
-            })
-        };
         if (matrix.total_rows(), matrix.columns) != (self.rows(), self.columns()) {
-            return wrong(format!("{} x {}", self.rows(), self.columns()));
+            return Err(wrong_shape(
+                argument,
+                matrix,
+                format_args!("{} x {}", self.rows(), self.columns()),
+            ));
         }
-        let matrix = matrix.flattened();
-        if matrix.column_stride != 1 {
+        let flat = matrix.flattened();
+        if flat.column_stride != 1 {
             return Err(Error::invalid(argument, "its column stride must be 1"));
         }
         match self.0.slabs.rows() as usize {
-            _ if matrix.slabs == 1 => {}
-            0 => self.0.slabs = Slabs::of(matrix.rows as u32),
-            rows if rows != matrix.rows => {
-                return wrong(format!("one slab, or slabs of {rows} rows"));
+            _ if flat.slabs == 1 => {}
+            0 => self.0.slabs = Slabs::of(flat.rows as u32),
+            rows if rows != flat.rows => {
+                let expected = format_args!("one slab, or slabs of {rows} rows");
+                return Err(wrong_shape(argument, matrix, expected));
             }
             _ => {}
         }
@@ -74,6 +70,7 @@ impl CommonShape {
     }
 }
 
+#[inline(always)]
 pub fn array(
     argument: &'static str,
     array: Option<Array>,
@@ -83,30 +80,21 @@ pub fn array(
     let Some(array) = array else { return Ok(()) };
     dtype(argument, array.dtype, dtypes)?;
     if array.len != len {
-        let [expected, found] = [len, array.len].map(|len| format!("[{len}]"));
-        return Err(Error::Shape {
-            argument,
-            expected,
-            found,
-        });
+        return Err(wrong_length(argument, array.len, len));
     }
     Ok(())
 }
 
+#[inline(always)]
 pub fn dtype(argument: &'static str, found: DType, allowed: &[DType]) -> Result<()> {
-    if allowed.contains(&found) {
-        return Ok(());
+    match allowed.contains(&found) {
+        true => Ok(()),
+        false => Err(wrong_dtype(argument, found, allowed)),
     }
-    let mut names: Vec<_> = allowed.iter().map(DType::to_string).collect();
-    names.dedup();
-    Err(Error::DType {
-        argument,
-        expected: names.join(" or "),
-        found,
-    })
 }
 
 /// NaN lies in no range.
+#[inline(always)]
 pub fn value(
     argument: &'static str,
     value: f32,
@@ -115,32 +103,63 @@ pub fn value(
 ) -> Result<()> {
     match range.contains(&value) {
         true => Ok(()),
-        false => Err(Error::invalid(
-            argument,
-            format!("it is {value}, but must be {rule}"),
-        )),
+        false => Err(wrong_value(argument, value, rule)),
     }
 }
 
+#[inline(always)]
 pub fn finite(argument: &'static str, number: f32) -> Result<()> {
     value(argument, number, f32::MIN..=f32::MAX, "finite")
 }
 
+#[inline(always)]
 pub fn not_negative(argument: &'static str, number: f32) -> Result<()> {
     value(argument, number, 0.0..=f32::MAX, "finite and not negative")
 }
 
+#[inline(always)]
 pub fn present<T>(argument: &'static str, operand: Option<T>, reason: &'static str) -> Result<()> {
     operand.map(drop).ok_or(Error::Missing { argument, reason })
 }
 
+#[inline(always)]
 pub fn absent<T>(argument: &'static str, operand: Option<T>, reason: &'static str) -> Result<()> {
     operand.map_or(Ok(()), |_| Err(Error::invalid(argument, reason)))
 }
 
-fn describe(matrix: &Matrix) -> String {
-    match matrix.slabs {
-        1 => format!("{} x {}", matrix.rows, matrix.columns),
-        slabs => format!("{slabs} x {} x {}", matrix.rows, matrix.columns),
+#[cold]
+fn wrong_shape(argument: &'static str, found: &Matrix, expected: fmt::Arguments) -> Error {
+    Error::Shape {
+        argument,
+        expected: expected.to_string(),
+        found: match found.slabs {
+            1 => format!("{} x {}", found.rows, found.columns),
+            slabs => format!("{slabs} x {} x {}", found.rows, found.columns),
+        },
     }
+}
+
+#[cold]
+fn wrong_length(argument: &'static str, found: usize, expected: usize) -> Error {
+    Error::Shape {
+        argument,
+        expected: format!("[{expected}]"),
+        found: format!("[{found}]"),
+    }
+}
+
+#[cold]
+fn wrong_dtype(argument: &'static str, found: DType, allowed: &[DType]) -> Error {
+    let mut names: Vec<_> = allowed.iter().map(DType::to_string).collect();
+    names.dedup();
+    Error::DType {
+        argument,
+        expected: names.join(" or "),
+        found,
+    }
+}
+
+#[cold]
+fn wrong_value(argument: &'static str, value: f32, rule: &str) -> Error {
+    Error::invalid(argument, format!("it is {value}, but must be {rule}"))
 }

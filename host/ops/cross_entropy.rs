@@ -37,8 +37,8 @@ impl Common {
     fn problem(&self, task: Task, options: &LaunchOptions) -> Result<Problem> {
         let mut shape = CommonShape::of("logits", &self.logits)?;
         let (dtype, rows) = (self.logits.dtype, shape.rows());
-        shape.matrix("logits", Some(self.logits), FLOATS)?;
-        shape.matrix("gradient", self.gradient, &[dtype])?;
+        shape.matrix("logits", Some(&self.logits), FLOATS)?;
+        shape.matrix("gradient", self.gradient.as_ref(), &[dtype])?;
         checks::array("targets", Some(self.targets), rows, INDICES)?;
         checks::array(
             "class_weights",
@@ -73,6 +73,7 @@ impl Common {
         let (framing, _) = views::framing(self.logits, &others, options.batch_invariant);
         Ok(Problem {
             framing,
+            is_heavy: softcap.is_some() || label_smoothing > 0.0 || self.class_weights.is_some(),
             ..Problem::new(task, dtype, shape.0, options)
         })
     }

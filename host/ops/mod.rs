@@ -1,4 +1,8 @@
 //! The path of a call: check the arguments, choose a plan, fill the kernels' arguments, launch.
+//!
+//! It runs for every call, and should take far less time than the driver's launch. So the helpers
+//! that look at one operand are inlined, which drops all that an array or an absent operand does
+//! not need, and errors are put into words in cold functions.
 
 mod checks;
 mod cross_entropy;
@@ -47,11 +51,12 @@ pub trait Kernels {
 }
 
 pub fn plan<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<Plan> {
-    Ok(place(operation, device)?.1.plan)
+    Ok(place(operation, &operation.problem()?, device)?.plan)
 }
 
 pub fn workspace_bytes<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<usize> {
-    let (problem, placement) = place(operation, device)?;
+    let problem = operation.problem()?;
+    let placement = place(operation, &problem, device)?;
     Ok(padded_bytes(operation.scratch(&problem, &placement).1))
 }
 
@@ -68,7 +73,8 @@ pub fn problem_key<K: Kernels + ?Sized>(operation: &K) -> Result<String> {
 /// # Safety
 /// As for `raw::Operation::launch`.
 pub unsafe fn launch<K: Kernels + ?Sized>(operation: &K, stream: &Stream) -> Result<()> {
-    let (problem, placement) = place(operation, stream.device())?;
+    let problem = operation.problem()?;
+    let placement = place(operation, &problem, stream.device())?;
     let mut regions = Regions::default();
     operation.regions(&mut regions)?;
 
@@ -85,16 +91,13 @@ pub unsafe fn launch<K: Kernels + ?Sized>(operation: &K, stream: &Stream) -> Res
     unsafe { operation.queue(stream, &problem, &placement, scratch) }
 }
 
-fn place<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<(Problem, Placement)> {
-    let (problem, info) = (operation.problem()?, device.info());
-    problem.check_margin(info)?;
-    let plan = operation.launch_options().plan;
-    let plan = plan.unwrap_or_else(|| plan::default_plan(&problem, info));
-    let placement = Placement::new(&problem, plan, info);
-    Ok((
-        problem,
-        placement.map_err(|reason| Error::invalid("plan", reason))?,
-    ))
+#[inline(always)]
+fn place<K: Kernels + ?Sized>(
+    operation: &K,
+    problem: &Problem,
+    device: &Device,
+) -> Result<Placement> {
+    plan::place(problem, &operation.launch_options().plan, device)
 }
 
 /// With room to round a 4-byte aligned address up to 16.

@@ -18,7 +18,7 @@ use gpu_kernels::{
         backward::{self, Saved},
         column_sums::{FromRows, FromShares, Sums},
     },
-    row::{Framing, Layout, Rows, Shape, Slabs},
+    row::{Framing, Layout, Shape, Slabs},
 };
 
 /// The most threads that fit in a multiprocessor with the 168 registers of the general entries.
@@ -88,10 +88,10 @@ impl Kernels for NormBackward {
         let mut shape = CommonShape::of("dy", &self.dy)?;
         let (dtype, rows, columns) = (self.dy.dtype, shape.rows(), shape.columns());
         let like_dy = &[dtype, DType::F32];
-        shape.matrix("dy", Some(self.dy), FLOATS)?;
-        shape.matrix("x", Some(self.x), like_dy)?;
-        shape.matrix("dx", Some(self.dx), like_dy)?;
-        shape.matrix("dsum", self.dsum, like_dy)?;
+        shape.matrix("dy", Some(&self.dy), FLOATS)?;
+        shape.matrix("x", Some(&self.x), like_dy)?;
+        shape.matrix("dx", Some(&self.dx), like_dy)?;
+        shape.matrix("dsum", self.dsum.as_ref(), like_dy)?;
         checks::array("rstd", Some(self.rstd), rows, F32)?;
         checks::array("mean", self.mean, rows, F32)?;
         checks::array("weight", self.weight, columns, like_dy)?;
@@ -169,7 +169,7 @@ impl Kernels for NormBackward {
             rounding: self.rounding.for_kernel(),
         };
         let shares = self.shares(placement, scratch);
-        let [dweight_shares, dbias_shares]: [Rows; 2] = shares.map(|shares| views.rows(shares));
+        let (dweight_shares, dbias_shares) = (views.rows(shares[0]), views.rows(shares[1]));
 
         let has_second_pass = problem.side_work != SideWork::None && !placement.fused;
         let is_in_place = [self.x, self.dy]

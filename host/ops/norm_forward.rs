@@ -36,13 +36,17 @@ impl NormForward {
                 &Matrix::new(0, self.x.dtype, indices.len, self.x.columns),
             )?;
         } else {
-            shape.matrix("x", Some(self.x.with_column_stride(1)), FLOATS)?;
+            shape.matrix("x", Some(&self.x.with_column_stride(1)), FLOATS)?;
         }
         let (rows, columns) = (shape.rows(), shape.columns());
         let like_x = &[self.x.dtype, DType::F32];
-        shape.matrix("y", Some(self.y), &[self.x.dtype, DType::E4M3, DType::E5M2])?;
-        shape.matrix("residual", self.residual, like_x)?;
-        shape.matrix("sum", self.sum, like_x)?;
+        shape.matrix(
+            "y",
+            Some(&self.y),
+            &[self.x.dtype, DType::E4M3, DType::E5M2],
+        )?;
+        shape.matrix("residual", self.residual.as_ref(), like_x)?;
+        shape.matrix("sum", self.sum.as_ref(), like_x)?;
         checks::array("weight", self.weight, columns, like_x)?;
         checks::array("bias", self.bias, columns, like_x)?;
         checks::array("mean", self.mean, rows, F32)?;
@@ -107,7 +111,7 @@ impl NormForward {
             )?;
         }
         let mut flipped = CommonShape(Shape::new(shape.0.columns, shape.0.rows));
-        flipped.matrix("transposed", self.transposed, &[self.y.dtype])?;
+        flipped.matrix("transposed", self.transposed.as_ref(), &[self.y.dtype])?;
         match flipped.0.slabs.rows() {
             0 => Ok(()),
             _ => Err(Error::invalid(
@@ -187,6 +191,7 @@ impl Kernels for NormForward {
         Ok(Problem {
             framing,
             period,
+            column_stride: self.x.flattened().column_stride,
             schedule: if self.needs_gather() {
                 Schedule::Gather
             } else {

@@ -4,6 +4,7 @@ use crate::{
     DType, Error, Result,
     raw::{Array, Matrix},
 };
+use arrayvec::ArrayVec;
 
 /// As many as the operation with the most operands has.
 const CAPACITY: usize = 14;
@@ -22,11 +23,10 @@ pub enum Role {
 /// The operands that have been listed so far. Each new one is checked against them.
 #[derive(Default)]
 pub struct Regions {
-    listed: [Option<Region>; CAPACITY],
-    count: usize,
+    listed: ArrayVec<Region, CAPACITY>,
+    has_output: bool,
 }
 
-#[derive(Clone, Copy)]
 struct Region {
     argument: &'static str,
     role: Role,
@@ -36,142 +36,213 @@ struct Region {
 }
 
 impl Regions {
+    #[inline(always)]
     pub fn add(
         &mut self,
         argument: &'static str,
         role: Role,
         operand: Option<impl Into<Matrix>>,
     ) -> Result<()> {
-        let Some(matrix) = operand.map(|operand| operand.into().flattened()) else {
+        let Some(matrix) = operand.map(Into::<Matrix>::into) else {
             return Ok(());
         };
-        if matrix.total_rows() == 0 || matrix.columns == 0 {
+        if matrix.is_empty() {
             return Ok(());
         }
-        let region = Region::new(argument, role, matrix)?;
-        if region.is_output() && region.overlaps_itself() {
+        let bounds @ [low, high] = bounds(argument, &matrix)?;
+        if role.is_output() && !matrix.is_dense() && overlaps_itself(matrix) {
             return Err(Error::Overlap {
                 argument,
                 other: argument,
             });
         }
-        let mut listed = self.listed[..self.count].iter().flatten();
-        if let Some(other) = listed.find(|other| region.conflicts_with(other)) {
-            return Err(Error::Overlap {
-                argument,
-                other: other.argument,
-            });
+        self.has_output |= role.is_output();
+        let is_near = |other: &Region| low < other.bounds[1] && other.bounds[0] < high;
+        let may_conflict = self.has_output && self.listed.iter().any(is_near);
+        self.listed.push(Region {
+            argument,
+            role,
+            matrix,
+            bounds,
+        });
+        match may_conflict {
+            true => self.check_last(),
+            false => Ok(()),
         }
-        self.listed[self.count] = Some(region);
-        self.count += 1;
-        Ok(())
     }
 
     /// Lists the first `bytes` of the workspace, which is all that the kernels touch.
+    #[inline]
     pub fn workspace(&mut self, workspace: Option<Array>, bytes: usize) -> Result<()> {
         let used = workspace.map(|array| Array::new(array.address, DType::F32, bytes / 4));
         self.add("workspace", Role::Output, used)
     }
+
+    fn check_last(&self) -> Result<()> {
+        if let [earlier @ .., last] = self.listed.as_slice()
+            && let Some(other) = earlier.iter().find(|other| last.conflicts_with(other))
+        {
+            return Err(Error::Overlap {
+                argument: last.argument,
+                other: other.argument,
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Role {
+    fn is_output(self) -> bool {
+        matches!(self, Self::Output | Self::Replacing)
+    }
 }
 
 impl Region {
-    fn new(argument: &'static str, role: Role, matrix: Matrix) -> Result<Self> {
-        let alignment = matrix.dtype.size();
-        if matrix.address == 0 {
-            return Err(Error::Null { argument });
-        }
-        if matrix.address & (alignment as u64 - 1) != 0 {
-            return Err(Error::Misaligned {
-                argument,
-                alignment,
-            });
-        }
-        let start = i128::from(matrix.address);
-        let (mut low, mut high) = (start, start + alignment as i128);
-        for (count, stride) in axes(&matrix) {
-            let reach = (count - 1) * stride;
-            (low, high) = (low + reach.min(0), high + reach.max(0));
-        }
-        if low <= 0 || high > i64::MAX.into() {
-            return Err(Error::invalid(
-                argument,
-                "it reaches outside the address space",
-            ));
-        }
-        Ok(Self {
-            argument,
-            role,
-            matrix,
-            bounds: [low as u64, high as u64],
-        })
-    }
-
-    fn is_output(&self) -> bool {
-        matches!(self.role, Role::Output | Role::Replacing)
-    }
-
-    /// Each axis must step over all that the shorter strides cover.
-    fn overlaps_itself(&self) -> bool {
-        let mut axes = axes(&self.matrix).map(|(count, stride)| (stride.abs(), count));
-        axes.sort_unstable();
-        let mut covered = self.matrix.dtype.size() as i128;
-        axes.into_iter()
-            .filter(|(_, count)| *count > 1)
-            .any(|(stride, count)| {
-                let overlaps = stride < covered;
-                covered += (count - 1) * stride;
-                overlaps
-            })
-    }
-
     /// Inputs are listed before the outputs that may replace them.
     fn conflicts_with(&self, other: &Self) -> bool {
         let apart = self.bounds[1] <= other.bounds[0] || other.bounds[1] <= self.bounds[0];
         let in_place = || {
             (self.role, other.role) == (Role::Replacing, Role::Replaceable)
-                && self.matrix == other.matrix
+                && self.matrix.flattened() == other.matrix.flattened()
         };
         !apart
-            && (self.is_output() || other.is_output())
+            && (self.role.is_output() || other.role.is_output())
             && !in_place()
             && !self.interleaves_with(other)
     }
 
     /// Whether, modulo one of our strides, the two keep to different stretches of memory.
     fn interleaves_with(&self, other: &Self) -> bool {
-        let periods = axes(&self.matrix).map(|(_, stride)| stride.abs());
-        periods
-            .into_iter()
-            .filter(|period| *period > 0)
-            .any(|period| {
-                let gap =
-                    (i128::from(other.bounds[0]) - i128::from(self.bounds[0])).rem_euclid(period);
-                self.width_modulo(period) <= gap && gap + other.width_modulo(period) <= period
-            })
+        let distance = other.bounds[0] as i64 - self.bounds[0] as i64;
+        let periods = self.axes().map(|(_, stride)| stride);
+        let mut periods = periods.into_iter().rev().filter(|period| *period > 0);
+        periods.any(|period| {
+            let gap = distance.rem_euclid(period as i64) as u64;
+            self.width_modulo(period) <= gap && gap + other.width_modulo(period) <= period
+        })
     }
 
-    fn width_modulo(&self, period: i128) -> i128 {
-        let widening = axes(&self.matrix)
+    fn width_modulo(&self, period: u64) -> u64 {
+        let widening = self
+            .axes()
             .into_iter()
             .filter(|(_, stride)| stride % period != 0);
-        let reach: i128 = widening
-            .map(|(count, stride)| (count - 1) * stride.abs())
-            .sum();
-        reach + self.matrix.dtype.size() as i128
+        let reach: u64 = widening.map(|(count, stride)| (count - 1) * stride).sum();
+        reach + self.matrix.dtype.size() as u64
+    }
+
+    /// The count of each axis, and the length in bytes of its stride. Neither they nor their product
+    /// can overflow, since the matrix has bounds.
+    fn axes(&self) -> [(u64, u64); 3] {
+        let size = self.matrix.dtype.size() as u64;
+        let axes = self.matrix.flattened().axes();
+        axes.map(|(count, stride)| (count as u64, stride.unsigned_abs() * size))
     }
 }
 
-/// The count, and the stride in bytes, of the slabs, rows and columns.
-fn axes(matrix: &Matrix) -> [(i128, i128); 3] {
-    let axes = [
-        (matrix.slabs, matrix.slab_stride),
-        (matrix.rows, matrix.row_stride),
-        (matrix.columns, matrix.column_stride),
-    ];
-    axes.map(|(count, stride)| {
-        (
-            count as i128,
-            i128::from(stride) * matrix.dtype.size() as i128,
-        )
-    })
+/// The [`Region::bounds`] of a matrix that has elements. Both fit in an `i64`.
+#[inline(always)]
+fn bounds(argument: &'static str, matrix: &Matrix) -> Result<[u64; 2]> {
+    let alignment = matrix.dtype.size();
+    if matrix.address == 0 {
+        return Err(Error::Null { argument });
+    }
+    if matrix.address & (alignment as u64 - 1) != 0 {
+        return Err(Error::Misaligned {
+            argument,
+            alignment,
+        });
+    }
+    match checked_bounds(matrix, alignment as i64) {
+        Some([low, high]) if low > 0 => Ok([low as u64, high as u64]),
+        _ => Err(Error::invalid(
+            argument,
+            "it reaches outside the address space",
+        )),
+    }
+}
+
+#[inline(always)]
+fn checked_bounds(matrix: &Matrix, size: i64) -> Option<[i64; 2]> {
+    let start = i64::try_from(matrix.address).ok()?;
+    let [lowest, highest] = matrix.extremes()?;
+    let high = start.checked_add(highest.checked_add(1)?.checked_mul(size)?)?;
+    Some([start + lowest.checked_mul(size)?, high])
+}
+
+/// Each axis must step over all that the shorter strides cover. The matrix must have bounds.
+#[inline(never)]
+fn overlaps_itself(matrix: Matrix) -> bool {
+    let mut axes = matrix
+        .axes()
+        .map(|(count, stride)| (stride.unsigned_abs(), count as u64));
+    axes.sort_unstable();
+    let mut covered = 1;
+    axes.into_iter()
+        .filter(|(_, count)| *count > 1)
+        .any(|(stride, count)| {
+            let overlaps = stride < covered;
+            covered += (count - 1) * stride;
+            overlaps
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{DType, Error, Matrix, Regions, Role};
+    use proptest::prelude::*;
+    use std::collections::HashSet;
+
+    fn small_matrix() -> impl Strategy<Value = Matrix> {
+        let strides = (-40..40i64, -12..12i64, prop_oneof![Just(1), -3..4i64]);
+        let counts = (1..3usize, 1..4usize, 1..4usize);
+        (500..540u64, counts, strides).prop_map(|(start, (slabs, rows, columns), strides)| {
+            let matrix = Matrix::new(2 * start, DType::F16, rows, columns);
+            let matrix = matrix
+                .with_slabs(slabs, strides.0)
+                .with_row_stride(strides.1);
+            matrix.with_column_stride(strides.2)
+        })
+    }
+
+    fn addresses(matrix: &Matrix) -> Vec<i64> {
+        let along = |starts: Vec<i64>, (count, stride): (usize, i64)| {
+            let steps = |start| (0..count as i64).map(move |index| start + 2 * index * stride);
+            starts.into_iter().flat_map(steps).collect()
+        };
+        matrix
+            .axes()
+            .into_iter()
+            .fold(vec![matrix.address as i64], along)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(20_000))]
+
+        #[test]
+        fn an_accepted_output_shares_no_element(input in small_matrix(), output in small_matrix()) {
+            let mut regions = Regions::default();
+            regions.add("input", Role::Input, Some(input)).unwrap();
+            let is_accepted = regions.add("output", Role::Output, Some(output)).is_ok();
+            let mut used: HashSet<_> = addresses(&input).into_iter().collect();
+            let is_apart = addresses(&output).into_iter().all(|address| used.insert(address));
+            prop_assert!(is_apart || !is_accepted);
+        }
+    }
+
+    #[test]
+    fn an_operand_must_lie_in_the_address_space() {
+        let add = |matrix| Regions::default().add("x", Role::Output, Some(matrix));
+        let outside = Err(Error::invalid("x", "it reaches outside the address space"));
+        let matrix = |address, rows| Matrix::new(address, DType::F32, rows, 4);
+        assert_eq!(add(matrix((1 << 63) - 20, 1)), Ok(()));
+        assert_eq!(add(matrix((1 << 63) - 16, 1)), outside);
+        assert_eq!(add(matrix(20, 2).with_row_stride(-4)), Ok(()));
+        assert_eq!(add(matrix(16, 2).with_row_stride(-4)), outside);
+        assert_eq!(add(matrix(16, 1 << 60)), outside);
+        for stride in [i64::MIN, 1 << 62, i64::MAX] {
+            assert_eq!(add(matrix(16, 1).with_row_stride(stride)), Ok(()));
+            assert_eq!(add(matrix(16, 5).with_row_stride(stride)), outside);
+        }
+    }
 }

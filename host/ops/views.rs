@@ -22,6 +22,7 @@ impl Views {
         }
     }
 
+    #[inline(always)]
     pub fn rows(&self, operand: Option<impl Into<Matrix>>) -> Rows {
         let Some(matrix) = operand.map(|operand| operand.into().flattened()) else {
             return Rows::ABSENT;
@@ -30,19 +31,14 @@ impl Views {
             1 => matrix.row_stride.wrapping_mul(self.rows_per_slab.into()),
             _ => matrix.slab_stride,
         };
-        let bytes = |stride: i64| stride.wrapping_mul(matrix.dtype.size() as i64);
-        let reach = |count: usize, stride: i64| {
-            (count.saturating_sub(1) as u64).wrapping_mul(bytes(stride.max(0)) as u64)
-        };
-        let reaches = [
-            reach(matrix.slabs, matrix.slab_stride),
-            reach(matrix.rows, matrix.row_stride),
-            reach(matrix.columns, matrix.column_stride),
-            matrix.dtype.size() as u64,
-        ];
-        let end = match matrix.total_rows() {
-            0 => 0,
-            _ => reaches.into_iter().fold(matrix.address, u64::wrapping_add),
+        let size = matrix.dtype.size() as i64;
+        let mut len = 1i64;
+        for (count, stride) in matrix.axes() {
+            len = len.wrapping_add((count as i64 - 1).wrapping_mul(stride.max(0)));
+        }
+        let end = match matrix.is_empty() {
+            true => 0,
+            false => matrix.address.wrapping_add_signed(len.wrapping_mul(size)),
         };
         let format = format(self.element, Some(matrix.dtype));
         // SAFETY: see `new`.
@@ -51,13 +47,14 @@ impl Views {
                 matrix.address,
                 end,
                 format,
-                bytes(matrix.row_stride),
-                bytes(slab_stride),
+                matrix.row_stride.wrapping_mul(size),
+                slab_stride.wrapping_mul(size),
             )
         }
     }
 
     /// A matrix of FP8 that is moved, not converted.
+    #[inline(always)]
     pub fn bytes(&self, matrix: Option<Matrix>) -> Rows {
         let element = matrix.map_or(self.element, |matrix| matrix.dtype);
         Self { element, ..*self }.rows(matrix)
@@ -102,24 +99,31 @@ pub fn weight_offset(offset: f32) -> f32 {
 }
 
 /// The slots of shared memory that one span of each of these operands takes.
+#[inline(always)]
 pub fn slots<const N: usize>(element: DType, operands: [Option<DType>; N]) -> u32 {
-    operands
-        .map(|dtype| format(element, dtype).slots())
-        .iter()
-        .sum()
+    let formats = operands.into_iter().map(|dtype| format(element, dtype));
+    formats.map(Format::slots).sum()
 }
 
 /// Whether every row of these operands is a whole number of aligned spans of `lanes` columns.
+#[inline(always)]
 pub fn all_aligned(lanes: usize, operands: &[Option<Matrix>]) -> bool {
-    operands.iter().flatten().all(|matrix| {
-        matrix.columns & (lanes - 1) == 0 && rows_start_aligned(lanes, &matrix.flattened())
-    })
+    operands
+        .iter()
+        .flatten()
+        .all(|matrix| is_aligned(lanes, matrix))
+}
+
+#[inline(always)]
+fn is_aligned(lanes: usize, matrix: &Matrix) -> bool {
+    matrix.columns & (lanes - 1) == 0 && rows_start_aligned(lanes, &matrix.flattened())
 }
 
 /// How to cut rows into spans, and after how many rows the leader's alignment repeats.
+#[inline(always)]
 pub fn framing(leader: Matrix, others: &[Option<Matrix>], batch_invariant: bool) -> (Framing, u32) {
     let (lanes, leader) = (16 / leader.dtype.size(), leader.flattened());
-    if all_aligned(lanes, &[Some(leader)]) && all_aligned(lanes, others) {
+    if is_aligned(lanes, &leader) && all_aligned(lanes, others) {
         (Framing::Aligned, 1)
     } else if batch_invariant || leader.column_stride != 1 || rows_start_aligned(lanes, &leader) {
         (Framing::Fixed, 1)
@@ -129,6 +133,7 @@ pub fn framing(leader: Matrix, others: &[Option<Matrix>], batch_invariant: bool)
     }
 }
 
+#[inline(always)]
 fn rows_start_aligned(lanes: usize, matrix: &Matrix) -> bool {
     let size = matrix.dtype.size() as u64;
     let strides = ((matrix.row_stride | matrix.slab_stride) as u64).wrapping_mul(size);

@@ -4,12 +4,14 @@ mod candidates;
 mod default;
 mod placement;
 mod problem;
+mod recent;
 mod recipe;
 
 pub use candidates::candidates;
 pub use default::default_plan;
 pub use placement::Placement;
 pub use problem::{MAX_BLOCK_THREADS, Problem, SideWork, Task};
+pub use recent::place;
 
 use crate::Schedule;
 use serde::{Deserialize, Serialize};

@@ -18,6 +18,7 @@ const MAX_GRID_BLOCKS: u32 = i32::MAX as u32;
 /// Shared memory is handed out in units of this many bytes.
 const SHARED_GRANULE: u32 = 128;
 
+#[derive(Clone, Copy)]
 pub struct Placement {
     pub plan: Plan,
     pub layout: Layout,

@@ -1,7 +1,7 @@
 //! All that a plan depends on, apart from the device.
 
 use crate::{DType, DeviceInfo, Error, LaunchOptions, Norm, Result, Schedule};
-use gpu_kernels::row::{Framing, LINE_BYTES, Shape};
+use gpu_kernels::row::{Framing, LINE_BYTES, Shape, Slabs};
 use std::fmt;
 
 /// As many as fit in a multiprocessor at 128 registers each.
@@ -34,7 +34,7 @@ impl SideWork {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Problem {
     pub task: Task,
     pub dtype: DType,
@@ -42,13 +42,16 @@ pub struct Problem {
     pub framing: Framing,
     /// Rows this far apart have the same alignment. It matters to kernels that keep their spans.
     pub period: u32,
+    /// Of the input, in elements. Only a gather has one other than 1.
+    pub column_stride: i64,
     /// The 16-byte slots of shared memory that a span takes: in each stage, and for the weight
     /// and bias if they are kept.
     pub staged_slots: u32,
     pub kept_slots: u32,
     /// The most threads in a block that keeps sums down the columns.
     pub block_limit: u32,
-    /// Whether it computes more than a plain RMSNorm: for an FP8 output, a backward's options, or a mean.
+    /// Whether it computes more than a plain RMSNorm or loss: for an FP8 output, a mean, or the
+    /// options of a backward or a loss.
     pub is_heavy: bool,
     pub side_work: SideWork,
     /// The schedule that was asked for or is needed, else `Auto`.
@@ -59,6 +62,7 @@ pub struct Problem {
 
 impl Problem {
     /// A problem with one aligned input.
+    #[inline]
     pub fn new(task: Task, dtype: DType, shape: Shape, options: &LaunchOptions) -> Self {
         Self {
             task,
@@ -66,6 +70,7 @@ impl Problem {
             shape,
             framing: Framing::Aligned,
             period: 1,
+            column_stride: 1,
             staged_slots: 1,
             kept_slots: 0,
             block_limit: MAX_BLOCK_THREADS,
@@ -123,33 +128,46 @@ impl Problem {
     }
 }
 
-/// The key of the tuning cache.
+/// The key of the tuning cache. It holds every field, but the last ones only where they are not the
+/// usual, which keeps the keys of stored caches valid.
 impl fmt::Display for Problem {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             task,
             dtype,
-            shape,
+            shape:
+                Shape {
+                    rows,
+                    columns,
+                    slabs,
+                },
             framing,
             period,
-            schedule,
-            ..
-        } = self;
-        let Self {
+            column_stride,
             staged_slots,
             kept_slots,
+            block_limit,
             is_heavy,
             side_work,
+            schedule,
             batch_invariant,
             sm_margin,
-            ..
-        } = self;
+        } = *self;
         write!(
             formatter,
-            "{task:?} {dtype} {}x{} {framing:?}/{period} {schedule:?} \
+            "{task:?} {dtype} {rows}x{columns} {framing:?}/{period} {schedule:?} \
              slots={staged_slots},{kept_slots} heavy={is_heavy} side={side_work:?} \
              invariant={batch_invariant} margin={sm_margin}",
-            shape.rows, shape.columns,
-        )
+        )?;
+        if column_stride != 1 {
+            write!(formatter, " column_stride={column_stride}")?;
+        }
+        if slabs != Slabs::ONE {
+            write!(formatter, " slab_rows={}", slabs.rows())?;
+        }
+        if block_limit != MAX_BLOCK_THREADS {
+            write!(formatter, " block_limit={block_limit}")?;
+        }
+        Ok(())
     }
 }

@@ -37,6 +37,7 @@ pub struct CrossEntropy {
 
 impl CrossEntropy {
     /// The mean loss alone.
+    #[inline]
     pub fn new(logits: Matrix, targets: Array, loss: Array) -> Self {
         Self {
             logits,
@@ -83,6 +84,7 @@ pub struct CrossEntropyBackward {
 
 impl CrossEntropyBackward {
     /// The gradient of the mean loss.
+    #[inline]
     pub fn new(logits: Matrix, targets: Array, lse: Array, gradient: Matrix) -> Self {
         Self {
             logits,

@@ -53,6 +53,7 @@ pub struct NormForward {
 
 impl NormForward {
     /// A norm with no weight, bias or further output.
+    #[inline]
     pub fn new(norm: Norm, x: Matrix, y: Matrix, eps: f32) -> Self {
         Self {
             norm,
@@ -115,6 +116,7 @@ pub struct NormBackward {
 
 impl NormBackward {
     /// The gradient of x alone, for a norm with no weight.
+    #[inline]
     pub fn new(norm: Norm, x: Matrix, dy: Matrix, rstd: Array, dx: Matrix) -> Self {
         Self {
             norm,

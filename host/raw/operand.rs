@@ -89,6 +89,7 @@ impl Matrix {
     }
 
     /// The number of rows in all slabs together.
+    #[inline]
     pub fn total_rows(&self) -> usize {
         self.slabs.saturating_mul(self.rows)
     }
@@ -97,29 +98,75 @@ impl Matrix {
 impl Matrix {
     /// The same elements in one slab, if that is possible, and with fixed values for the strides
     /// that are never used. Two matrices are the same memory if their flattened forms are equal.
+    #[inline(always)]
     pub(crate) fn flattened(mut self) -> Self {
-        if self.rows == 1 {
-            self.row_stride = self.slab_stride;
+        if self.slabs != 1 {
+            if self.rows == 1 {
+                self.row_stride = self.slab_stride;
+            }
+            let is_even = (self.rows as i64).checked_mul(self.row_stride) == Some(self.slab_stride);
+            if self.slabs == 0 || self.rows == 0 || is_even {
+                (self.slabs, self.rows) = (1, self.total_rows());
+            }
         }
-        let is_even = (self.rows as i64).checked_mul(self.row_stride) == Some(self.slab_stride);
-        if self.slabs <= 1 || self.rows == 0 || is_even {
-            self = Self {
-                rows: self.total_rows(),
-                ..self.with_slabs(1, 0)
-            };
-        }
-        if self.total_rows() <= 1 {
-            self.row_stride = 0;
+        if self.slabs == 1 {
+            self.slab_stride = 0;
+            if self.rows <= 1 {
+                self.row_stride = 0;
+            }
         }
         if self.columns <= 1 {
             self.column_stride = 1;
         }
         self
     }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.slabs == 0 || self.rows == 0 || self.columns == 0
+    }
+
+    /// Whether it is laid out as [`Self::new`] has it. Most are, and need little arithmetic.
+    #[inline(always)]
+    pub(crate) fn is_dense(&self) -> bool {
+        (self.slabs, self.column_stride) == (1, 1) && self.row_stride.try_into() == Ok(self.columns)
+    }
+
+    /// The count and the stride of each axis, the innermost first.
+    #[inline(always)]
+    pub(crate) fn axes(&self) -> [(usize, i64); 3] {
+        [
+            (self.columns, self.column_stride),
+            (self.rows, self.row_stride),
+            (self.slabs, self.slab_stride),
+        ]
+    }
+
+    /// The places of the lowest and the highest element, counted from the first, unless they
+    /// overflow. The matrix must have an element.
+    #[inline(always)]
+    pub(crate) fn extremes(&self) -> Option<[i64; 2]> {
+        if self.is_dense() {
+            let len = self.row_stride.checked_mul(self.rows.try_into().ok()?)?;
+            return Some([0, len - 1]);
+        }
+        let [mut lowest, mut highest] = [0i64; 2];
+        for (count, stride) in self.axes() {
+            if count > 1 && stride != 0 {
+                let reach = i64::try_from(count - 1).ok()?.checked_mul(stride)?;
+                match reach {
+                    ..0 => lowest = lowest.checked_add(reach)?,
+                    _ => highest = highest.checked_add(reach)?,
+                }
+            }
+        }
+        Some([lowest, highest])
+    }
 }
 
 impl From<Array> for Matrix {
     /// One row.
+    #[inline]
     fn from(array: Array) -> Self {
         Self::new(array.address, array.dtype, 1, array.len)
     }

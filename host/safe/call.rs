@@ -73,6 +73,7 @@ impl<'a> Operands<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn matrix<T>(&mut self, argument: &'static str, view: View<'a, T>) -> Matrix {
         if view.device != self.device {
             self.refuse(argument, "it is on another device than the first operand");
@@ -80,10 +81,12 @@ impl<'a> Operands<'a> {
         view.matrix
     }
 
+    #[inline(always)]
     pub fn matrix_mut<T>(&mut self, argument: &'static str, view: ViewMut<'a, T>) -> Matrix {
         self.matrix(argument, view.0)
     }
 
+    #[inline(always)]
     pub fn array<T: Element>(&mut self, argument: &'static str, view: View<'a, T>) -> Array {
         self.matrix(argument, view);
         view.as_array().unwrap_or_else(|| {
@@ -92,10 +95,12 @@ impl<'a> Operands<'a> {
         })
     }
 
+    #[inline(always)]
     pub fn array_mut<T: Element>(&mut self, argument: &'static str, view: ViewMut<'a, T>) -> Array {
         self.array(argument, view.0)
     }
 
+    #[cold]
     fn refuse(&mut self, argument: &'static str, reason: &str) {
         self.first_error
             .get_or_insert_with(|| Error::invalid(argument, reason));

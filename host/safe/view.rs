@@ -22,6 +22,7 @@ pub struct Layout {
 
 impl Layout {
     /// Rows with no gap between them, from the start of the buffer.
+    #[inline]
     pub fn new(rows: usize, columns: usize) -> Self {
         let shape = raw::Matrix::new(0, DType::U8, rows, columns);
         Self { offset: 0, shape }
@@ -52,41 +53,39 @@ impl Layout {
         Self { shape, ..self }
     }
 
-    /// The indices from the lowest element to the highest. The sums saturate far outside any buffer.
-    fn span(&self) -> Range<i128> {
-        let first = self.offset as i128;
-        let mut span = first..first + 1;
-        for (count, stride) in axes(&self.shape) {
-            if count == 0 {
-                return first..first;
-            }
-            let reach = (count as i128 - 1) * i128::from(stride);
-            span.start = span.start.saturating_add(reach.min(0));
-            span.end = span.end.saturating_add(reach.max(0));
+    /// The indices from the lowest element to the highest, unless they are far outside any buffer.
+    #[inline(always)]
+    fn span(&self) -> Option<Range<i64>> {
+        let first = i64::try_from(self.offset).ok()?;
+        if self.shape.is_empty() {
+            return Some(first..first);
         }
-        span
+        let [lowest, highest] = self.shape.extremes()?;
+        Some(first + lowest..first.checked_add(highest)?.checked_add(1)?)
     }
 }
 
+#[cold]
+fn out_of_bounds(span: Option<Range<i64>>, len: usize) -> Error {
+    let reason = match span {
+        Some(span) => format!("it spans elements {span:?} of a buffer of {len}"),
+        None => format!("it spans elements far outside a buffer of {len}"),
+    };
+    Error::invalid("layout", reason)
+}
+
 impl From<[usize; 2]> for Layout {
+    #[inline]
     fn from([rows, columns]: [usize; 2]) -> Self {
         Self::new(rows, columns)
     }
 }
 
 impl From<Range<usize>> for Layout {
+    #[inline]
     fn from(range: Range<usize>) -> Self {
         Self::new(1, range.len()).with_offset(range.start)
     }
-}
-
-/// The count and the stride of each axis, the innermost first.
-fn axes(matrix: &raw::Matrix) -> [(usize, i64); 3] {
-    [
-        (matrix.columns, matrix.column_stride),
-        (matrix.rows, matrix.row_stride),
-        (matrix.slabs, matrix.slab_stride),
-    ]
 }
 
 /// Elements of a buffer that an operation reads. It comes from [`Buffer::view`].
@@ -115,17 +114,19 @@ pub struct ViewMut<'a, T>(pub(super) View<'a, T>);
 
 impl<T: Element> Buffer<T> {
     /// Borrows elements as an input. It fails if any of them lies outside the buffer.
+    #[inline(always)]
     pub fn view(&self, layout: impl Into<Layout>) -> Result<View<'_, T>> {
         let layout = layout.into();
-        let (span, len) = (layout.span(), self.len());
-        if span.start < 0 || span.end > len as i128 {
-            let reason = format!("it spans elements {span:?} of a buffer of {len}");
-            return Err(Error::invalid("layout", reason));
+        match layout.span() {
+            Some(span) if span.start >= 0 && span.end as u64 <= self.len() as u64 => {
+                Ok(View::within(self, layout))
+            }
+            span => Err(out_of_bounds(span, self.len())),
         }
-        Ok(View::within(self, layout))
     }
 
     /// Borrows elements as an output. It fails if any of them lies outside the buffer.
+    #[inline(always)]
     pub fn view_mut(&mut self, layout: impl Into<Layout>) -> Result<ViewMut<'_, T>> {
         self.view(layout).map(ViewMut)
     }
@@ -147,10 +148,10 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// The elements as a list, if they are consecutive and in order.
+    #[inline(always)]
     pub(super) fn as_array(&self) -> Option<raw::Array> {
-        let axes = axes(&self.matrix);
-        let mut len = usize::from(axes.iter().all(|&(count, _)| count > 0));
-        for (count, stride) in axes {
+        let mut len = usize::from(!self.matrix.is_empty());
+        for (count, stride) in self.matrix.axes() {
             if len > 0 && count > 1 && stride != len as i64 {
                 return None;
             }
