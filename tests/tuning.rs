@@ -208,6 +208,50 @@ fn a_stored_plan_serves_only_its_own_device_build_and_problem_and_only_if_legal(
     Ok(())
 }
 
+/// The key that the tuner stores `operation` under.
+fn stored_problem(operation: &impl Tunable) -> Result<String> {
+    let (_folder, path) = cache_path();
+    Tuner::with_cache(&path).plan(operation, &simulator())?;
+    Ok(entries(&path).remove(0).key.problem)
+}
+
+#[test]
+fn problems_that_want_other_plans_have_other_keys() -> Result<()> {
+    let gather = |x: fn(Matrix) -> Matrix| {
+        let mut operation = forward(63);
+        operation.options.schedule = Schedule::Gather;
+        operation.options.batch_invariant = true;
+        operation.x = x(operation.x);
+        stored_problem(&operation)
+    };
+    // As the first version that was released wrote it.
+    let dense = "Forward(Rms) f16 4x63 Fixed/1 Gather slots=1,0 heavy=false side=None \
+                 invariant=true margin=0";
+    assert_eq!(gather(|x| x)?, dense);
+    assert_eq!(
+        gather(|x| x.with_row_stride(1).with_column_stride(4))?,
+        format!("{dense} column_stride=4")
+    );
+    assert_eq!(
+        gather(|x| Matrix::new(x.address, x.dtype, 2, 63).with_slabs(2, 1000))?,
+        format!("{dense} slab_rows=2")
+    );
+
+    let NormForward { x, y, .. } = forward(64);
+    let array = |megabytes: u64, dtype, len| Array::new(megabytes << 20, dtype, len);
+    let plain = CrossEntropy::new(x, array(3, DType::I64, 4), array(4, DType::F32, 1));
+    let mut capped = plain;
+    capped.loss_options.softcap = Some(30.0);
+    assert_ne!(stored_problem(&plain)?, stored_problem(&capped)?);
+
+    let mut lean = NormBackward::new(Norm::Rms, x, y, array(3, DType::F32, 4), y);
+    lean.dweight = Some(array(4, DType::F32, 64));
+    let mut roomy = lean;
+    roomy.dbias = Some(array(5, DType::F32, 64));
+    assert_ne!(stored_problem(&lean)?, stored_problem(&roomy)?);
+    Ok(())
+}
+
 #[test]
 fn version_1_opens_whole_and_survives_a_write() -> Result<()> {
     let (_folder, path) = cache_path();
