@@ -1,52 +1,79 @@
-//! The driver call that an operation ends in, with nothing of ours around it.
+//! The driver calls that an operation ends in, with nothing of ours around them.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cudarc::driver::sys::{self, CUlaunchAttributeID::*};
-use rowfuse::{
-    Architecture, Stream,
-    raw::{NormForward, Operation},
-};
+use rowfuse::{Architecture, Plan, Stream, raw::Operation};
 use std::{mem, ptr};
 
-/// One `cuLaunchKernelEx`, with the entry, the grid and the arguments that the library would pass.
-pub struct BareLaunch {
-    /// It owns the arguments that `node` points to.
+/// A `cuLaunchKernelEx` for each kernel, with the entry, the grid and the arguments that the library
+/// would pass.
+pub struct BareLaunches {
+    /// It owns the arguments that the launches point to.
     graph: sys::CUgraph,
+    launches: Vec<Launch>,
+}
+
+struct Launch {
     node: sys::CUDA_KERNEL_NODE_PARAMS,
     config: sys::CUlaunchConfig,
     _attributes: Vec<sys::CUlaunchAttribute>,
 }
 
-impl BareLaunch {
-    /// Captures the operation in a graph, and reads the launch out of that.
+impl BareLaunches {
+    /// Captures the operation in a graph, and reads the launches out of that.
     ///
     /// # Safety
     /// The stream's context is current. The stream and the operands outlive the result.
-    pub unsafe fn of(operation: &NormForward, stream: &Stream) -> Result<Self> {
-        let handle = stream.as_raw().cast();
-        let (mut graph, mut nodes, mut count) = (ptr::null_mut(), [ptr::null_mut(); 2], 2);
-        // SAFETY: the caller vouches for the handles, and zeros are a valid node.
-        let node = unsafe {
+    pub unsafe fn of(operation: &impl Operation, stream: &Stream) -> Result<Self> {
+        let (plan, handle) = (operation.plan(stream.device())?, stream.as_raw().cast());
+        let (mut graph, mut count) = (ptr::null_mut(), 0);
+        // SAFETY: the caller vouches for the handles, and every node of the graph is a kernel.
+        let launches = unsafe {
             let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
             sys::cuStreamBeginCapture_v2(handle, mode).result()?;
             let queued = operation.launch(stream);
             sys::cuStreamEndCapture(handle, &mut graph).result()?;
             queued?;
+            sys::cuGraphGetNodes(graph, ptr::null_mut(), &mut count).result()?;
+            let mut nodes = vec![ptr::null_mut(); count];
             sys::cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count).result()?;
-            ensure!(count == 1, "the operation is not a single launch");
+            let launches = nodes.into_iter().map(|node| Launch::of(node, stream, plan));
+            launches.collect::<Result<_>>()?
+        };
+        Ok(Self { graph, launches })
+    }
+
+    pub fn count(&self) -> usize {
+        self.launches.len()
+    }
+
+    pub fn launch(&self) -> Result<()> {
+        for Launch { node, config, .. } in &self.launches {
+            // SAFETY: this is the library's own launch, whose operands `of` was promised.
+            unsafe { sys::cuLaunchKernelEx(config, node.func, node.kernelParams, node.extra) }
+                .result()?;
+        }
+        Ok(())
+    }
+}
+
+impl Launch {
+    /// # Safety
+    /// `handle` is a live kernel node.
+    unsafe fn of(handle: sys::CUgraphNode, stream: &Stream, plan: Plan) -> Result<Self> {
+        let mut cluster = attribute(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+        // SAFETY: the caller vouches for the handle, and zeros are a valid node.
+        let (node, has_cluster) = unsafe {
             let mut node: sys::CUDA_KERNEL_NODE_PARAMS = mem::zeroed();
-            sys::cuGraphKernelNodeGetParams_v2(nodes[0], &mut node).result()?;
-            node
+            sys::cuGraphKernelNodeGetParams_v2(handle, &mut node).result()?;
+            if plan.cluster > 1 {
+                sys::cuGraphKernelNodeGetAttribute(handle, cluster.id, &mut cluster.value)
+                    .result()?;
+            }
+            (node, cluster.value.clusterDim.x > 1)
         };
 
-        let plan = operation.plan(stream.device())?;
-        let mut attributes = Vec::new();
-        if plan.cluster > 1 {
-            let mut cluster = attribute(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-            let (x, y, z) = (plan.cluster, 1, 1);
-            cluster.value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x, y, z };
-            attributes.push(cluster);
-        }
+        let mut attributes = Vec::from_iter(has_cluster.then_some(cluster));
         if plan.dependent_launch && stream.device().info().architecture != Architecture::Sm80 {
             let mut dependent = attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
             dependent.value.programmaticStreamSerializationAllowed = 1;
@@ -60,29 +87,19 @@ impl BareLaunch {
             blockDimY: node.blockDimY,
             blockDimZ: node.blockDimZ,
             sharedMemBytes: node.sharedMemBytes,
-            hStream: handle,
+            hStream: stream.as_raw().cast(),
             attrs: attributes.as_mut_ptr(),
             numAttrs: attributes.len() as u32,
         };
         Ok(Self {
-            graph,
             node,
             config,
             _attributes: attributes,
         })
     }
-
-    pub fn launch(&self) -> Result<()> {
-        let node = &self.node;
-        // SAFETY: this is the library's own launch, whose operands `of` was promised.
-        let status = unsafe {
-            sys::cuLaunchKernelEx(&self.config, node.func, node.kernelParams, node.extra)
-        };
-        Ok(status.result()?)
-    }
 }
 
-impl Drop for BareLaunch {
+impl Drop for BareLaunches {
     fn drop(&mut self) {
         // SAFETY: `self` owns the graph.
         unsafe { sys::cuGraphDestroy(self.graph) };

@@ -1,17 +1,22 @@
-//! The CPU time that one call takes, beside the bare driver launch of the same kernel.
+//! The CPU time that one call takes, beside the bare driver launches of the same kernels.
 
-use super::bare_launch::BareLaunch;
+use super::bare_launch::BareLaunches;
 use anyhow::Result;
 use criterion::Criterion;
 use cudarc::driver::{CudaContext, result::ctx};
-use rowfuse::{Buffer, Norm, NormForward, Stream, bf16, raw::Operation, timing::Timing};
+use rowfuse::{
+    Buffer, Call, CrossEntropy, CrossEntropyBackward, Norm, NormBackward, NormForward, Stream,
+    bf16, raw::Operation, timing::Timing,
+};
 use std::{
     hint::black_box,
     ptr,
     time::{Duration, Instant},
 };
 
-const SHAPE: [usize; 2] = [1, 4096];
+/// The forward takes one of these rows, as in decoding.
+const BATCH: [usize; 2] = [512, 4096];
+const WORKSPACE_BYTES: usize = 16 << 20;
 /// Far fewer launches than the driver queues, so that no call ever waits for the GPU.
 const BURST: u64 = 64;
 const ROUNDS: usize = 500;
@@ -25,53 +30,108 @@ struct Way<'a> {
 }
 
 pub fn run(criterion: &mut Criterion, stream: &Stream) -> Result<()> {
-    let context = CudaContext::new(0)?;
+    let context = &CudaContext::new(0)?;
     context.bind_to_thread()?;
-    let x = Buffer::from_slice(stream, &[bf16::ONE; SHAPE[0] * SHAPE[1]])?;
+    let [rows, columns] = BATCH;
+    let x = Buffer::from_slice(stream, &vec![bf16::ONE; rows * columns])?;
     let mut y = Buffer::<bf16>::zeros(stream, x.len())?;
-    let weight = Buffer::from_slice(stream, &[bf16::ONE; SHAPE[1]])?;
+    let weight = Buffer::from_slice(stream, &vec![bf16::ONE; columns])?;
+    let mut dweight = Buffer::<bf16>::zeros(stream, columns)?;
+    let per_row = Buffer::from_slice(stream, &vec![1.0; rows])?;
+    let targets = Buffer::<i64>::zeros(stream, rows)?;
+    let mut loss = Buffer::zeros(stream, 1)?;
+    let mut workspace = Buffer::zeros(stream, WORKSPACE_BYTES)?;
+    let mut bench = Bench {
+        criterion,
+        context,
+        stream,
+    };
 
-    let mut safe_call = || -> Result<_> {
-        let shape = black_box(SHAPE);
+    bench.compare("rms_norm_forward", || {
+        let shape = black_box([1, columns]);
         let call = NormForward::new(Norm::Rms, x.view(shape)?, y.view_mut(shape)?, 1e-6);
-        let mut call = call.weight(&weight);
-        call.launch(stream)?;
-        Ok(*call.as_raw()?)
-    };
-    let operation = safe_call()?;
-    // SAFETY: the context is current, and the buffers live to the end of this function.
-    let bare = unsafe { BareLaunch::of(&operation, stream)? };
-    // SAFETY: only this stream uses those buffers.
-    let raw_call = || Ok(unsafe { black_box(&operation).launch(stream) }?);
+        launch(call.weight(&weight), stream)
+    })?;
+    bench.compare("rms_norm_backward", || {
+        let shape = black_box(BATCH);
+        let (dy, dx) = (x.view(shape)?, y.view_mut(shape)?);
+        let call = NormBackward::new(Norm::Rms, x.view(shape)?, dy, &per_row, dx);
+        let call = call.weight(&weight).dweight(&mut dweight);
+        launch(call.workspace(&mut workspace), stream)
+    })?;
+    bench.compare("cross_entropy", || {
+        let shape = black_box(BATCH);
+        let call = CrossEntropy::new(x.view(shape)?, &targets, &mut loss);
+        let call = call.gradient(y.view_mut(shape)?);
+        launch(call.workspace(&mut workspace), stream)
+    })?;
+    bench.compare("cross_entropy_backward", || {
+        let shape = black_box(BATCH);
+        let gradient = y.view_mut(shape)?;
+        let call = CrossEntropyBackward::new(x.view(shape)?, &targets, &per_row, gradient);
+        launch(call.workspace(&mut workspace), stream)
+    })
+}
 
-    let way = |name, context_is_current, call| Way {
-        name,
-        context_is_current,
-        call,
-    };
-    let calls: [&mut dyn FnMut() -> Result<()>; 4] = [
-        &mut || bare.launch(),
-        &mut { raw_call },
-        &mut || safe_call().map(drop),
-        &mut { raw_call },
-    ];
-    let [driver, raw, safe, raw_again] = calls;
-    let mut ways = [
-        way("driver", true, driver),
-        way("raw", true, raw),
-        way("safe", true, safe),
-        way("raw_entering_the_context", false, raw_again),
-    ];
+fn launch<Op: Operation + Copy>(mut call: Call<Op>, stream: &Stream) -> Result<Op> {
+    call.launch(stream)?;
+    Ok(*call.as_raw()?)
+}
 
-    let mut group = criterion.benchmark_group("host");
-    for way in &mut ways {
-        group.bench_function(way.name, |bencher| {
-            bencher
-                .iter_custom(|calls| way.time(&context, stream, calls).expect("the launch runs"));
-        });
+struct Bench<'a> {
+    criterion: &'a mut Criterion,
+    context: &'a CudaContext,
+    stream: &'a Stream,
+}
+
+impl Bench<'_> {
+    /// `safe_call` builds and launches an operation on buffers that it borrows.
+    fn compare<Op: Operation>(
+        &mut self,
+        name: &str,
+        mut safe_call: impl FnMut() -> Result<Op>,
+    ) -> Result<()> {
+        let (context, stream) = (self.context, self.stream);
+        let operation = safe_call()?;
+        // SAFETY: the context is current, and the buffers outlive `safe_call`.
+        let bare = unsafe { BareLaunches::of(&operation, stream)? };
+        // SAFETY: only this stream uses those buffers.
+        let raw_call = || Ok(unsafe { black_box(&operation).launch(stream) }?);
+
+        let way = |name, context_is_current, call| Way {
+            name,
+            context_is_current,
+            call,
+        };
+        let calls: [&mut dyn FnMut() -> Result<()>; 4] = [
+            &mut || bare.launch(),
+            &mut { raw_call },
+            &mut || safe_call().map(drop),
+            &mut { raw_call },
+        ];
+        let [driver, raw, safe, raw_again] = calls;
+        let mut ways = [
+            way("driver", true, driver),
+            way("raw", true, raw),
+            way("safe", true, safe),
+            way("raw_entering_the_context", false, raw_again),
+        ];
+
+        let mut group = self.criterion.benchmark_group(format!("host/{name}"));
+        for way in &mut ways {
+            group.bench_function(way.name, |bencher| {
+                bencher.iter_custom(|calls| {
+                    way.time(context, stream, calls).expect("the launch runs")
+                });
+            });
+        }
+        group.finish();
+        let kernels = bare.count();
+        println!(
+            "host time for {name} (launches: {kernels}), the median of {ROUNDS} bursts of {BURST}:"
+        );
+        print_differences(&mut ways, context, stream)
     }
-    group.finish();
-    print_differences(&mut ways, &context, stream)
 }
 
 impl Way<'_> {
@@ -103,7 +163,6 @@ fn print_differences(ways: &mut [Way], context: &CudaContext, stream: &Stream) -
     }
     let medians = readings.into_iter().map(Timing::of_readings);
     let microseconds: Vec<_> = medians.map(|median| median.seconds * 1e6).collect();
-    println!("host time for one call, the median of {ROUNDS} bursts of {BURST}:");
     for (way, time) in ways.iter().zip(&microseconds) {
         let above = time - microseconds[0];
         println!(
