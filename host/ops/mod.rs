@@ -51,13 +51,13 @@ pub trait Kernels {
 }
 
 pub fn plan<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<Plan> {
-    Ok(place(operation, &operation.problem()?, device)?.plan)
+    placed(operation, device, |_, placement| Ok(placement.plan))
 }
 
 pub fn workspace_bytes<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<usize> {
-    let problem = operation.problem()?;
-    let placement = place(operation, &problem, device)?;
-    Ok(padded_bytes(operation.scratch(&problem, &placement).1))
+    placed(operation, device, |problem, placement| {
+        Ok(padded_bytes(operation.scratch(problem, placement).1))
+    })
 }
 
 /// The legal plans that are worth timing, the default one first.
@@ -73,31 +73,34 @@ pub fn problem_key<K: Kernels + ?Sized>(operation: &K) -> Result<String> {
 /// # Safety
 /// As for `raw::Operation::launch`.
 pub unsafe fn launch<K: Kernels + ?Sized>(operation: &K, stream: &Stream) -> Result<()> {
-    let problem = operation.problem()?;
-    let placement = place(operation, &problem, stream.device())?;
-    let mut regions = Regions::default();
-    operation.regions(&mut regions)?;
+    placed(operation, stream.device(), |problem, placement| {
+        let mut regions = Regions::default();
+        operation.regions(&mut regions)?;
 
-    let (workspace, values) = operation.scratch(&problem, &placement);
-    let needed = padded_bytes(values);
-    let found = workspace.map_or(0, |array| array.len.saturating_mul(array.dtype.size()));
-    if found < needed {
-        return Err(Error::Workspace { needed, found });
-    }
-    let workspace = workspace.filter(|_| needed > 0);
-    regions.workspace(workspace, needed)?;
-    let scratch = workspace.map_or(0, |array| array.address.next_multiple_of(16));
-    // SAFETY: the caller vouches for the memory, and all else has been checked.
-    unsafe { operation.queue(stream, &problem, &placement, scratch) }
+        let (workspace, values) = operation.scratch(problem, placement);
+        let needed = padded_bytes(values);
+        let found = workspace.map_or(0, |array| array.len.saturating_mul(array.dtype.size()));
+        if found < needed {
+            return Err(Error::Workspace { needed, found });
+        }
+        let workspace = workspace.filter(|_| needed > 0);
+        regions.workspace(workspace, needed)?;
+        let scratch = workspace.map_or(0, |array| array.address.next_multiple_of(16));
+        // SAFETY: the caller vouches for the memory, and all else has been checked.
+        unsafe { operation.queue(stream, problem, placement, scratch) }
+    })
 }
 
 #[inline(always)]
-fn place<K: Kernels + ?Sized>(
+fn placed<K: Kernels + ?Sized, T>(
     operation: &K,
-    problem: &Problem,
     device: &Device,
-) -> Result<Placement> {
-    plan::place(problem, &operation.launch_options().plan, device)
+    work: impl FnOnce(&Problem, &Placement) -> Result<T>,
+) -> Result<T> {
+    let (problem, plan) = (operation.problem()?, &operation.launch_options().plan);
+    plan::with_placement(&problem, plan, device, |placement| {
+        work(&problem, placement)
+    })
 }
 
 /// With room to round a 4-byte aligned address up to 16.

@@ -11,7 +11,7 @@ pub use candidates::candidates;
 pub use default::default_plan;
 pub use placement::Placement;
 pub use problem::{MAX_BLOCK_THREADS, Problem, SideWork, Task};
-pub use recent::place;
+pub use recent::with_placement;
 
 use crate::Schedule;
 use serde::{Deserialize, Serialize};

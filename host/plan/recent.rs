@@ -24,48 +24,57 @@ thread_local! {
     static RECENT: RefCell<Recent> = const { RefCell::new(Recent([const { None }; CAPACITY])) };
 }
 
-/// The placement of `plan`, or else of the default plan.
+/// Lends `work` the placement of `plan`, or else of the default plan. It must not ask for another.
 #[inline(always)]
-pub fn place(problem: &Problem, plan: &Option<Plan>, device: &Device) -> Result<Placement> {
-    match RECENT.with_borrow(|recent| recent.find(problem, plan, device.id()).copied()) {
-        Some(placement) => Ok(placement),
-        None => work_out(problem, *plan, device),
-    }
-}
-
-#[cold]
-fn work_out(problem: &Problem, plan: Option<Plan>, device: &Device) -> Result<Placement> {
-    let info = device.info();
-    problem.check_margin(info)?;
-    let chosen = plan.unwrap_or_else(|| default_plan(problem, info));
-    let placement =
-        Placement::new(problem, chosen, info).map_err(|reason| Error::invalid("plan", reason))?;
-    let key = Key {
-        problem: *problem,
-        plan,
-        device: device.id(),
-    };
-    RECENT.with_borrow_mut(|Recent(slots)| {
-        slots.rotate_right(1);
-        slots[0] = Some((key, placement));
-    });
-    Ok(placement)
+pub fn with_placement<T>(
+    problem: &Problem,
+    plan: &Option<Plan>,
+    device: &Device,
+    work: impl FnOnce(&Placement) -> Result<T>,
+) -> Result<T> {
+    RECENT.with_borrow_mut(|recent| {
+        let placement = match recent.find(problem, plan, device.id()) {
+            Some(placement) => placement,
+            None => recent.add(problem, *plan, device)?,
+        };
+        work(placement)
+    })
 }
 
 impl Recent {
     fn find(&self, problem: &Problem, plan: &Option<Plan>, device: u64) -> Option<&Placement> {
-        let is_wanted =
-            |key: &Key| key.problem == *problem && key.plan == *plan && key.device == device;
         let mut known = self.0.iter().flatten();
-        known
-            .find(|(key, _)| is_wanted(key))
-            .map(|(_, placement)| placement)
+        let (_, placement) = known.find(|(key, _)| {
+            key.problem == *problem && key.plan == *plan && key.device == device
+        })?;
+        Some(placement)
+    }
+
+    #[cold]
+    fn add(
+        &mut self,
+        problem: &Problem,
+        plan: Option<Plan>,
+        device: &Device,
+    ) -> Result<&Placement> {
+        let info = device.info();
+        problem.check_margin(info)?;
+        let chosen = plan.unwrap_or_else(|| default_plan(problem, info));
+        let placement = Placement::new(problem, chosen, info)
+            .map_err(|reason| Error::invalid("plan", reason))?;
+        let key = Key {
+            problem: *problem,
+            plan,
+            device: device.id(),
+        };
+        self.0.rotate_right(1);
+        Ok(&self.0[0].insert((key, placement)).1)
     }
 }
 
 #[cfg(all(test, feature = "sim"))]
 mod tests {
-    use super::{CAPACITY, Placement, Plan, Problem, default_plan, place};
+    use super::{CAPACITY, Placement, Plan, Problem, default_plan, with_placement};
     use crate::{Architecture, DType, Device, LaunchOptions, Norm, plan::Task};
     use gpu_kernels::row::Shape;
 
@@ -84,7 +93,8 @@ mod tests {
                         ..default
                     };
                     for plan in [None, Some(other)] {
-                        let found = place(&problem, &plan, &device).unwrap();
+                        let found =
+                            with_placement(&problem, &plan, &device, |found| Ok(*found)).unwrap();
                         let plan = plan.unwrap_or(default);
                         let fresh = Placement::new(&problem, plan, device.info()).unwrap();
                         assert_eq!((found.plan, found.grid), (fresh.plan, fresh.grid));

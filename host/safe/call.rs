@@ -50,8 +50,8 @@ impl<Op: Operation> Call<'_, Op> {
 
     /// The same operation in the raw interface, which is what the [tuner](crate::tune) takes.
     pub fn as_raw(&self) -> Result<&Op> {
-        match &self.operands.first_error {
-            Some(error) => Err(error.clone()),
+        match self.operands.first_error {
+            Some((argument, reason)) => Err(Error::invalid(argument, reason)),
             None => Ok(&self.raw),
         }
     }
@@ -61,7 +61,8 @@ impl<Op: Operation> Call<'_, Op> {
 #[derive(Debug)]
 pub(super) struct Operands<'a> {
     device: &'a Device,
-    first_error: Option<Error>,
+    /// The argument and the reason. With nothing to drop, a builder is cheap to move.
+    first_error: Option<(&'static str, &'static str)>,
 }
 
 impl<'a> Operands<'a> {
@@ -100,9 +101,7 @@ impl<'a> Operands<'a> {
         self.array(argument, view.0)
     }
 
-    #[cold]
-    fn refuse(&mut self, argument: &'static str, reason: &str) {
-        self.first_error
-            .get_or_insert_with(|| Error::invalid(argument, reason));
+    fn refuse(&mut self, argument: &'static str, reason: &'static str) {
+        self.first_error.get_or_insert((argument, reason));
     }
 }
