@@ -57,6 +57,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let metadata = Metadata::new(&device, &args.tag);
     let create = |path| Writer::create(path, Format::of(path), &metadata);
     let file = args.out.as_deref().map(create).transpose()?;
+    if device.is_simulator() && args.shapes.is_empty() {
+        console::note(
+            "note: on the simulator, small shapes stand in for the suites' own; --shapes gives others",
+        );
+    }
 
     let outcome = run_cells(args, &device, &selection.cells(device.is_simulator()), file)?;
     if args.json {

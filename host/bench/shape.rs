@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// The most rows, or columns, that a kernel can count.
+/// The most rows, or columns, that a 32-bit index can count.
 const MAX_EXTENT: usize = i32::MAX as usize;
 /// Far beyond any memory, and low enough that no count of bytes overflows.
 const MAX_ELEMENTS: usize = 1 << 48;
