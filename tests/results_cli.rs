@@ -388,3 +388,12 @@ fn plot_refuses_before_it_writes() {
         );
     }
 }
+
+#[test]
+fn plot_replaces_no_results_and_warns_of_a_misleading_name() {
+    let outcome = run("plot -o a.tsv b.tsv", ORIGINAL, ORIGINAL);
+    assert!(outcome.status == Some(2) && outcome.errors.contains("a.tsv holds results"));
+    assert_eq!(outcome.read("a.tsv"), ORIGINAL);
+    let outcome = run("plot a.tsv -o a.png", ORIGINAL, "");
+    assert!(outcome.status == Some(0) && outcome.errors.contains("a.png is written as an SVG"));
+}

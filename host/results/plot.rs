@@ -53,8 +53,21 @@ pub fn plot(args: &PlotArgs) -> Result<ExitCode> {
         "{} is one of the result files",
         out.display()
     );
+    // As after `plot -o *.tsv`, where the first file becomes the output.
+    ensure!(
+        !(out.is_file() && ResultFile::open(&out).is_ok()),
+        "{} holds results, and would be replaced by the SVG",
+        out.display()
+    );
 
     let mut warnings = Vec::new();
+    let extension = out.extension().unwrap_or_default();
+    if !extension.is_empty() && !extension.eq_ignore_ascii_case("svg") {
+        warnings.push(format!(
+            "{} is written as an SVG, whatever its name",
+            out.display()
+        ));
+    }
     let figure = gather(args, &files, &mut warnings)?;
     print_warnings(&warnings);
     fs::write(&out, draw(&figure)?).with_context(|| cannot_write(&out))?;
