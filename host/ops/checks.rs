@@ -46,6 +46,15 @@ impl CommonShape {
     ) -> Result<()> {
         let Some(matrix) = matrix else { return Ok(()) };
         dtype(argument, matrix.dtype, dtypes)?;
+        if matrix.is_dense() && (matrix.rows, matrix.columns) == (self.rows(), self.columns()) {
+            return Ok(());
+        }
+        self.unusual_matrix(argument, matrix)
+    }
+
+    /// For one that is strided or faulty.
+    #[cold]
+    fn unusual_matrix(&mut self, argument: &'static str, matrix: &Matrix) -> Result<()> {
         if (matrix.total_rows(), matrix.columns) != (self.rows(), self.columns()) {
             return Err(wrong_shape(
                 argument,

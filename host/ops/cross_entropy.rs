@@ -23,33 +23,33 @@ use gpu_kernels::{
 const TOTALS: usize = 2;
 
 /// What the forward and the backward have in common.
-struct Common {
-    logits: Matrix,
-    targets: Array,
-    class_weights: Option<Array>,
+struct Common<'a> {
+    logits: &'a Matrix,
+    targets: &'a Array,
+    class_weights: &'a Option<Array>,
     lse: Option<Array>,
-    gradient: Option<Matrix>,
-    upstream: Option<Array>,
-    loss_options: LossOptions,
+    gradient: Option<&'a Matrix>,
+    upstream: &'a Option<Array>,
+    loss_options: &'a LossOptions,
 }
 
-impl Common {
+impl<'a> Common<'a> {
     fn problem(&self, task: Task, options: &LaunchOptions) -> Result<Problem> {
-        let mut shape = CommonShape::of("logits", &self.logits)?;
+        let mut shape = CommonShape::of("logits", self.logits)?;
         let (dtype, rows) = (self.logits.dtype, shape.rows());
-        shape.matrix("logits", Some(&self.logits), FLOATS)?;
-        shape.matrix("gradient", self.gradient.as_ref(), &[dtype])?;
-        checks::array("targets", Some(self.targets), rows, INDICES)?;
+        shape.matrix("logits", Some(self.logits), FLOATS)?;
+        shape.matrix("gradient", self.gradient, &[dtype])?;
+        checks::array("targets", Some(*self.targets), rows, INDICES)?;
         checks::array(
             "class_weights",
-            self.class_weights,
+            *self.class_weights,
             shape.columns(),
             &[dtype, DType::F32],
         )?;
         checks::array("lse", self.lse, rows, F32)?;
         checks::array(
             "upstream",
-            self.upstream,
+            *self.upstream,
             if self.has_single_upstream() { 1 } else { rows },
             F32,
         )?;
@@ -58,7 +58,7 @@ impl Common {
             z_loss,
             softcap,
             ..
-        } = self.loss_options;
+        } = *self.loss_options;
         checks::value("label_smoothing", label_smoothing, 0.0..=1.0, "from 0 to 1")?;
         checks::not_negative("z_loss", z_loss)?;
         let caps = f32::MIN_POSITIVE..=f32::MAX;
@@ -69,8 +69,8 @@ impl Common {
             "finite and positive",
         )?;
 
-        let others = [self.gradient, self.class_weights.map(Matrix::from)];
-        let (framing, _) = views::framing(self.logits, &others, options.batch_invariant);
+        let (matrices, vectors) = ([self.gradient], [self.class_weights.as_ref()]);
+        let (framing, _) = views::framing(self.logits, matrices, vectors, options.batch_invariant);
         Ok(Problem {
             framing,
             is_heavy: softcap.is_some() || label_smoothing > 0.0 || self.class_weights.is_some(),
@@ -82,11 +82,11 @@ impl Common {
         self.upstream.is_some_and(|upstream| upstream.len == 1)
     }
 
-    fn add_inputs(&self, regions: &mut Regions) -> Result<()> {
+    fn add_inputs(&self, regions: &mut Regions<'a>) -> Result<()> {
         regions.add("logits", Role::Replaceable, Some(self.logits))?;
         regions.add("targets", Role::Input, Some(self.targets))?;
-        regions.add("class_weights", Role::Input, self.class_weights)?;
-        regions.add("upstream", Role::Input, self.upstream)
+        regions.add("class_weights", Role::Input, self.class_weights.as_ref())?;
+        regions.add("upstream", Role::Input, self.upstream.as_ref())
     }
 
     /// Whether the denominator, and the sum of the class weights, have to be counted.
@@ -111,8 +111,8 @@ impl Common {
             views.single(self.counted()[index].then_some(value))
         };
         let definition = Definition {
-            targets: views.indices(Some(self.targets)),
-            class_weights: views.rows(self.class_weights),
+            targets: views.indices(Some(*self.targets)),
+            class_weights: views.rows(self.class_weights.as_ref()),
             denominator: total(0),
             class_weight_sum: total(1),
             ignore_index: self.loss_options.ignore_index,
@@ -138,8 +138,8 @@ impl Common {
             logits: views.rows(Some(self.logits)),
             gradient: views.rows(self.gradient),
             upstream: match self.has_single_upstream() {
-                true => views.single(self.upstream),
-                false => views.per_row(self.upstream),
+                true => views.single(*self.upstream),
+                false => views.per_row(*self.upstream),
             },
             losses: Scalars::ABSENT,
             lse: views.per_row(self.lse),
@@ -158,25 +158,15 @@ fn totals_grid(placement: &Placement, shape: &Shape, over_classes: bool) -> Grid
 }
 
 impl CrossEntropy {
-    fn common(&self) -> Common {
-        let Self {
-            logits,
-            targets,
-            class_weights,
-            lse,
-            gradient,
-            upstream,
-            loss_options,
-            ..
-        } = *self;
+    fn common(&self) -> Common<'_> {
         Common {
-            logits,
-            targets,
-            class_weights,
-            lse,
-            gradient,
-            upstream,
-            loss_options,
+            logits: &self.logits,
+            targets: &self.targets,
+            class_weights: &self.class_weights,
+            lse: self.lse,
+            gradient: self.gradient.as_ref(),
+            upstream: &self.upstream,
+            loss_options: &self.loss_options,
         }
     }
 
@@ -208,12 +198,12 @@ impl Kernels for CrossEntropy {
         &self.options
     }
 
-    fn regions(&self, regions: &mut Regions) -> Result<()> {
+    fn regions<'a>(&'a self, regions: &mut Regions<'a>) -> Result<()> {
         self.common().add_inputs(regions)?;
-        regions.add("gradient", Role::Replacing, self.gradient)?;
-        regions.add("loss", Role::Output, Some(self.loss))?;
-        regions.add("lse", Role::Output, self.lse)?;
-        regions.add("bad_target", Role::Output, self.bad_target)
+        regions.add("gradient", Role::Replacing, self.gradient.as_ref())?;
+        regions.add("loss", Role::Output, Some(&self.loss))?;
+        regions.add("lse", Role::Output, self.lse.as_ref())?;
+        regions.add("bad_target", Role::Output, self.bad_target.as_ref())
     }
 
     fn scratch(&self, _: &Problem, _: &Placement) -> (Option<Array>, usize) {
@@ -271,24 +261,15 @@ impl Kernels for CrossEntropy {
 }
 
 impl CrossEntropyBackward {
-    fn common(&self) -> Common {
-        let Self {
-            logits,
-            targets,
-            class_weights,
-            upstream,
-            loss_options,
-            ..
-        } = *self;
-        let (lse, gradient) = (Some(self.lse), Some(self.gradient));
+    fn common(&self) -> Common<'_> {
         Common {
-            logits,
-            targets,
-            class_weights,
-            lse,
-            gradient,
-            upstream,
-            loss_options,
+            logits: &self.logits,
+            targets: &self.targets,
+            class_weights: &self.class_weights,
+            lse: Some(self.lse),
+            gradient: Some(&self.gradient),
+            upstream: &self.upstream,
+            loss_options: &self.loss_options,
         }
     }
 }
@@ -305,16 +286,16 @@ impl Kernels for CrossEntropyBackward {
         &self.options
     }
 
-    fn regions(&self, regions: &mut Regions) -> Result<()> {
+    fn regions<'a>(&'a self, regions: &mut Regions<'a>) -> Result<()> {
         self.common().add_inputs(regions)?;
-        regions.add("lse", Role::Input, Some(self.lse))?;
+        regions.add("lse", Role::Input, Some(&self.lse))?;
         // Memory that holds the gradient no longer holds the logits.
         let role = if self.holds_unit_gradient {
             Role::Output
         } else {
             Role::Replacing
         };
-        regions.add("gradient", role, Some(self.gradient))
+        regions.add("gradient", role, Some(&self.gradient))
     }
 
     fn scratch(&self, _: &Problem, _: &Placement) -> (Option<Array>, usize) {

@@ -2,7 +2,7 @@
 //!
 //! It runs for every call, and should take far less time than the driver's launch. So the helpers
 //! that look at one operand are inlined, which drops all that an array or an absent operand does
-//! not need, and errors are put into words in cold functions.
+//! not need. Strided operands and errors are left to cold functions.
 
 mod checks;
 mod cross_entropy;
@@ -12,11 +12,11 @@ mod overlap;
 mod views;
 
 use crate::{
-    Device, Error, LaunchOptions, Plan, Result, Stream,
+    DType, Device, Error, LaunchOptions, Plan, Result, Stream,
     plan::{self, Placement, Problem},
-    raw::Array,
+    raw::{Array, Matrix},
 };
-use overlap::Regions;
+use overlap::{Regions, Role};
 
 /// What differs between the operations. No other crate can name it, which seals `raw::Operation`.
 pub trait Kernels {
@@ -29,7 +29,7 @@ pub trait Kernels {
 
     /// Lists the operands, other than the workspace.
     #[doc(hidden)]
-    fn regions(&self, regions: &mut Regions) -> Result<()>;
+    fn regions<'a>(&'a self, regions: &mut Regions<'a>) -> Result<()>;
 
     /// The workspace that was given, and the number of f32 values that must fit in it.
     #[doc(hidden)]
@@ -48,6 +48,18 @@ pub trait Kernels {
         at: &Placement,
         scratch: u64,
     ) -> Result<()>;
+}
+
+/// An array or a matrix.
+pub trait Operand {
+    fn matrix(&self) -> Matrix;
+}
+
+impl<T: Copy + Into<Matrix>> Operand for T {
+    #[inline(always)]
+    fn matrix(&self) -> Matrix {
+        (*self).into()
+    }
 }
 
 pub fn plan<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<Plan> {
@@ -74,17 +86,19 @@ pub fn problem_key<K: Kernels + ?Sized>(operation: &K) -> Result<String> {
 /// As for `raw::Operation::launch`.
 pub unsafe fn launch<K: Kernels + ?Sized>(operation: &K, stream: &Stream) -> Result<()> {
     placed(operation, stream.device(), |problem, placement| {
+        let (given, values) = operation.scratch(problem, placement);
+        let needed = padded_bytes(values);
+        // The kernels touch no more of it than they need.
+        let used = |array: Array| Array::new(array.address, DType::F32, needed / 4);
+        let workspace = given.filter(|_| needed > 0).map(used);
+
         let mut regions = Regions::default();
         operation.regions(&mut regions)?;
-
-        let (workspace, values) = operation.scratch(problem, placement);
-        let needed = padded_bytes(values);
-        let found = workspace.map_or(0, |array| array.len.saturating_mul(array.dtype.size()));
+        let found = given.map_or(0, |array| array.len.saturating_mul(array.dtype.size()));
         if found < needed {
             return Err(Error::Workspace { needed, found });
         }
-        let workspace = workspace.filter(|_| needed > 0);
-        regions.workspace(workspace, needed)?;
+        regions.add("workspace", Role::Output, workspace.as_ref())?;
         let scratch = workspace.map_or(0, |array| array.address.next_multiple_of(16));
         // SAFETY: the caller vouches for the memory, and all else has been checked.
         unsafe { operation.queue(stream, problem, placement, scratch) }

@@ -50,8 +50,8 @@ impl NormBackward {
         is_native && has_entry && !self.options.batch_invariant
     }
 
-    fn sums(&self) -> [Option<Matrix>; 2] {
-        [self.dweight, self.dbias].map(|array| array.map(Matrix::from))
+    fn sums(&self) -> [Option<&Array>; 2] {
+        [self.dweight.as_ref(), self.dbias.as_ref()]
     }
 
     /// Where the clusters leave their shares of dweight and of dbias, if they keep any.
@@ -62,7 +62,7 @@ impl NormBackward {
             sum.filter(|_| placement.fused).map(|sum| {
                 let address = next;
                 next += (4 * rows * stride) as u64;
-                Matrix::new(address, DType::F32, rows, sum.columns).with_row_stride(stride as i64)
+                Matrix::new(address, DType::F32, rows, sum.len).with_row_stride(stride as i64)
             })
         })
     }
@@ -72,13 +72,13 @@ impl NormBackward {
         self.dy.columns.next_multiple_of(4)
     }
 
-    fn sums_args(&self, views: &Views, shape: Shape, inputs: [Option<Matrix>; 2]) -> Sums {
+    fn sums_args(&self, views: &Views, shape: Shape, inputs: [Option<&Matrix>; 2]) -> Sums {
         let lanes = 16 / self.dy.dtype.size();
         Sums {
             shape,
-            aligned: views::all_aligned(lanes, &inputs) && views::all_aligned(lanes, &self.sums()),
-            dweight: views.rows(self.dweight),
-            dbias: views.rows(self.dbias),
+            aligned: views::all_aligned(lanes, inputs) && views::all_aligned(lanes, self.sums()),
+            dweight: views.rows(self.dweight.as_ref()),
+            dbias: views.rows(self.dbias.as_ref()),
         }
     }
 }
@@ -103,13 +103,10 @@ impl Kernels for NormBackward {
             Norm::Layer => checks::present("mean", self.mean, "LayerNorm needs the forward's")?,
         }
 
-        let others = [
-            Some(self.x),
-            Some(self.dx),
-            self.dsum,
-            self.weight.map(Matrix::from),
-        ];
-        let (framing, period) = views::framing(self.dy, &others, self.options.batch_invariant);
+        let matrices = [Some(&self.x), Some(&self.dx), self.dsum.as_ref()];
+        let vectors = [self.weight.as_ref()];
+        let (framing, period) =
+            views::framing(&self.dy, matrices, vectors, self.options.batch_invariant);
         let staged = [Some(self.x), Some(self.dy), self.dsum];
         Ok(Problem {
             framing,
@@ -131,16 +128,16 @@ impl Kernels for NormBackward {
         &self.options
     }
 
-    fn regions(&self, regions: &mut Regions) -> Result<()> {
-        regions.add("x", Role::Replaceable, Some(self.x))?;
-        regions.add("dy", Role::Replaceable, Some(self.dy))?;
-        regions.add("dsum", Role::Replaceable, self.dsum)?;
-        regions.add("rstd", Role::Input, Some(self.rstd))?;
-        regions.add("mean", Role::Input, self.mean)?;
-        regions.add("weight", Role::Input, self.weight)?;
-        regions.add("dx", Role::Replacing, Some(self.dx))?;
-        regions.add("dweight", Role::Output, self.dweight)?;
-        regions.add("dbias", Role::Output, self.dbias)
+    fn regions<'a>(&'a self, regions: &mut Regions<'a>) -> Result<()> {
+        regions.add("x", Role::Replaceable, Some(&self.x))?;
+        regions.add("dy", Role::Replaceable, Some(&self.dy))?;
+        regions.add("dsum", Role::Replaceable, self.dsum.as_ref())?;
+        regions.add("rstd", Role::Input, Some(&self.rstd))?;
+        regions.add("mean", Role::Input, self.mean.as_ref())?;
+        regions.add("weight", Role::Input, self.weight.as_ref())?;
+        regions.add("dx", Role::Replacing, Some(&self.dx))?;
+        regions.add("dweight", Role::Output, self.dweight.as_ref())?;
+        regions.add("dbias", Role::Output, self.dbias.as_ref())
     }
 
     fn scratch(&self, _: &Problem, placement: &Placement) -> (Option<Array>, usize) {
@@ -162,13 +159,14 @@ impl Kernels for NormBackward {
         // SAFETY: the caller has checked the operands, and `scratch` has room for the shares.
         let views = unsafe { Views::new(dtype, &shape) };
         let saved = Saved {
-            x: views.rows(Some(self.x)),
-            dy: views.rows(Some(self.dy)),
+            x: views.rows(Some(&self.x)),
+            dy: views.rows(Some(&self.dy)),
             mean: views.per_row(self.mean),
             rstd: views.per_row(Some(self.rstd)),
             rounding: self.rounding.for_kernel(),
         };
         let shares = self.shares(placement, scratch);
+        let shares = shares.each_ref().map(Option::as_ref);
         let (dweight_shares, dbias_shares) = (views.rows(shares[0]), views.rows(shares[1]));
 
         let has_second_pass = problem.side_work != SideWork::None && !placement.fused;
@@ -178,7 +176,7 @@ impl Kernels for NormBackward {
         let beside_dx =
             has_second_pass && placement.grid.dependent && !is_in_place && shape.rows > 0;
         let sum_rows = || {
-            let sums = self.sums_args(&views, shape, [Some(self.x), Some(self.dy)]);
+            let sums = self.sums_args(&views, shape, [Some(&self.x), Some(&self.dy)]);
             let grid = Grid {
                 waits_last: beside_dx,
                 ..placement.column_sums_grid(problem, &sums)
@@ -209,9 +207,9 @@ impl Kernels for NormBackward {
                     ..placement.layout
                 },
                 saved,
-                weight: views.rows(self.weight),
-                dsum: views.rows(self.dsum),
-                dx: views.rows(Some(self.dx)),
+                weight: views.rows(self.weight.as_ref()),
+                dsum: views.rows(self.dsum.as_ref()),
+                dx: views.rows(Some(&self.dx)),
                 dweight_shares,
                 dbias_shares,
                 weight_offset: views::weight_offset(self.weight_offset),

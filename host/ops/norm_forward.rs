@@ -127,7 +127,8 @@ impl NormForward {
             && !self.needs_gather()
             && self.options.sm_margin == 0
             && !self.options.batch_invariant;
-        let is_aligned = framing == Framing::Aligned && views::all_aligned(16, &[self.transposed]);
+        let is_aligned =
+            framing == Framing::Aligned && views::all_aligned(16, [self.transposed.as_ref()]);
         self.norm == Norm::Rms && self.x.dtype.size() == 2 && is_tiled && is_aligned
     }
 
@@ -156,9 +157,9 @@ impl NormForward {
         let views = unsafe { Views::new(self.x.dtype, &shape) };
         let args = transpose::Args {
             shape,
-            aligned: views::all_aligned(16, &[Some(self.y), self.transposed]),
-            source: views.bytes(Some(self.y)),
-            destination: views.bytes(self.transposed),
+            aligned: views::all_aligned(16, [Some(&self.y), self.transposed.as_ref()]),
+            source: views.bytes(Some(&self.y)),
+            destination: views.bytes(self.transposed.as_ref()),
         };
         let [down, across] = [shape.rows, shape.columns].map(|side| side.div_ceil(transpose::TILE));
         let grid: Grid = placement.side_grid(
@@ -177,17 +178,11 @@ impl Kernels for NormForward {
         self.check_options()?;
         self.check_fp8(&shape)?;
 
-        let vectors = [self.weight, self.bias].map(|array| array.map(Matrix::from));
-        let others = [
-            Some(self.y),
-            self.residual,
-            self.sum,
-            vectors[0],
-            vectors[1],
-        ];
-        let (framing, period) = views::framing(self.x, &others, self.options.batch_invariant);
+        let vectors = [self.weight.as_ref(), self.bias.as_ref()];
+        let matrices = [Some(&self.y), self.residual.as_ref(), self.sum.as_ref()];
+        let (framing, period) =
+            views::framing(&self.x, matrices, vectors, self.options.batch_invariant);
         let dtype = self.x.dtype;
-        let dtype_of = |matrix: Option<Matrix>| matrix.map(|matrix| matrix.dtype);
         Ok(Problem {
             framing,
             period,
@@ -197,8 +192,8 @@ impl Kernels for NormForward {
             } else {
                 self.options.schedule
             },
-            staged_slots: views::slots(dtype, [Some(dtype), dtype_of(self.residual)]),
-            kept_slots: views::slots(dtype, vectors.map(dtype_of)),
+            staged_slots: views::slots(dtype, [Some(dtype), self.residual.map(|it| it.dtype)]),
+            kept_slots: views::slots(dtype, vectors.map(|vector| Some(vector?.dtype))),
             is_heavy: self.y.dtype.is_fp8() || self.norm != Norm::Rms,
             side_work: SideWork::new(self.transposed.is_some(), self.can_transpose(framing)),
             ..Problem::new(Task::Forward(self.norm), dtype, shape.0, &self.options)
@@ -209,26 +204,26 @@ impl Kernels for NormForward {
         &self.options
     }
 
-    fn regions(&self, regions: &mut Regions) -> Result<()> {
+    fn regions<'a>(&'a self, regions: &mut Regions<'a>) -> Result<()> {
         let x_role = if self.row_indices.is_some() {
             Role::Input
         } else {
             Role::Replaceable
         };
-        regions.add("x", x_role, Some(self.x))?;
-        regions.add("residual", Role::Replaceable, self.residual)?;
-        regions.add("weight", Role::Input, self.weight)?;
-        regions.add("bias", Role::Input, self.bias)?;
-        regions.add("row_indices", Role::Input, self.row_indices)?;
-        regions.add("scale", Role::Input, self.scale)?;
-        regions.add("y", Role::Replacing, Some(self.y))?;
-        regions.add("sum", Role::Replacing, self.sum)?;
-        regions.add("mean", Role::Output, self.mean)?;
-        regions.add("rstd", Role::Output, self.rstd)?;
-        regions.add("scale_inv", Role::Output, self.scale_inv)?;
-        regions.add("row_scale_inv", Role::Output, self.row_scale_inv)?;
-        regions.add("amax", Role::Output, self.amax)?;
-        regions.add("transposed", Role::Output, self.transposed)
+        regions.add("x", x_role, Some(&self.x))?;
+        regions.add("residual", Role::Replaceable, self.residual.as_ref())?;
+        regions.add("weight", Role::Input, self.weight.as_ref())?;
+        regions.add("bias", Role::Input, self.bias.as_ref())?;
+        regions.add("row_indices", Role::Input, self.row_indices.as_ref())?;
+        regions.add("scale", Role::Input, self.scale.as_ref())?;
+        regions.add("y", Role::Replacing, Some(&self.y))?;
+        regions.add("sum", Role::Replacing, self.sum.as_ref())?;
+        regions.add("mean", Role::Output, self.mean.as_ref())?;
+        regions.add("rstd", Role::Output, self.rstd.as_ref())?;
+        regions.add("scale_inv", Role::Output, self.scale_inv.as_ref())?;
+        regions.add("row_scale_inv", Role::Output, self.row_scale_inv.as_ref())?;
+        regions.add("amax", Role::Output, self.amax.as_ref())?;
+        regions.add("transposed", Role::Output, self.transposed.as_ref())
     }
 
     unsafe fn queue(
@@ -253,14 +248,14 @@ impl Kernels for NormForward {
         };
         let args = forward::Args {
             layout: placement.layout,
-            x: views.rows(Some(self.x)),
+            x: views.rows(Some(&self.x)),
             gather,
-            residual: views.rows(self.residual),
-            weight: views.rows(self.weight),
-            bias: views.rows(self.bias),
-            y: views.rows(Some(self.y)),
-            sum: views.rows(self.sum),
-            transposed: views.bytes(self.transposed.filter(|_| placement.fused)),
+            residual: views.rows(self.residual.as_ref()),
+            weight: views.rows(self.weight.as_ref()),
+            bias: views.rows(self.bias.as_ref()),
+            y: views.rows(Some(&self.y)),
+            sum: views.rows(self.sum.as_ref()),
+            transposed: views.bytes(self.transposed.as_ref().filter(|_| placement.fused)),
             mean: views.per_row(self.mean),
             rstd: views.per_row(self.rstd),
             fp8: fp8::Args {

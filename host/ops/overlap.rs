@@ -1,9 +1,7 @@
 //! Checks of the operands' addresses: not null, aligned, and no output on top of anything else.
 
-use crate::{
-    DType, Error, Result,
-    raw::{Array, Matrix},
-};
+use super::Operand;
+use crate::{Error, Result, raw::Matrix};
 use arrayvec::ArrayVec;
 
 /// As many as the operation with the most operands has.
@@ -22,60 +20,77 @@ pub enum Role {
 
 /// The operands that have been listed so far. Each new one is checked against them.
 #[derive(Default)]
-pub struct Regions {
-    listed: ArrayVec<Region, CAPACITY>,
+pub struct Regions<'a> {
+    listed: ArrayVec<Region<'a>, CAPACITY>,
     has_output: bool,
 }
 
-struct Region {
+struct Region<'a> {
     argument: &'static str,
     role: Role,
-    matrix: Matrix,
-    /// The addresses of the lowest byte, and past the highest.
+    operand: &'a dyn Operand,
+    /// The addresses of the lowest byte, and past the highest. Both fit in an `i64`.
     bounds: [u64; 2],
 }
 
-impl Regions {
+impl<'a> Regions<'a> {
     #[inline(always)]
     pub fn add(
         &mut self,
         argument: &'static str,
         role: Role,
-        operand: Option<impl Into<Matrix>>,
+        operand: Option<&'a impl Operand>,
     ) -> Result<()> {
-        let Some(matrix) = operand.map(Into::<Matrix>::into) else {
+        let Some(operand) = operand else {
             return Ok(());
         };
+        match dense_bounds(&operand.matrix()) {
+            Some(bounds) => self.list(Region {
+                argument,
+                role,
+                operand,
+                bounds,
+            }),
+            None => self.add_unusual(argument, role, operand),
+        }
+    }
+
+    /// For an operand that is strided, empty or faulty.
+    #[cold]
+    fn add_unusual(
+        &mut self,
+        argument: &'static str,
+        role: Role,
+        operand: &'a dyn Operand,
+    ) -> Result<()> {
+        let matrix = operand.matrix();
         if matrix.is_empty() {
             return Ok(());
         }
-        let bounds @ [low, high] = bounds(argument, &matrix)?;
-        if role.is_output() && !matrix.is_dense() && overlaps_itself(matrix) {
+        let bounds = bounds(argument, &matrix)?;
+        if role.is_output() && overlaps_itself(&matrix) {
             return Err(Error::Overlap {
                 argument,
                 other: argument,
             });
         }
-        self.has_output |= role.is_output();
-        let is_near = |other: &Region| low < other.bounds[1] && other.bounds[0] < high;
-        let may_conflict = self.has_output && self.listed.iter().any(is_near);
-        self.listed.push(Region {
+        self.list(Region {
             argument,
             role,
-            matrix,
+            operand,
             bounds,
-        });
+        })
+    }
+
+    #[inline(always)]
+    fn list(&mut self, region: Region<'a>) -> Result<()> {
+        self.has_output |= region.role.is_output();
+        let may_conflict = self.has_output && self.listed.iter().any(|other| region.is_near(other));
+        self.listed.push(region);
         match may_conflict {
             true => self.check_last(),
             false => Ok(()),
         }
-    }
-
-    /// Lists the first `bytes` of the workspace, which is all that the kernels touch.
-    #[inline]
-    pub fn workspace(&mut self, workspace: Option<Array>, bytes: usize) -> Result<()> {
-        let used = workspace.map(|array| Array::new(array.address, DType::F32, bytes / 4));
-        self.add("workspace", Role::Output, used)
     }
 
     fn check_last(&self) -> Result<()> {
@@ -97,15 +112,23 @@ impl Role {
     }
 }
 
-impl Region {
+impl Region<'_> {
+    #[inline(always)]
+    fn is_near(&self, other: &Self) -> bool {
+        self.bounds[0] < other.bounds[1] && other.bounds[0] < self.bounds[1]
+    }
+
+    fn matrix(&self) -> Matrix {
+        self.operand.matrix().flattened()
+    }
+
     /// Inputs are listed before the outputs that may replace them.
     fn conflicts_with(&self, other: &Self) -> bool {
-        let apart = self.bounds[1] <= other.bounds[0] || other.bounds[1] <= self.bounds[0];
         let in_place = || {
             (self.role, other.role) == (Role::Replacing, Role::Replaceable)
-                && self.matrix.flattened() == other.matrix.flattened()
+                && self.matrix() == other.matrix()
         };
-        !apart
+        self.is_near(other)
             && (self.role.is_output() || other.role.is_output())
             && !in_place()
             && !self.interleaves_with(other)
@@ -128,20 +151,33 @@ impl Region {
             .into_iter()
             .filter(|(_, stride)| stride % period != 0);
         let reach: u64 = widening.map(|(count, stride)| (count - 1) * stride).sum();
-        reach + self.matrix.dtype.size() as u64
+        reach + self.matrix().dtype.size() as u64
     }
 
     /// The count of each axis, and the length in bytes of its stride. Neither they nor their product
     /// can overflow, since the matrix has bounds.
     fn axes(&self) -> [(u64, u64); 3] {
-        let size = self.matrix.dtype.size() as u64;
-        let axes = self.matrix.flattened().axes();
-        axes.map(|(count, stride)| (count as u64, stride.unsigned_abs() * size))
+        let matrix = self.matrix();
+        let size = matrix.dtype.size() as u64;
+        matrix
+            .axes()
+            .map(|(count, stride)| (count as u64, stride.unsigned_abs() * size))
     }
 }
 
-/// The [`Region::bounds`] of a matrix that has elements. Both fit in an `i64`.
+/// The bounds of a dense matrix that has elements and no fault.
 #[inline(always)]
+fn dense_bounds(matrix: &Matrix) -> Option<[u64; 2]> {
+    let (low, size) = (matrix.address, matrix.dtype.size());
+    if !matrix.is_dense() || low & (size as u64 - 1) != 0 {
+        return None;
+    }
+    let bytes = matrix.rows.checked_mul(matrix.columns)?.checked_mul(size)?;
+    let high = low.wrapping_add(bytes as u64);
+    (0 < low && low < high && high <= i64::MAX as u64).then_some([low, high])
+}
+
+/// The bounds of any matrix that has elements.
 fn bounds(argument: &'static str, matrix: &Matrix) -> Result<[u64; 2]> {
     let alignment = matrix.dtype.size();
     if matrix.address == 0 {
@@ -162,7 +198,6 @@ fn bounds(argument: &'static str, matrix: &Matrix) -> Result<[u64; 2]> {
     }
 }
 
-#[inline(always)]
 fn checked_bounds(matrix: &Matrix, size: i64) -> Option<[i64; 2]> {
     let start = i64::try_from(matrix.address).ok()?;
     let [lowest, highest] = matrix.extremes()?;
@@ -171,8 +206,7 @@ fn checked_bounds(matrix: &Matrix, size: i64) -> Option<[i64; 2]> {
 }
 
 /// Each axis must step over all that the shorter strides cover. The matrix must have bounds.
-#[inline(never)]
-fn overlaps_itself(matrix: Matrix) -> bool {
+fn overlaps_itself(matrix: &Matrix) -> bool {
     let mut axes = matrix
         .axes()
         .map(|(count, stride)| (stride.unsigned_abs(), count as u64));
@@ -189,7 +223,8 @@ fn overlaps_itself(matrix: Matrix) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{DType, Error, Matrix, Regions, Role};
+    use super::{Error, Matrix, Regions, Role};
+    use crate::DType;
     use proptest::prelude::*;
     use std::collections::HashSet;
 
@@ -222,8 +257,8 @@ mod tests {
         #[test]
         fn an_accepted_output_shares_no_element(input in small_matrix(), output in small_matrix()) {
             let mut regions = Regions::default();
-            regions.add("input", Role::Input, Some(input)).unwrap();
-            let is_accepted = regions.add("output", Role::Output, Some(output)).is_ok();
+            regions.add("input", Role::Input, Some(&input)).unwrap();
+            let is_accepted = regions.add("output", Role::Output, Some(&output)).is_ok();
             let mut used: HashSet<_> = addresses(&input).into_iter().collect();
             let is_apart = addresses(&output).into_iter().all(|address| used.insert(address));
             prop_assert!(is_apart || !is_accepted);
@@ -232,7 +267,7 @@ mod tests {
 
     #[test]
     fn an_operand_must_lie_in_the_address_space() {
-        let add = |matrix| Regions::default().add("x", Role::Output, Some(matrix));
+        let add = |matrix: Matrix| Regions::default().add("x", Role::Output, Some(&matrix));
         let outside = Err(Error::invalid("x", "it reaches outside the address space"));
         let matrix = |address, rows| Matrix::new(address, DType::F32, rows, 4);
         assert_eq!(add(matrix((1 << 63) - 20, 1)), Ok(()));

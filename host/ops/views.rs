@@ -1,5 +1,6 @@
 //! Turns checked operands into the kernels' views, and finds how well they are aligned.
 
+use super::Operand;
 use crate::{
     DType,
     raw::{Array, Matrix},
@@ -23,22 +24,32 @@ impl Views {
     }
 
     #[inline(always)]
-    pub fn rows(&self, operand: Option<impl Into<Matrix>>) -> Rows {
-        let Some(matrix) = operand.map(|operand| operand.into().flattened()) else {
-            return Rows::ABSENT;
-        };
-        let slab_stride = match matrix.slabs {
-            1 => matrix.row_stride.wrapping_mul(self.rows_per_slab.into()),
-            _ => matrix.slab_stride,
+    pub fn rows(&self, operand: Option<&impl Operand>) -> Rows {
+        match operand {
+            Some(operand) => self.rows_of(operand),
+            None => Rows::ABSENT,
+        }
+    }
+
+    /// A kernel has more views than the CPU has registers, so inlined copies would only spill.
+    #[inline(never)]
+    fn rows_of(&self, operand: &impl Operand) -> Rows {
+        let matrix = operand.matrix();
+        let [row_stride, slab_stride, len] = if matrix.is_dense() {
+            let row_stride = matrix.row_stride * i64::from(matrix.rows > 1);
+            let len = matrix.rows * matrix.columns;
+            [
+                row_stride,
+                row_stride * i64::from(self.rows_per_slab),
+                len as i64,
+            ]
+        } else {
+            self.strided(operand)
         };
         let size = matrix.dtype.size() as i64;
-        let mut len = 1i64;
-        for (count, stride) in matrix.axes() {
-            len = len.wrapping_add((count as i64 - 1).wrapping_mul(stride.max(0)));
-        }
-        let end = match matrix.is_empty() {
-            true => 0,
-            false => matrix.address.wrapping_add_signed(len.wrapping_mul(size)),
+        let end = match len {
+            0 => 0,
+            _ => matrix.address.wrapping_add_signed(len.wrapping_mul(size)),
         };
         let format = format(self.element, Some(matrix.dtype));
         // SAFETY: see `new`.
@@ -47,15 +58,28 @@ impl Views {
                 matrix.address,
                 end,
                 format,
-                matrix.row_stride.wrapping_mul(size),
+                row_stride.wrapping_mul(size),
                 slab_stride.wrapping_mul(size),
             )
         }
     }
 
+    /// The strides of the rows and of the slabs, and the elements from the first to the highest.
+    #[cold]
+    fn strided(&self, operand: &dyn Operand) -> [i64; 3] {
+        let matrix = operand.matrix().flattened();
+        let slab_stride = match matrix.slabs {
+            1 => matrix.row_stride.wrapping_mul(self.rows_per_slab.into()),
+            _ => matrix.slab_stride,
+        };
+        let extremes = matrix.extremes().filter(|_| !matrix.is_empty());
+        let len = extremes.map_or(0, |[_, highest]| highest + 1);
+        [matrix.row_stride, slab_stride, len]
+    }
+
     /// A matrix of FP8 that is moved, not converted.
     #[inline(always)]
-    pub fn bytes(&self, matrix: Option<Matrix>) -> Rows {
+    pub fn bytes(&self, matrix: Option<&Matrix>) -> Rows {
         let element = matrix.map_or(self.element, |matrix| matrix.dtype);
         Self { element, ..*self }.rows(matrix)
     }
@@ -107,25 +131,37 @@ pub fn slots<const N: usize>(element: DType, operands: [Option<DType>; N]) -> u3
 
 /// Whether every row of these operands is a whole number of aligned spans of `lanes` columns.
 #[inline(always)]
-pub fn all_aligned(lanes: usize, operands: &[Option<Matrix>]) -> bool {
+pub fn all_aligned<const N: usize>(lanes: usize, operands: [Option<&impl Operand>; N]) -> bool {
     operands
-        .iter()
+        .into_iter()
         .flatten()
         .all(|matrix| is_aligned(lanes, matrix))
 }
 
 #[inline(always)]
-fn is_aligned(lanes: usize, matrix: &Matrix) -> bool {
-    matrix.columns & (lanes - 1) == 0 && rows_start_aligned(lanes, &matrix.flattened())
+fn is_aligned(lanes: usize, operand: &impl Operand) -> bool {
+    let matrix = operand.matrix();
+    matrix.columns & (lanes - 1) == 0
+        && match matrix.is_dense() {
+            true => matrix.address & (access_bytes(lanes, matrix.dtype) - 1) == 0,
+            false => rows_start_aligned(lanes, operand),
+        }
 }
 
 /// How to cut rows into spans, and after how many rows the leader's alignment repeats.
 #[inline(always)]
-pub fn framing(leader: Matrix, others: &[Option<Matrix>], batch_invariant: bool) -> (Framing, u32) {
-    let (lanes, leader) = (16 / leader.dtype.size(), leader.flattened());
-    if is_aligned(lanes, &leader) && all_aligned(lanes, others) {
-        (Framing::Aligned, 1)
-    } else if batch_invariant || leader.column_stride != 1 || rows_start_aligned(lanes, &leader) {
+pub fn framing<const M: usize, const V: usize>(
+    leader: &Matrix,
+    matrices: [Option<&Matrix>; M],
+    vectors: [Option<&Array>; V],
+    batch_invariant: bool,
+) -> (Framing, u32) {
+    let lanes = 16 / leader.dtype.size();
+    if is_aligned(lanes, leader) && all_aligned(lanes, matrices) && all_aligned(lanes, vectors) {
+        return (Framing::Aligned, 1);
+    }
+    let leader = leader.flattened();
+    if batch_invariant || leader.column_stride != 1 || rows_start_aligned(lanes, &leader) {
         (Framing::Fixed, 1)
     } else {
         let common_zeros = (leader.row_stride | lanes as i64).trailing_zeros();
@@ -133,10 +169,15 @@ pub fn framing(leader: Matrix, others: &[Option<Matrix>], batch_invariant: bool)
     }
 }
 
-#[inline(always)]
-fn rows_start_aligned(lanes: usize, matrix: &Matrix) -> bool {
+#[cold]
+fn rows_start_aligned(lanes: usize, operand: &dyn Operand) -> bool {
+    let matrix = operand.matrix().flattened();
     let size = matrix.dtype.size() as u64;
     let strides = ((matrix.row_stride | matrix.slab_stride) as u64).wrapping_mul(size);
-    let access = (lanes as u64 * size).min(16);
+    let access = access_bytes(lanes, matrix.dtype);
     matrix.column_stride == 1 && (matrix.address | strides) & (access - 1) == 0
+}
+
+fn access_bytes(lanes: usize, dtype: DType) -> u64 {
+    (lanes * dtype.size()).min(16) as u64
 }

@@ -129,7 +129,7 @@ impl Matrix {
     /// Whether it is laid out as [`Self::new`] has it. Most are, and need little arithmetic.
     #[inline(always)]
     pub(crate) fn is_dense(&self) -> bool {
-        (self.slabs, self.column_stride) == (1, 1) && self.row_stride.try_into() == Ok(self.columns)
+        self.slabs == 1 && self.column_stride == 1 && self.row_stride == self.columns as i64
     }
 
     /// The count and the stride of each axis, the innermost first.
@@ -146,10 +146,6 @@ impl Matrix {
     /// overflow. The matrix must have an element.
     #[inline(always)]
     pub(crate) fn extremes(&self) -> Option<[i64; 2]> {
-        if self.is_dense() {
-            let len = self.row_stride.checked_mul(self.rows.try_into().ok()?)?;
-            return Some([0, len - 1]);
-        }
         let [mut lowest, mut highest] = [0i64; 2];
         for (count, stride) in self.axes() {
             if count > 1 && stride != 0 {
