@@ -1,7 +1,7 @@
 //! The CPU time that one call takes, beside the bare driver launches of the same kernels.
 
 use super::bare_launch::BareLaunches;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use criterion::Criterion;
 use cudarc::driver::{CudaContext, result::ctx};
 use rowfuse::{
@@ -47,36 +47,34 @@ pub fn run(criterion: &mut Criterion, stream: &Stream) -> Result<()> {
         stream,
     };
 
-    bench.compare("rms_norm_forward", || {
+    bench.compare("rms_norm_forward", |then| {
         let shape = black_box([1, columns]);
         let call = NormForward::new(Norm::Rms, x.view(shape)?, y.view_mut(shape)?, 1e-6);
-        launch(call.weight(&weight), stream)
+        then(&mut call.weight(&weight))
     })?;
-    bench.compare("rms_norm_backward", || {
+    bench.compare("rms_norm_backward", |then| {
         let shape = black_box(BATCH);
         let (dy, dx) = (x.view(shape)?, y.view_mut(shape)?);
         let call = NormBackward::new(Norm::Rms, x.view(shape)?, dy, &per_row, dx);
         let call = call.weight(&weight).dweight(&mut dweight);
-        launch(call.workspace(&mut workspace), stream)
+        then(&mut call.workspace(&mut workspace))
     })?;
-    bench.compare("cross_entropy", || {
+    bench.compare("cross_entropy", |then| {
         let shape = black_box(BATCH);
         let call = CrossEntropy::new(x.view(shape)?, &targets, &mut loss);
         let call = call.gradient(y.view_mut(shape)?);
-        launch(call.workspace(&mut workspace), stream)
+        then(&mut call.workspace(&mut workspace))
     })?;
-    bench.compare("cross_entropy_backward", || {
+    bench.compare("cross_entropy_backward", |then| {
         let shape = black_box(BATCH);
         let gradient = y.view_mut(shape)?;
         let call = CrossEntropyBackward::new(x.view(shape)?, &targets, &per_row, gradient);
-        launch(call.workspace(&mut workspace), stream)
+        then(&mut call.workspace(&mut workspace))
     })
 }
 
-fn launch<Op: Operation + Copy>(mut call: Call<Op>, stream: &Stream) -> Result<Op> {
-    call.launch(stream)?;
-    Ok(*call.as_raw()?)
-}
+/// What is done with a call once it is built.
+type Then<'a, Op> = &'a mut dyn FnMut(&mut Call<Op>) -> Result<()>;
 
 struct Bench<'a> {
     criterion: &'a mut Criterion,
@@ -85,15 +83,20 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    /// `safe_call` builds and launches an operation on buffers that it borrows.
-    fn compare<Op: Operation>(
+    /// `build` makes a call on buffers that it borrows.
+    fn compare<Op: Operation + Copy>(
         &mut self,
         name: &str,
-        mut safe_call: impl FnMut() -> Result<Op>,
+        mut build: impl FnMut(Then<Op>) -> Result<()>,
     ) -> Result<()> {
         let (context, stream) = (self.context, self.stream);
-        let operation = safe_call()?;
-        // SAFETY: the context is current, and the buffers outlive `safe_call`.
+        let mut operation = None;
+        build(&mut |call| {
+            operation = Some(*call.as_raw()?);
+            Ok(call.launch(stream)?)
+        })?;
+        let operation = operation.context("no call was built")?;
+        // SAFETY: the context is current, and the buffers outlive `build`.
         let bare = unsafe { BareLaunches::of(&operation, stream)? };
         // SAFETY: only this stream uses those buffers.
         let raw_call = || Ok(unsafe { black_box(&operation).launch(stream) }?);
@@ -106,7 +109,7 @@ impl Bench<'_> {
         let calls: [&mut dyn FnMut() -> Result<()>; 4] = [
             &mut || bare.launch(),
             &mut { raw_call },
-            &mut || safe_call().map(drop),
+            &mut || build(&mut |call| Ok(call.launch(stream)?)),
             &mut { raw_call },
         ];
         let [driver, raw, safe, raw_again] = calls;
