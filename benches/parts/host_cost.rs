@@ -156,7 +156,8 @@ impl Way<'_> {
     }
 }
 
-/// Criterion times one way after another. Here they take turns, so drift cancels in the difference.
+/// Criterion times one way after another. Here they take turns, and each reading is set against the
+/// driver's of the same round, so drift cancels.
 fn print_differences(ways: &mut [Way], context: &CudaContext, stream: &Stream) -> Result<()> {
     let mut readings = vec![Vec::new(); ways.len()];
     for _ in 0..ROUNDS {
@@ -164,10 +165,10 @@ fn print_differences(ways: &mut [Way], context: &CudaContext, stream: &Stream) -
             readings.push(way.time(context, stream, BURST)?.as_secs_f64() / BURST as f64);
         }
     }
-    let medians = readings.into_iter().map(Timing::of_readings);
-    let microseconds: Vec<_> = medians.map(|median| median.seconds * 1e6).collect();
-    for (way, time) in ways.iter().zip(&microseconds) {
-        let above = time - microseconds[0];
+    let median = |readings| Timing::of_readings(readings).seconds * 1e6;
+    for (way, own) in ways.iter().zip(&readings) {
+        let differences = own.iter().zip(&readings[0]).map(|(own, bare)| own - bare);
+        let (time, above) = (median(own.clone()), median(differences.collect()));
         println!(
             "  {:26}{time:6.3} us  {above:+.3} us above the driver",
             way.name
