@@ -1,9 +1,10 @@
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ._settings import LossSettings, NormSettings
+from ._norm_autograd import Saved
+from ._settings import LossSettings, NormFields, NormSettings
 
 VERSION: str
 
@@ -12,16 +13,21 @@ _Operands: TypeAlias = tuple[
     Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor | None
 ]
 
+def is_watched() -> bool: ...
 def norm_forward(
     settings: NormSettings, operands: _Operands, mean: Tensor | None, rstd: Tensor | None
 ) -> None: ...
 def norm_shortcut(
-    settings: NormSettings,
+    settings: NormFields,
     x: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None] | None: ...
+    residual: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None] | None: ...
+def norm_backward_shortcut(
+    ctx: Any, dy: Tensor | None, dsum: Tensor | None
+) -> tuple[Tensor | None, ...] | None: ...
 def norm_forward_fp8(
     settings: NormSettings,
     operands: _Operands,
@@ -31,17 +37,13 @@ def norm_forward_fp8(
     transposed: Tensor | None,
 ) -> None: ...
 def norm_backward(
-    settings: NormSettings,
-    x: Tensor,
-    weight: Tensor | None,
-    mean: Tensor | None,
-    rstd: Tensor,
+    settings: NormFields,
+    saved: Saved,
     dy: Tensor,
     dsum: Tensor | None,
-    dx: Tensor,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-) -> None: ...
+    weight_needed: bool,
+    bias_needed: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
 def cross_entropy(
     settings: LossSettings,
     logits: Tensor,

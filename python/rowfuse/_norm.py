@@ -5,9 +5,11 @@ from typing import Final, get_args, overload
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from . import _fallback, _native, _norm_autograd
-from ._routing import SIMULATE, is_unwatched, needs_gradient, route
+from ._routing import SIMULATE, needs_gradient, route
 from ._settings import NormSettings, Rounding
 from ._tensors import check_is_tensor, companion, dense_like
 
@@ -183,19 +185,19 @@ def _norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     if type(input) is not Tensor:
         check_is_tensor("input", input)
-    if torch._C._is_any_autocast_enabled() and not inplace:
+    if _is_any_autocast_enabled() and not inplace:
         input = _autocast(centred, input)
 
-    is_simple = residual is None and not inplace and rounding in _ROUNDINGS
-    if is_simple and is_unwatched() and (input.is_cuda or SIMULATE):
-        eps_or_default = _F32_EPS if eps is None else eps
-        settings = NormSettings(centred, 1, eps_or_default, weight_offset, rounding == "llama")
-        if done := _native.norm_shortcut(settings, input, normalized_shape, weight, bias):
-            y, mean, rstd = done
+    is_eager = not is_dynamo_compiling()
+    if is_eager and not inplace and rounding in _ROUNDINGS and (input.is_cuda or SIMULATE):
+        # A plain tuple is made far sooner than a `NormSettings`.
+        fields = centred, 1, _F32_EPS if eps is None else eps, weight_offset, rounding == "llama"
+        outputs = _native.norm_shortcut(fields, input, normalized_shape, weight, bias, residual)
+        if outputs is not None:
+            y, total, _, rstd = outputs
             if rstd is not None:
-                outputs = y, None, mean, rstd
-                y, _ = _norm_autograd.record(input, weight, bias, None, outputs, settings)
-            return y
+                return _norm_autograd.record(input, weight, bias, residual, outputs, fields)
+            return y if total is None else (y, total)
 
     given_residual = residual
     weight, bias, residual, settings = checked(
@@ -219,7 +221,8 @@ def _norm(
     x = input.clone() if inplace and residual is None else input
     if chosen == "direct":
         launched = _norm_autograd.launch(x, weight, bias, residual, settings)
-        y, total = _norm_autograd.record(x, weight, bias, residual, launched, settings)
+        recorded = _norm_autograd.record(x, weight, bias, residual, launched, settings)
+        y, total = recorded if isinstance(recorded, tuple) else (recorded, None)
     elif chosen == "operator":
         y, total, _, _ = _norm_autograd.norm(x, weight, bias, residual, *settings)
     else:

@@ -1,17 +1,22 @@
 """The norms under autograd: a function for eager mode, and operators for tracing."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Final
 
 import torch
 from torch import Tensor
 
 from . import _fallback, _native
-from ._routing import DEVICE_TYPES, backward_route, direct_apply
-from ._settings import NormSettings
+from ._routing import DEVICE_TYPES, Route, backward_route, direct_apply
+from ._settings import NormFields, NormSettings
 from ._tensors import dense_like, or_empty, per_row
 
 # y, the sum, the mean, rstd
 Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor]
+# x or the sum, the weight, the bias, the mean, rstd
+Saved = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor]
+# of x, the weight and the bias
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def _new_outputs(x: Tensor, residual: Tensor | None, settings: NormSettings) -> Outputs:
@@ -32,57 +37,6 @@ def launch(
     return outputs
 
 
-def _save(
-    ctx: Any,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    outputs: Outputs,
-    settings: NormSettings,
-) -> None:
-    _, total, mean, rstd = outputs
-    ctx.save_for_backward(x if total is None else total, weight, bias, mean, rstd)
-    ctx.settings = settings
-    ctx.has_sum = total is not None
-    if total is not None:
-        # Either output may go unused, and a gradient of zeros is not worth reading.
-        ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The gradients of x, the weight, the bias and the residual."""
-    if dy is None:
-        return dsum, None, None, dsum
-    x, weight, bias, mean, rstd = ctx.saved_tensors
-    settings: NormSettings = ctx.settings
-    _, weight_needed, bias_needed = ctx.needs_input_grad[:3]
-    dx: Tensor | None
-    chosen = backward_route(dy, dsum)
-    if chosen == "direct":
-        dx = dense_like(x)
-        dweight = dense_like(weight) if weight_needed else None
-        dbias = dense_like(bias) if bias_needed else None
-        _native.norm_backward(settings, x, weight, mean, rstd, dy, dsum, dx, dweight, dbias)
-    elif chosen == "operator":
-        dx, dweight, dbias = norm_backward(
-            x, weight, bias if bias_needed else None, mean, rstd, dy, dsum, weight_needed, *settings
-        )
-    else:
-        dtype = dy.dtype
-        dx, dweight, dbias = _fallback.gradients(
-            lambda x, weight, bias: _fallback.normalise(x, weight, bias, dtype, settings),
-            (x, weight, bias),
-            dy,
-        )
-        dx = dx if dx is None or dsum is None else dx + dsum
-    return (
-        dx,
-        dweight if weight_needed else None,
-        dbias if bias_needed else None,
-        dx if ctx.has_sum else None,
-    )
-
-
 class RowfuseNorm(torch.autograd.Function):
     """Gives a history to outputs that are already computed."""
 
@@ -94,17 +48,78 @@ class RowfuseNorm(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         outputs: Outputs,
-        settings: NormSettings,
-    ) -> tuple[Tensor, Tensor | None]:
-        _save(ctx, x, weight, bias, outputs, settings)
-        return outputs[:2]
+        settings: NormFields,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        y, total, mean, rstd = outputs
+        ctx.settings = settings
+        ctx.save_for_backward(x if total is None else total, weight, bias, mean, rstd)
+        if total is None:
+            return y
+        # Either output may go unused, and a gradient of zeros is not worth reading.
+        ctx.set_materialize_grads(False)
+        return y, total
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, dy, dsum), None, None
+    def backward(
+        ctx: Any, dy: Tensor | None, dsum: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return dsum, None, None, dsum, None, None
+        saved = ctx.saved_tensors
+        _, weight_needed, bias_needed, residual_needed = ctx.needs_input_grad[:4]
+        gradients = _GRADIENTS[backward_route(dy, dsum)]
+        dx, dweight, dbias = gradients(ctx.settings, saved, dy, dsum, weight_needed, bias_needed)
+        return dx, dweight, dbias, dx if residual_needed else None, None, None
 
 
-record = direct_apply(RowfuseNorm)
+record: Callable[..., Tensor | tuple[Tensor, Tensor]] = direct_apply(RowfuseNorm)
+
+
+def _run_node(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    return _native.norm_backward_shortcut(ctx, dy, dsum) or RowfuseNorm.backward(ctx, dy, dsum)
+
+
+# The engine runs a node on a thread that has just woken up, where all code takes several times its
+# usual time. Compiled autograd, which could not trace the shortcut, calls `backward` itself.
+RowfuseNorm._backward_cls.apply = _run_node  # type: ignore[attr-defined]
+
+
+def _gradients_by_operator(
+    settings: NormFields,
+    saved: Saved,
+    dy: Tensor,
+    dsum: Tensor | None,
+    weight_needed: bool,
+    bias_needed: bool,
+) -> Gradients:
+    x, weight, bias, mean, rstd = saved
+    dx, dweight, dbias = norm_backward(
+        x, weight, bias if bias_needed else None, mean, rstd, dy, dsum, weight_needed, *settings
+    )
+    return dx, dweight if weight_needed else None, dbias if bias_needed else None
+
+
+def _gradients_in_torch(
+    settings: NormFields,
+    saved: Saved,
+    dy: Tensor,
+    dsum: Tensor | None,
+    weight_needed: bool,
+    bias_needed: bool,
+) -> Gradients:
+    def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return _fallback.normalise(x, weight, bias, dy.dtype, NormSettings(*settings))
+
+    dx, dweight, dbias = _fallback.gradients(normalise, saved[:3], dy)
+    dx = dx if dx is None or dsum is None else dx + dsum
+    return dx, dweight if weight_needed else None, dbias if bias_needed else None
+
+
+_GRADIENTS: Final[dict[Route, Callable[..., Gradients]]] = {
+    "direct": _native.norm_backward,
+    "operator": _gradients_by_operator,
+    "torch": _gradients_in_torch,
+}
 
 
 @torch.library.custom_op("rowfuse::norm", mutates_args=(), device_types=DEVICE_TYPES)
@@ -139,13 +154,15 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
     settings = NormSettings(*fields)
     ctx.mark_non_differentiable(mean, rstd, *([total] if residual is None else []))
     outputs = y, None if residual is None else total, mean if settings.centred else None, rstd
-    _save(ctx, x, weight, bias, outputs, settings)
+    RowfuseNorm.forward(ctx, x, weight, bias, residual, outputs, settings)
+    ctx.has_sum = residual is not None
 
 
 def _operator_backward(
     ctx: Any, dy: Tensor | None, dsum: Tensor | None, *_statistics: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    return _backward(ctx, dy, dsum if ctx.has_sum else None) + (None,) * len(ctx.settings)
+    gradients = RowfuseNorm.backward(ctx, dy, dsum if ctx.has_sum else None)
+    return gradients[:4] + (None,) * len(ctx.settings)
 
 
 norm.register_autograd(_operator_backward, setup_context=_set_up_operator)
@@ -169,10 +186,8 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx, dweight and dbias. `bias` gives only the shape and type of its gradient."""
     settings = NormSettings(centred, row_dims, eps, weight_offset, llama_rounding)
-    dx = dense_like(x)
-    dweight = dense_like(weight) if weight is not None and weight_needed else None
-    dbias = None if bias is None else dense_like(bias)
-    _native.norm_backward(settings, x, weight, mean, rstd, dy, dsum, dx, dweight, dbias)
+    saved = x, weight, bias, mean, rstd
+    dx, dweight, dbias = _native.norm_backward(settings, saved, dy, dsum, weight_needed, True)
     return dx, or_empty(dweight, dx), or_empty(dbias, dx)
 
 

@@ -10,22 +10,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from . import _native
+
 SIMULATE: Final = os.environ.get("ROWFUSE_SIM", "") not in ("", "0")
 DEVICE_TYPES: Final = ("cuda", "cpu") if SIMULATE else ("cuda",)
 DTYPES: Final = (torch.bfloat16, torch.float32, torch.float16)
 
 Route = Literal["direct", "operator", "torch"]
-
-
-def is_unwatched() -> bool:
-    """Whether no compiler, tracer, dispatch mode or transform needs to see this call."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
 
 
 def route(input: Tensor, *others: Tensor | None) -> Route:
@@ -42,7 +33,7 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
             # A subclass such as DTensor has rules for PyTorch's operators, and none for ours.
             return "torch"
         fake = True
-    if not fake and is_unwatched():
+    if not (fake or torch.compiler.is_compiling() or _native.is_watched()):
         return "direct"
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return "torch" if transformed else "operator"

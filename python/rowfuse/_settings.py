@@ -1,4 +1,4 @@
-"""The arguments that are not tensors. The native module reads these fields by name."""
+"""The arguments that are not tensors. The native module has the same fields, in the same order."""
 
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,10 @@ class NormSettings(NamedTuple):
     eps: float
     weight_offset: float
     llama_rounding: bool
+
+
+# A `NormSettings`, or a plain tuple of its fields.
+NormFields = tuple[bool, int, float, float, bool]
 
 
 class LossSettings(NamedTuple):

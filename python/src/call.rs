@@ -1,9 +1,10 @@
 //! One launch: its device, its stream, and the tensors that it uses.
 
 use crate::{
+    dlpack::{Memory, Place},
     error::exception,
     layout,
-    torch::{self, Place, Tensor},
+    torch::{self, Allocator, Tensor},
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 use rowfuse::{
@@ -16,10 +17,9 @@ use std::{
 };
 
 /// Turns tensors into operands. One whose strides the kernels cannot follow is replaced by a copy.
-pub struct Call<'py> {
+pub struct Call<'a, 'py> {
     /// The tensor that decides the device.
-    input: Tensor<'py>,
-    place: Place,
+    input: &'a Tensor<'py>,
     device: Device,
     /// The number of trailing dimensions that make one row.
     row_dims: usize,
@@ -39,17 +39,11 @@ pub enum Access {
     Write,
 }
 
-impl<'py> Call<'py> {
-    pub fn new(input: &Tensor<'py>, row_dims: usize) -> PyResult<Self> {
-        Self::at(input.place()?, input, row_dims)
-    }
-
-    /// For a caller that has already found the input's place.
-    pub fn at(place: Place, input: &Tensor<'py>, row_dims: usize) -> PyResult<Self> {
+impl<'a, 'py> Call<'a, 'py> {
+    pub fn new(input: &'a Tensor<'py>, row_dims: usize) -> PyResult<Self> {
         Ok(Self {
-            input: input.clone(),
-            place,
-            device: device(place)?,
+            input,
+            device: device(input.memory.place)?,
             row_dims,
             rows_per_slab: None,
             temporaries: Vec::new(),
@@ -58,23 +52,27 @@ impl<'py> Call<'py> {
     }
 
     pub fn array(&mut self, name: &str, tensor: &Tensor<'py>, access: Access) -> PyResult<Array> {
-        self.check_place(name, tensor)?;
-        let address = if tensor.is_contiguous()? {
-            tensor.address()?
+        let memory = self.memory(name, tensor)?;
+        let address = if layout::is_contiguous(&memory.dimensions) {
+            memory.address
         } else {
             self.copy(tensor, access)?
         };
-        Ok(Array::new(address, tensor.dtype(name)?, tensor.numel()?))
+        Ok(Array::new(
+            address,
+            tensor.dtype(name)?,
+            layout::len(&memory.dimensions),
+        ))
     }
 
     pub fn matrix(&mut self, name: &str, tensor: &Tensor<'py>, access: Access) -> PyResult<Matrix> {
-        self.check_place(name, tensor)?;
-        let (rows, columns) = tensor.shape()?.rows_and_columns(self.row_dims)?;
-        let mut dense = Matrix::new(tensor.address()?, tensor.dtype(name)?, rows, columns);
-        if tensor.is_contiguous()? {
+        let memory = self.memory(name, tensor)?;
+        let (rows, columns) = layout::rows_and_columns(&memory.dimensions, self.row_dims);
+        let mut dense = Matrix::new(memory.address, tensor.dtype(name)?, rows, columns);
+        if layout::is_contiguous(&memory.dimensions) {
             return Ok(dense);
         }
-        if let Some(matrix) = layout::strided(dense, &tensor.dimensions()?, self.row_dims)
+        if let Some(matrix) = layout::strided(dense, &memory.dimensions, self.row_dims)
             && (matrix.slabs == 1 || *self.rows_per_slab.get_or_insert(matrix.rows) == matrix.rows)
         {
             return Ok(matrix);
@@ -107,13 +105,17 @@ impl<'py> Call<'py> {
         matrix.transpose()
     }
 
-    pub fn workspace(&mut self, operation: &impl Operation) -> PyResult<Option<Array>> {
+    pub fn workspace(
+        &mut self,
+        operation: &impl Operation,
+        allocator: &Allocator<'_, 'py>,
+    ) -> PyResult<Option<Array>> {
         let len = operation.workspace_bytes(&self.device).map_err(exception)?;
         if len == 0 {
             return Ok(None);
         }
-        let bytes = self.input.new_empty(len, DType::U8)?;
-        let workspace = Array::new(bytes.address()?, DType::U8, len);
+        let bytes = allocator.vector(len, DType::U8)?;
+        let workspace = Array::new(bytes.memory.address, DType::U8, len);
         self.temporaries.push(bytes);
         Ok(Some(workspace))
     }
@@ -124,7 +126,7 @@ impl<'py> Call<'py> {
     /// Every operand describes a live tensor in this call's place.
     pub unsafe fn launch(self, operation: &(impl Operation + Sync)) -> PyResult<()> {
         let py = self.input.py();
-        let handle = match self.place {
+        let handle = match self.input.memory.place {
             Place::Cuda(ordinal) => torch::current_stream(py, ordinal)?,
             _ => 0,
         };
@@ -140,20 +142,25 @@ impl<'py> Call<'py> {
         write_backs.try_for_each(|(output, copy)| output.copy_from(copy))
     }
 
-    fn check_place(&self, name: &str, tensor: &Tensor<'py>) -> PyResult<()> {
-        if tensor.place()? == self.place {
-            return Ok(());
+    /// The tensor's memory, if it is on this call's device.
+    fn memory<'t>(&self, name: &str, tensor: &'t Tensor<'py>) -> PyResult<&'t Memory> {
+        if tensor.memory.place == self.input.memory.place {
+            return Ok(&tensor.memory);
         }
         let (found, expected) = (tensor.device_name()?, self.input.device_name()?);
-        Err(PyValueError::new_err(format!(
-            "`{name}` is on {found}, but `input` is on {expected}"
-        )))
+        Err(if found == expected {
+            not_strided(name)
+        } else {
+            PyValueError::new_err(format!(
+                "`{name}` is on {found}, but `input` is on {expected}"
+            ))
+        })
     }
 
     /// Makes a contiguous copy and returns its address.
     fn copy(&mut self, tensor: &Tensor<'py>, access: Access) -> PyResult<u64> {
         let copy = tensor.contiguous()?;
-        let address = copy.address()?;
+        let address = copy.memory.address;
         match access {
             Access::Read => self.temporaries.push(copy),
             Access::Write => self.write_backs.push((tensor.clone(), copy)),
@@ -173,8 +180,12 @@ fn device(place: Place) -> PyResult<Device> {
         Place::Cuda(ordinal) => Device::cuda(ordinal).map_err(exception)?,
         // SAFETY: `Call` gives this device nothing but the memory of CPU tensors.
         Place::Cpu => unsafe { Device::simulator_on_host_memory(Architecture::Sm90, 0) },
-        Place::Elsewhere => return Err(PyValueError::new_err("`input` is not on a CUDA device")),
+        Place::Elsewhere => return Err(not_strided("input")),
     };
     open.push((place, device.clone()));
     Ok(device)
+}
+
+fn not_strided(name: &str) -> PyErr {
+    PyValueError::new_err(format!("`{name}` is not a strided tensor on a CUDA device"))
 }

@@ -5,7 +5,7 @@ use crate::{
         Access::{Read, Write},
         Call,
     },
-    torch::Tensor,
+    torch::{Allocator, Tensor},
 };
 use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr};
 use rowfuse::{
@@ -62,7 +62,7 @@ pub fn cross_entropy<'py>(
     operation.lse = call.optional_array("lse", &lse, Write)?;
     operation.gradient = call.optional_matrix("gradient", &gradient, Write)?;
     operation.bad_target = call.optional_array("bad_target", &bad_target, Write)?;
-    operation.workspace = call.workspace(&operation)?;
+    operation.workspace = call.workspace(&operation, &Allocator::beside(&logits)?)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }
 }
@@ -89,7 +89,7 @@ pub fn cross_entropy_backward<'py>(
     operation.class_weights = call.optional_array("weight", &weight, Read)?;
     operation.upstream = Some(call.array("upstream", &upstream, Read)?);
     operation.holds_unit_gradient = holds_unit_gradient;
-    operation.workspace = call.workspace(&operation)?;
+    operation.workspace = call.workspace(&operation, &Allocator::beside(&logits)?)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }
 }

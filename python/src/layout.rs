@@ -5,6 +5,24 @@ use rowfuse::raw::Matrix;
 /// A size and a stride.
 pub type Dimension = (usize, i64);
 
+pub fn len(dimensions: &[Dimension]) -> usize {
+    dimensions.iter().map(|(size, _)| size).product()
+}
+
+/// The number of rows and of columns, if the last `row_dims` dimensions make one row.
+pub fn rows_and_columns(dimensions: &[Dimension], row_dims: usize) -> (usize, usize) {
+    let (outer, inner) = dimensions.split_at(dimensions.len().saturating_sub(row_dims));
+    (len(outer), len(inner))
+}
+
+/// As in PyTorch, a stride that is never stepped over does not count.
+pub fn is_contiguous(dimensions: &[Dimension]) -> bool {
+    let is_dense = |(index, &(size, stride)): (usize, &Dimension)| {
+        size == 1 || stride == len(&dimensions[index + 1..]) as i64
+    };
+    dimensions.iter().enumerate().all(is_dense) || len(dimensions) == 0
+}
+
 /// Gives `dense` the strides of a tensor whose last `row_dims` dimensions make one row, if the
 /// kernels can address such a tensor.
 pub fn strided(dense: Matrix, dimensions: &[Dimension], row_dims: usize) -> Option<Matrix> {

@@ -1,6 +1,6 @@
 //! The native half of the Python package: it describes tensors to the raw interface.
 //!
-//! Tensors are read through their Python attributes, so nothing here links libtorch, and one
+//! Tensors are read through DLPack and made through Python, so nothing here links libtorch, and one
 //! build serves every version of PyTorch.
 
 // Python passes positional arguments fastest, and a call has many operands.
@@ -8,6 +8,7 @@
 
 mod call;
 mod cross_entropy;
+mod dlpack;
 mod error;
 mod layout;
 mod norm;
@@ -20,7 +21,8 @@ mod _native {
     use crate::{
         cross_entropy::{cross_entropy, cross_entropy_backward},
         norm::{norm_backward, norm_forward, norm_forward_fp8},
-        shortcut::norm_shortcut,
+        shortcut::{norm_backward_shortcut, norm_shortcut},
+        torch::is_watched,
     };
 
     #[pymodule_export]

@@ -5,16 +5,16 @@ use crate::{
         Access::{Read, Write},
         Call,
     },
-    torch::Tensor,
+    layout,
+    torch::{Allocator, Tensor},
 };
-use pyo3::prelude::*;
+use pyo3::{exceptions::PyTypeError, prelude::*, types::PyTuple};
 use rowfuse::{
     Norm, Rounding,
     raw::{Matrix, NormBackward, NormForward},
 };
 
-/// The fields of `NormSettings` in `_settings.py`.
-#[derive(FromPyObject)]
+/// The fields of `NormSettings` in `_settings.py`, from any tuple that has them in order.
 pub struct Settings {
     pub centred: bool,
     row_dims: usize,
@@ -23,14 +23,27 @@ pub struct Settings {
     llama_rounding: bool,
 }
 
-impl Settings {
-    pub fn forward(&self, x: Matrix, y: Matrix) -> NormForward {
-        let mut operation = NormForward::new(self.norm(), x, y, self.eps);
-        operation.weight_offset = self.weight_offset;
-        operation.rounding = self.rounding();
-        operation
-    }
+impl<'py> FromPyObject<'_, 'py> for Settings {
+    type Error = PyErr;
 
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let fields = object.cast::<PyTuple>()?;
+        let field = |index| fields.get_borrowed_item(index);
+        let number = |index, name| {
+            let error = |_| PyTypeError::new_err(format!("`{name}` must be a number"));
+            field(index)?.extract().map_err(error)
+        };
+        Ok(Self {
+            centred: field(0)?.extract()?,
+            row_dims: field(1)?.extract()?,
+            eps: number(2, "eps")?,
+            weight_offset: number(3, "weight_offset")?,
+            llama_rounding: field(4)?.extract()?,
+        })
+    }
+}
+
+impl Settings {
     fn norm(&self) -> Norm {
         if self.centred { Norm::Layer } else { Norm::Rms }
     }
@@ -47,27 +60,42 @@ impl Settings {
 /// The operands that every forward has: `x`, `weight`, `bias`, `residual`, `y` and `sum`.
 #[derive(FromPyObject)]
 pub struct Operands<'py>(
-    Tensor<'py>,
-    Option<Tensor<'py>>,
-    Option<Tensor<'py>>,
-    Option<Tensor<'py>>,
-    Tensor<'py>,
-    Option<Tensor<'py>>,
+    pub Tensor<'py>,
+    pub Option<Tensor<'py>>,
+    pub Option<Tensor<'py>>,
+    pub Option<Tensor<'py>>,
+    pub Tensor<'py>,
+    pub Option<Tensor<'py>>,
 );
 
-fn forward<'py>(
+fn forward<'a, 'py>(
     settings: &Settings,
-    Operands(x, weight, bias, residual, y, sum): &Operands<'py>,
-) -> PyResult<(Call<'py>, NormForward)> {
+    Operands(x, weight, bias, residual, y, sum): &'a Operands<'py>,
+) -> PyResult<(Call<'a, 'py>, NormForward)> {
     let mut call = Call::new(x, settings.row_dims)?;
     let x = call.matrix("input", x, Read)?;
     let y = call.matrix("y", y, Write)?;
-    let mut operation = settings.forward(x, y);
+    let mut operation = NormForward::new(settings.norm(), x, y, settings.eps);
+    operation.weight_offset = settings.weight_offset;
+    operation.rounding = settings.rounding();
     operation.weight = call.optional_array("weight", weight, Read)?;
     operation.bias = call.optional_array("bias", bias, Read)?;
     operation.residual = call.optional_matrix("residual", residual, Read)?;
     operation.sum = call.optional_matrix("sum", sum, Write)?;
     Ok((call, operation))
+}
+
+pub fn launch_forward<'py>(
+    settings: &Settings,
+    operands: &Operands<'py>,
+    mean: &Option<Tensor<'py>>,
+    rstd: &Option<Tensor<'py>>,
+) -> PyResult<()> {
+    let (mut call, mut operation) = forward(settings, operands)?;
+    operation.mean = call.optional_array("mean", mean, Write)?;
+    operation.rstd = call.optional_array("rstd", rstd, Write)?;
+    // SAFETY: the operands describe this function's arguments.
+    unsafe { call.launch(&operation) }
 }
 
 #[pyfunction]
@@ -77,11 +105,7 @@ pub fn norm_forward<'py>(
     mean: Option<Tensor<'py>>,
     rstd: Option<Tensor<'py>>,
 ) -> PyResult<()> {
-    let (mut call, mut operation) = forward(&settings, &operands)?;
-    operation.mean = call.optional_array("mean", &mean, Write)?;
-    operation.rstd = call.optional_array("rstd", &rstd, Write)?;
-    // SAFETY: the operands describe this function's arguments.
-    unsafe { call.launch(&operation) }
+    launch_forward(&settings, &operands, &mean, &rstd)
 }
 
 /// With no `scale`, each row gets its own, and `scale_inv` has one value for each.
@@ -104,27 +128,44 @@ pub fn norm_forward_fp8<'py>(
     operation.amax = call.optional_array("amax", &amax, Write)?;
     if let Some(tensor) = &transposed {
         let bytes = call.array("transposed", tensor, Write)?;
-        let (rows, columns) = tensor.shape()?.rows_and_columns(1)?;
+        let (rows, columns) = layout::rows_and_columns(&tensor.memory.dimensions, 1);
         operation.transposed = Some(Matrix::new(bytes.address, bytes.dtype, rows, columns));
     }
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }
 }
 
+/// What a forward keeps for its backward: `x` or the sum, `weight`, `bias`, `mean` and `rstd`.
+#[derive(FromPyObject)]
+pub struct Saved<'py>(
+    Tensor<'py>,
+    Option<Tensor<'py>>,
+    Option<Tensor<'py>>,
+    Option<Tensor<'py>>,
+    Tensor<'py>,
+);
+
+/// Returns `dx`, and `dweight` and `dbias` if they are needed.
 #[pyfunction]
 pub fn norm_backward<'py>(
     settings: Settings,
-    x: Tensor<'py>,
-    weight: Option<Tensor<'py>>,
-    mean: Option<Tensor<'py>>,
-    rstd: Tensor<'py>,
+    saved: Saved<'py>,
     dy: Tensor<'py>,
     dsum: Option<Tensor<'py>>,
-    dx: Tensor<'py>,
-    dweight: Option<Tensor<'py>>,
-    dbias: Option<Tensor<'py>>,
-) -> PyResult<()> {
+    weight_needed: bool,
+    bias_needed: bool,
+) -> PyResult<(Tensor<'py>, Option<Tensor<'py>>, Option<Tensor<'py>>)> {
+    let Saved(x, weight, bias, mean, rstd) = saved;
     let mut call = Call::new(&x, settings.row_dims)?;
+    let allocator = Allocator::beside(&x)?;
+    let gradient = |name, parameter: &Option<Tensor<'py>>, needed| {
+        let parameter = parameter.as_ref().filter(|_| needed);
+        parameter.map(|each| allocator.like(name, each)).transpose()
+    };
+    let dx = allocator.like("input", &x)?;
+    let dweight = gradient("weight", &weight, weight_needed)?;
+    let dbias = gradient("bias", &bias, bias_needed)?;
+
     let mut operation = NormBackward::new(
         settings.norm(),
         call.matrix("input", &x, Read)?,
@@ -139,7 +180,8 @@ pub fn norm_backward<'py>(
     operation.dsum = call.optional_matrix("dsum", &dsum, Read)?;
     operation.dweight = call.optional_array("dweight", &dweight, Write)?;
     operation.dbias = call.optional_array("dbias", &dbias, Write)?;
-    operation.workspace = call.workspace(&operation)?;
+    operation.workspace = call.workspace(&operation, &allocator)?;
     // SAFETY: the operands describe this function's arguments.
-    unsafe { call.launch(&operation) }
+    unsafe { call.launch(&operation) }?;
+    Ok((dx, dweight, dbias))
 }

@@ -1,112 +1,156 @@
-//! The commonest call of a norm, from its checks to its launch with no Python in between.
+//! The commonest calls of a norm, from their checks to their launch with no Python in between.
 //!
 //! A small norm takes less time on the GPU than the general path takes on the host.
 
 use crate::{
-    call::Call,
-    norm::Settings,
-    torch::{self, Place, Tensor},
+    dlpack::{Memory, Place},
+    layout::Dimension,
+    norm::{self, Operands, Settings},
+    torch::{self, Allocator, Tensor},
 };
-use pyo3::{prelude::*, types::PyTuple};
-use rowfuse::{
-    DType,
-    raw::{Array, Matrix},
+use pyo3::{
+    intern,
+    prelude::*,
+    types::{PyList, PyTuple},
 };
+use rowfuse::DType;
 
-/// `y`, and if autograd needs them, the mean and rstd.
-type Outputs<'py> = (Tensor<'py>, Option<Tensor<'py>>, Option<Tensor<'py>>);
+/// `y`, the sum, and if autograd needs them, the mean and rstd.
+type Outputs<'py> = (
+    Tensor<'py>,
+    Option<Tensor<'py>>,
+    Option<Tensor<'py>>,
+    Option<Tensor<'py>>,
+);
 
-/// Normalises the last dimension of plain, contiguous tensors that the kernels take as they are.
+/// Normalises the last dimension of tensors that are of no subclass and need no conversion.
 /// Any other call, right or wrong, gets `None` and is left to the general path.
 #[pyfunction]
 pub fn norm_shortcut<'py>(
     settings: Settings,
-    x: Tensor<'py>,
+    x: &Bound<'py, PyAny>,
     normalized_shape: &Bound<'py, PyAny>,
-    weight: Option<Tensor<'py>>,
-    bias: Option<Tensor<'py>>,
+    weight: &Bound<'py, PyAny>,
+    bias: &Bound<'py, PyAny>,
+    residual: &Bound<'py, PyAny>,
 ) -> PyResult<Option<Outputs<'py>>> {
-    let Some(input) = Plain::of(&x)? else {
-        return Ok(None);
-    };
-    let columns = input.columns;
-    if only_size(normalized_shape) != Some(columns) {
+    if torch::is_watched(x.py())? {
         return Ok(None);
     }
-    let mut parameters = [None; 2];
-    let mut requires_grad = input.requires_grad;
-    for (array, tensor) in parameters.iter_mut().zip([&weight, &bias]) {
-        let Some(tensor) = tensor else { continue };
-        let Some(parameter) = Plain::of(tensor)?.filter(|each| each.goes_with(&input)) else {
-            return Ok(None);
-        };
-        *array = Some(Array::new(parameter.address, parameter.dtype, columns));
-        requires_grad |= parameter.requires_grad;
-    }
-
-    let training = requires_grad && torch::is_grad_enabled(x.py())?;
-    let per_row = |needed: bool| needed.then(|| x.new_empty(input.rows, DType::F32));
-    let y = x.empty_like()?;
-    let mean = per_row(training && settings.centred).transpose()?;
-    let rstd = per_row(training).transpose()?;
-
-    let matrix = |address| Matrix::new(address, input.dtype, input.rows, columns);
-    let statistic = |tensor: &Tensor| {
-        let address = tensor.address();
-        address.map(|address| Array::new(address, DType::F32, input.rows))
+    let Some(x) = plain(x)? else {
+        return Ok(None);
     };
-    let mut operation = settings.forward(matrix(input.address), matrix(y.address()?));
-    [operation.weight, operation.bias] = parameters;
-    operation.mean = mean.as_ref().map(statistic).transpose()?;
-    operation.rstd = rstd.as_ref().map(statistic).transpose()?;
-    // SAFETY: the operands describe the arguments and the outputs, which are all in this place.
-    unsafe { Call::at(input.place, &x, 1)?.launch(&operation) }?;
-    Ok(Some((y, mean, rstd)))
+    let Some((outer, row)) = split_row(&x.memory, normalized_shape) else {
+        return Ok(None);
+    };
+    let mut companions = [None, None, None];
+    let expected = [(weight, row), (bias, row), (residual, &x.memory.dimensions)];
+    for (companion, (object, shape)) in companions.iter_mut().zip(expected) {
+        if !object.is_none() {
+            let fits = |each: &Tensor| goes_with(&each.memory, &x.memory, shape);
+            *companion = plain(object)?.filter(fits);
+            if companion.is_none() {
+                return Ok(None);
+            }
+        }
+    }
+    let training = needs_gradient(&x, &companions)?;
+    let [weight, bias, residual] = companions;
+
+    let allocator = Allocator::beside(&x)?;
+    let per_row = |needed: bool| {
+        needed
+            .then(|| allocator.empty(outer, DType::F32))
+            .transpose()
+    };
+    let y = allocator.like("input", &x)?;
+    let sum = residual
+        .as_ref()
+        .map(|each| allocator.like("residual", each))
+        .transpose()?;
+    let (mean, rstd) = (per_row(training && settings.centred)?, per_row(training)?);
+
+    let operands = Operands(x, weight, bias, residual, y, sum);
+    norm::launch_forward(&settings, &operands, &mean, &rstd)?;
+    let Operands(.., y, sum) = operands;
+    Ok(Some((y, sum, mean, rstd)))
 }
 
-/// A contiguous floating-point tensor of no subclass, with rows that are not empty.
-struct Plain {
-    place: Place,
-    address: u64,
-    dtype: DType,
-    is_vector: bool,
-    rows: usize,
-    columns: usize,
-    requires_grad: bool,
+/// What `RowfuseNorm.backward` would return, or `None` if the call is not plain. It decides before
+/// it unpacks the saved tensors, since checkpointing allows that only once.
+#[pyfunction]
+pub fn norm_backward_shortcut<'py>(
+    ctx: &Bound<'py, PyAny>,
+    dy: &Bound<'py, PyAny>,
+    dsum: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Option<Bound<'py, PyTuple>>> {
+    let py = ctx.py();
+    if torch::is_grad_enabled(py)? || torch::is_watched(py)? {
+        return Ok(None);
+    }
+    let (dy, dsum) = match (plain(dy)?, dsum.map(plain).transpose()?) {
+        (None, _) | (_, Some(None)) => return Ok(None),
+        (Some(dy), dsum) => (dy, dsum.flatten()),
+    };
+    let settings = ctx.getattr(intern!(py, "settings"))?.extract()?;
+    let saved = ctx.getattr(intern!(py, "saved_tensors"))?.extract()?;
+    let needed = ctx.getattr(intern!(py, "needs_input_grad"))?;
+    let (_, weight_needed, bias_needed, residual_needed, _, _): (bool, _, _, bool, bool, bool) =
+        needed.extract()?;
+    let (dx, dweight, dbias) =
+        norm::norm_backward(settings, saved, dy, dsum, weight_needed, bias_needed)?;
+    let dx = dx.into_pyobject(py)?;
+    let dresidual = residual_needed.then_some(&dx);
+    let gradients = (&dx, dweight, dbias, dresidual, py.None(), py.None());
+    gradients.into_pyobject(py).map(Some)
 }
 
-impl Plain {
-    fn of(tensor: &Tensor) -> PyResult<Option<Self>> {
-        if !tensor.is_plain()? || !tensor.is_contiguous()? {
-            return Ok(None);
-        }
-        let Some(dtype @ (DType::F32 | DType::F16 | DType::Bf16)) = tensor.known_dtype()? else {
-            return Ok(None);
-        };
-        let (place, shape) = (tensor.place()?, tensor.shape()?);
-        let (rows, columns) = shape.rows_and_columns(1)?;
-        if place == Place::Elsewhere || shape.dims() == 0 || columns == 0 {
-            return Ok(None);
-        }
-        Ok(Some(Self {
-            place,
-            address: tensor.address()?,
-            dtype,
-            is_vector: shape.dims() == 1,
-            rows,
-            columns,
-            requires_grad: tensor.requires_grad()?,
-        }))
-    }
+/// A tensor of no subclass, with strided memory of its own.
+fn plain<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Tensor<'py>>> {
+    let tensor = Tensor::of_no_subclass(object)?;
+    Ok(tensor.filter(|each| each.memory.place != Place::Elsewhere))
+}
 
-    /// Whether this can be the weight or bias of `input`.
-    fn goes_with(&self, input: &Self) -> bool {
-        let dtype_fits = self.dtype == input.dtype || self.dtype == DType::F32;
-        dtype_fits && self.is_vector && self.columns == input.columns && self.place == input.place
-    }
+/// The dimensions that count rows and the one that makes a row, if the kernels take this input.
+fn split_row<'a>(
+    input: &'a Memory,
+    normalized_shape: &Bound<PyAny>,
+) -> Option<(&'a [Dimension], &'a [Dimension])> {
+    let (&(columns, _), outer) = input.dimensions.split_last()?;
+    let is_taken = matches!(input.dtype?, DType::F32 | DType::F16 | DType::Bf16)
+        && columns > 0
+        && only_size(normalized_shape)? == columns;
+    is_taken.then(|| input.dimensions.split_at(outer.len()))
 }
 
 fn only_size(shape: &Bound<PyAny>) -> Option<usize> {
-    let (size,) = shape.cast::<PyTuple>().ok()?.extract().ok()?;
+    let (size,) = match shape.cast::<PyTuple>() {
+        Ok(tuple) => tuple.extract(),
+        Err(_) => shape.cast::<PyList>().ok()?.to_tuple().extract(),
+    }
+    .ok()?;
     Some(size)
+}
+
+/// Whether the kernels take a weight, bias or residual as it is, and it has the sizes of `shape`.
+fn goes_with(companion: &Memory, input: &Memory, shape: &[Dimension]) -> bool {
+    let size = |&(size, _): &Dimension| size;
+    companion.place == input.place
+        && (companion.dtype == input.dtype || companion.dtype == Some(DType::F32))
+        && companion
+            .dimensions
+            .iter()
+            .map(size)
+            .eq(shape.iter().map(size))
+}
+
+fn needs_gradient(x: &Tensor, companions: &[Option<Tensor>]) -> PyResult<bool> {
+    if torch::is_grad_enabled(x.py())? {
+        for tensor in [x].into_iter().chain(companions.iter().flatten()) {
+            if tensor.requires_grad()? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }

@@ -1,6 +1,9 @@
 //! All that the module asks of PyTorch.
 
-use crate::layout::Dimension;
+use crate::{
+    dlpack::{Memory, Place},
+    layout::Dimension,
+};
 use pyo3::{
     exceptions::PyTypeError,
     intern,
@@ -9,161 +12,175 @@ use pyo3::{
     types::{IntoPyDict, PyTuple},
 };
 use rowfuse::DType;
+use std::convert::Infallible;
 
-const DTYPE_NAMES: [(&str, DType); 8] = [
-    ("bfloat16", DType::Bf16),
-    ("float32", DType::F32),
-    ("float16", DType::F16),
-    ("int64", DType::I64),
-    ("int32", DType::I32),
-    ("uint8", DType::U8),
-    ("float8_e4m3fn", DType::E4M3),
-    ("float8_e5m2", DType::E5M2),
+/// The types of the tensors that this module allocates.
+const DTYPE_NAMES: [(DType, &str); 4] = [
+    (DType::Bf16, "bfloat16"),
+    (DType::F32, "float32"),
+    (DType::F16, "float16"),
+    (DType::U8, "uint8"),
 ];
 
-/// Where a tensor's memory is.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Place {
-    Cuda(u32),
-    Cpu,
-    Elsewhere,
+/// A `torch.Tensor`, and its memory when the call began.
+#[derive(Clone)]
+pub struct Tensor<'py> {
+    object: Bound<'py, PyAny>,
+    pub memory: Memory,
 }
 
-/// A `torch.Tensor`.
-#[derive(Clone, FromPyObject, IntoPyObject)]
-pub struct Tensor<'py>(Bound<'py, PyAny>);
-
 impl<'py> Tensor<'py> {
-    pub fn py(&self) -> Python<'py> {
-        self.0.py()
+    fn new(object: Bound<'py, PyAny>) -> PyResult<Self> {
+        let memory = Memory::of(&object)?;
+        Ok(Self { object, memory })
     }
 
-    pub fn place(&self) -> PyResult<Place> {
-        let py = self.py();
-        Ok(if self.0.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-            Place::Cuda(self.0.call_method0(intern!(py, "get_device"))?.extract()?)
-        } else if self.0.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            Place::Cpu
-        } else {
-            Place::Elsewhere
-        })
+    /// `None` for anything but a `Tensor` or `Parameter` itself.
+    pub fn of_no_subclass(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = object.py();
+        let known = object.is_exact_instance(TENSOR.import(py, "torch", "Tensor")?)
+            || object.is_exact_instance(PARAMETER.import(py, "torch.nn", "Parameter")?);
+        known.then(|| Self::new(object.clone())).transpose()
+    }
+
+    pub fn py(&self) -> Python<'py> {
+        self.object.py()
     }
 
     pub fn device_name(&self) -> PyResult<String> {
-        Ok(self.0.getattr("device")?.to_string())
-    }
-
-    pub fn address(&self) -> PyResult<u64> {
-        let address = self.0.call_method0(intern!(self.py(), "data_ptr"))?;
-        address.extract()
-    }
-
-    /// Whether this is a `Tensor` or `Parameter` itself, and not nested.
-    pub fn is_plain(&self) -> PyResult<bool> {
-        static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let (py, class) = (self.py(), self.0.get_type());
-        let known = class.is(TENSOR.import(py, "torch", "Tensor")?)
-            || class.is(PARAMETER.import(py, "torch.nn", "Parameter")?);
-        Ok(known && !self.0.getattr(intern!(py, "is_nested"))?.is_truthy()?)
+        Ok(self.object.getattr("device")?.to_string())
     }
 
     pub fn requires_grad(&self) -> PyResult<bool> {
-        let answer = self.0.getattr(intern!(self.py(), "requires_grad"))?;
+        let answer = self.object.getattr(intern!(self.py(), "requires_grad"))?;
         answer.is_truthy()
-    }
-
-    pub fn known_dtype(&self) -> PyResult<Option<DType>> {
-        let dtype = self.0.getattr(intern!(self.py(), "dtype"))?;
-        let known = dtypes(self.py())?.iter().find(|(each, _)| dtype.is(each));
-        Ok(known.map(|(_, known)| *known))
     }
 
     /// `argument` names the tensor if no kernel takes its type.
     pub fn dtype(&self, argument: &str) -> PyResult<DType> {
-        let Some(known) = self.known_dtype()? else {
-            let dtype = self.0.getattr("dtype")?;
+        let Some(known) = self.memory.dtype else {
+            let dtype = self.object.getattr("dtype")?;
             let message = format!("`{argument}` has dtype {dtype}, which no kernel takes");
             return Err(PyTypeError::new_err(message));
         };
         Ok(known)
     }
 
-    pub fn numel(&self) -> PyResult<usize> {
-        self.0.call_method0(intern!(self.py(), "numel"))?.extract()
-    }
-
-    pub fn shape(&self) -> PyResult<Shape<'py>> {
-        let sizes = self.0.getattr(intern!(self.py(), "shape"))?;
-        Ok(Shape(sizes.cast_into()?))
-    }
-
-    pub fn dimensions(&self) -> PyResult<Vec<Dimension>> {
-        let sizes: Vec<usize> = self.shape()?.0.extract()?;
-        let strides = self.0.call_method0(intern!(self.py(), "stride"))?;
-        let strides: Vec<i64> = strides.extract()?;
-        Ok(sizes.into_iter().zip(strides).collect())
-    }
-
-    pub fn is_contiguous(&self) -> PyResult<bool> {
-        let answer = self.0.call_method0(intern!(self.py(), "is_contiguous"))?;
-        answer.is_truthy()
-    }
-
     pub fn contiguous(&self) -> PyResult<Self> {
-        let copy = self.0.call_method0(intern!(self.py(), "contiguous"));
-        copy.map(Self)
+        Self::new(self.object.call_method0(intern!(self.py(), "contiguous"))?)
     }
 
     pub fn copy_from(&self, source: &Self) -> PyResult<()> {
-        self.0.call_method1("copy_", (&source.0,)).map(drop)
-    }
-
-    /// An uninitialised vector on this tensor's device, from PyTorch's allocator.
-    pub fn new_empty(&self, len: usize, dtype: DType) -> PyResult<Self> {
-        let py = self.py();
-        let dtype = dtypes(py)?.iter().find(|(_, each)| *each == dtype);
-        let keywords = [(intern!(py, "dtype"), dtype.map(|(dtype, _)| dtype))].into_py_dict(py)?;
-        let new_empty = intern!(py, "new_empty");
-        let vector = self.0.call_method(new_empty, (len,), Some(&keywords));
-        vector.map(Self)
-    }
-
-    pub fn empty_like(&self) -> PyResult<Self> {
-        static EMPTY_LIKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let empty_like = EMPTY_LIKE.import(self.py(), "torch", "empty_like")?;
-        empty_like.call1((&self.0,)).map(Self)
+        let result = self.object.call_method1("copy_", (&source.object,));
+        result.map(drop)
     }
 }
 
-/// A `torch.Size`.
-pub struct Shape<'py>(Bound<'py, PyTuple>);
+impl<'py> FromPyObject<'_, 'py> for Tensor<'py> {
+    type Error = PyErr;
 
-impl Shape<'_> {
-    pub fn dims(&self) -> usize {
-        self.0.len()
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Self::new(object.to_owned())
     }
+}
 
-    /// The number of rows and of columns, if the last `row_dims` dimensions make one row.
-    pub fn rows_and_columns(&self, row_dims: usize) -> PyResult<(usize, usize)> {
-        let outer_dims = self.dims().saturating_sub(row_dims);
-        let (mut rows, mut columns) = (1, 1);
-        for (index, size) in self.0.iter_borrowed().enumerate() {
-            let size: usize = size.extract()?;
-            if index < outer_dims {
-                rows *= size;
-            } else {
-                columns *= size;
+impl<'py> IntoPyObject<'py> for Tensor<'py> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = Infallible;
+
+    fn into_pyobject(self, _: Python<'py>) -> Result<Self::Output, Infallible> {
+        Ok(self.object)
+    }
+}
+
+/// Makes uninitialised, contiguous tensors on one device, from PyTorch's memory pool.
+pub struct Allocator<'a, 'py> {
+    /// A tensor of that device.
+    neighbour: &'a Tensor<'py>,
+    /// The function with which PyTorch's compiled code allocates. It skips the dispatcher, and so
+    /// takes half the time, but knows only the current device.
+    direct: Option<&'static Py<PyAny>>,
+}
+
+impl<'a, 'py> Allocator<'a, 'py> {
+    pub fn beside(neighbour: &'a Tensor<'py>) -> PyResult<Self> {
+        static CUDA: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
+        static CPU: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
+        let py = neighbour.py();
+        let find = |name| py.import("torch._C._dynamo.guards")?.getattr(name);
+        let direct = match neighbour.memory.place {
+            Place::Cuda(ordinal) if ordinal == current_device(py)? => {
+                CUDA.get_or_init(py, || find("_empty_strided_cuda").ok().map(Bound::unbind))
             }
-        }
-        Ok((rows, columns))
+            Place::Cpu => {
+                CPU.get_or_init(py, || find("_empty_strided_cpu").ok().map(Bound::unbind))
+            }
+            _ => &None,
+        };
+        let direct = direct.as_ref();
+        Ok(Self { neighbour, direct })
     }
+
+    /// Takes only the sizes from `dimensions`.
+    pub fn empty(&self, dimensions: &[Dimension], dtype: DType) -> PyResult<Tensor<'py>> {
+        let py = self.neighbour.py();
+        let dtype = torch_dtype(py, dtype)?;
+        let sizes = PyTuple::new(py, dimensions.iter().map(|(size, _)| size))?;
+        Tensor::new(if let Some(direct) = self.direct {
+            let stride = |i: usize| -> usize {
+                dimensions[i + 1..]
+                    .iter()
+                    .map(|(size, _)| size.max(&1))
+                    .product()
+            };
+            let strides = PyTuple::new(py, (0..dimensions.len()).map(stride))?;
+            direct.bind(py).call1((sizes, strides, dtype))?
+        } else {
+            let keywords = [(intern!(py, "dtype"), dtype)].into_py_dict(py)?;
+            let new_empty = intern!(py, "new_empty");
+            self.neighbour
+                .object
+                .call_method(new_empty, (sizes,), Some(&keywords))?
+        })
+    }
+
+    pub fn vector(&self, len: usize, dtype: DType) -> PyResult<Tensor<'py>> {
+        self.empty(&[(len, 1)], dtype)
+    }
+
+    /// `argument` names the tensor if no kernel takes its type.
+    pub fn like(&self, argument: &str, tensor: &Tensor) -> PyResult<Tensor<'py>> {
+        self.empty(&tensor.memory.dimensions, tensor.dtype(argument)?)
+    }
+}
+
+/// Calls a function of `torch._C` that takes no arguments, and looks it up only once.
+macro_rules! ask {
+    ($py:expr, $name:literal) => {{
+        static FUNCTION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        FUNCTION.import($py, "torch._C", $name)?.call0()?
+    }};
 }
 
 pub fn is_grad_enabled(py: Python<'_>) -> PyResult<bool> {
-    static GETTER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let getter = GETTER.import(py, "torch", "is_grad_enabled")?;
-    getter.call0()?.is_truthy()
+    ask!(py, "is_grad_enabled").is_truthy()
+}
+
+/// Whether a dispatch mode, a tracer or a transform needs to see this thread's calls.
+#[pyfunction]
+pub fn is_watched(py: Python<'_>) -> PyResult<bool> {
+    static FORWARD_AD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let forward_ad = FORWARD_AD.import(py, "torch.autograd", "forward_ad")?;
+    let dual_level: i64 = forward_ad
+        .getattr(intern!(py, "_current_level"))?
+        .extract()?;
+    Ok(dual_level >= 0
+        || ask!(py, "_len_torch_dispatch_stack").is_truthy()?
+        || ask!(py, "_is_tracing").is_truthy()?
+        || ask!(py, "_are_functorch_transforms_active").is_truthy()?)
 }
 
 /// The `cudaStream_t` that is current on a device, for this thread.
@@ -173,11 +190,14 @@ pub fn current_stream(py: Python<'_>, ordinal: u32) -> PyResult<usize> {
     getter.call1((ordinal,))?.extract()
 }
 
-fn dtypes(py: Python<'_>) -> PyResult<&Vec<(Py<PyAny>, DType)>> {
-    static DTYPES: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
-    DTYPES.get_or_try_init(py, || {
-        let torch = py.import("torch")?;
-        let find = |&(name, dtype)| Ok((torch.getattr(name)?.unbind(), dtype));
-        DTYPE_NAMES.iter().map(find).collect()
-    })
+fn current_device(py: Python<'_>) -> PyResult<u32> {
+    ask!(py, "_cuda_getDevice").extract()
+}
+
+fn torch_dtype<'py>(py: Python<'py>, dtype: DType) -> PyResult<&'py Bound<'py, PyAny>> {
+    static DTYPES: [PyOnceLock<Py<PyAny>>; DTYPE_NAMES.len()] = [const { PyOnceLock::new() }; _];
+    let Some(index) = DTYPE_NAMES.iter().position(|(each, _)| *each == dtype) else {
+        return Err(PyTypeError::new_err(format!("no result has dtype {dtype}")));
+    };
+    DTYPES[index].import(py, "torch", DTYPE_NAMES[index].1)
 }
