@@ -1,7 +1,7 @@
 //! The native half of the Python package: it describes tensors to the raw interface.
 //!
 //! Tensors are read through DLPack and made through Python, so nothing here links libtorch, and one
-//! build serves every version of PyTorch.
+//! build serves every version of PyTorch from 2.10 on.
 
 // Python passes positional arguments fastest, and a call has many operands.
 #![allow(clippy::too_many_arguments)]

@@ -105,10 +105,19 @@ pub fn norm_backward_shortcut<'py>(
     gradients.into_pyobject(py).map(Some)
 }
 
-/// A tensor of no subclass, with strided memory of its own.
+/// A tensor of no subclass, with strided memory that holds its values as they are.
 fn plain<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Tensor<'py>>> {
     let tensor = Tensor::of_no_subclass(object)?;
-    Ok(tensor.filter(|each| each.memory.place != Place::Elsewhere))
+    match tensor.filter(|each| each.memory.place != Place::Elsewhere) {
+        Some(_)
+            if object
+                .call_method0(intern!(object.py(), "is_neg"))?
+                .is_truthy()? =>
+        {
+            Ok(None)
+        }
+        tensor => Ok(tensor),
+    }
 }
 
 /// The dimensions that count rows and the one that makes a row, if the kernels take this input.

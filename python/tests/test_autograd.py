@@ -135,3 +135,14 @@ results = (home.layer_norm(x, (8,), weight) for home in (rowfuse, F))
 torch.testing.assert_close(*((y, *torch.autograd.grad(y, (x, weight), dy)) for y in results))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_negated_input_and_gradient():
+    x, dy = normal(3, 8, grad=True), normal(3, 8)
+    reference = exact(x)
+    y = rowfuse.rms_norm(torch._neg_view(x), (8,), eps=1e-5)
+    expected = norm_formula(False, -reference)
+    assert_near(y, expected)
+    y.backward(torch._neg_view(dy))
+    expected.backward(-dy.double())
+    assert_near(x.grad, reference.grad)
