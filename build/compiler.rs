@@ -12,7 +12,7 @@ use std::{
 pub const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90"];
 const TARGET: &str = "nvptx64-nvidia-cuda";
 const GPU_FLAGS: [&str; 4] = ["--target", TARGET, "--edition=2024", "-Copt-level=3"];
-const KERNEL_FLAGS: [&str; 9] = [
+const KERNEL_FLAGS: [&str; 11] = [
     "--crate-name=gpu_kernels",
     "--crate-type=cdylib",
     "-Ccodegen-units=1",
@@ -24,6 +24,10 @@ const KERNEL_FLAGS: [&str; 9] = [
     // Loops of unknown length stay as they are written.
     "-Cllvm-args=-unroll-runtime=false",
     "-Zmerge-functions=disabled",
+    // A `match` could otherwise become a table in device memory, which no entry's module holds.
+    "-Cjump-tables=n",
+    // It copies code into both arms of a branch, barriers too. A warp that takes both then hangs.
+    "-Zmir-enable-passes=-JumpThreading",
 ];
 
 pub struct GpuCompiler {

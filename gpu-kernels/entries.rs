@@ -22,10 +22,11 @@ entries! {
         rms_tiled_wide_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).usual_weight(Wide);
         rms_tiled_wide_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Wide);
         rms_tiled_fp8_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).fp8();
-        rms_tiled_transposing_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).fp8().transposing();
+        rms_tiled_transposing_x4: [F16, Bf16] registers 65 = |a| a.plain().one_turn().batch(4).fp8().transposing();
         rms_tiled_transposing: [F16, Bf16] = |a| a.any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Native).residual(Native);
         rms_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
+        rms_tiled_ragged_x4: [F16, Bf16] = |a| a.ragged().batch(4).usual_weight(Native);
         rms_tiled_ragged_x2: [F16, Bf16] = |a| a.ragged().batch(2).usual_weight(Native);
         rms_tiled_ragged_fp8: [F16, Bf16] = |a| a.ragged().fp8();
         rms_tiled_ragged_residual: [F16, Bf16] = |a| a.ragged().weight(Native).residual(Native);
@@ -41,6 +42,7 @@ entries! {
     pub static RMS_PERSISTENT: forward::Args = forward::persistent::<T, Rms> => {
         rms_persistent_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native);
         rms_persistent_residual_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native).residual(Native);
+        rms_persistent_ragged_once: [F16, Bf16] = |a| a.ragged().steps(1).usual_weight(Native);
         rms_persistent_x4: [F32, F16, Bf16] = |a| a.plain().batch(4).usual_weight(Native);
         rms_persistent_x2: [F32, F16, Bf16] = |a| a.plain().batch(2);
         rms_persistent_ragged: [F16, Bf16] = |a| a.bare().unaligned().one_slab();
@@ -63,23 +65,40 @@ entries! {
         layer_persistent: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
-    pub static RMS_BACKWARD: backward::Args = backward::with_sums::<T, Rms> => {
-        rms_backward_usual: [F32, F16, Bf16] registers 112 = |a| a.summing().aligned().usual().no_dbias();
-        rms_backward_native: [F16, Bf16] registers 112 = |a| a.summing().aligned().native().no_dbias();
-        rms_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing().aligned();
-        rms_backward_ragged: [F16, Bf16] registers 112 = |a| a.summing().unaligned().usual().no_dbias();
-        rms_backward: [F32, F16, Bf16] registers 168 = |a| a.summing().unaligned();
+    pub static RMS_BACKWARD: backward::Args = backward::with_sums::<T, Rms, 2> => {
+        rms_backward_usual: [F32, F16, Bf16] registers 112 = |a| a.summing(2).aligned().usual().no_dbias();
+        rms_backward_native: [F16, Bf16] registers 112 = |a| a.summing(2).aligned().native().no_dbias();
+        rms_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing(2).aligned();
+        rms_backward_ragged: [F16, Bf16] registers 112 = |a| a.summing(2).unaligned().usual().no_dbias();
+        rms_backward: [F32, F16, Bf16] registers 168 = |a| a.summing(2).unaligned();
     }
 
-    pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer> => {
-        layer_backward_usual: [F32, F16, Bf16] registers 120 = |a| a.summing().aligned().usual();
-        layer_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing().aligned();
-        layer_backward: [F32, F16, Bf16] registers 168 = |a| a.summing().unaligned();
+    pub static RMS_BACKWARD_X3: backward::Args = backward::with_sums::<T, Rms, 3> => {
+        rms_backward_usual_x3: [F16, Bf16] registers 144 = |a| a.summing(3).aligned().usual().no_dbias();
+        rms_backward_native_x3: [F16, Bf16] registers 168 = |a| a.summing(3).aligned().native().no_dbias();
+        rms_backward_ragged_x3: [F16, Bf16] registers 144 = |a| a.summing(3).unaligned().usual().no_dbias();
+    }
+
+    pub static RMS_BACKWARD_X4: backward::Args = backward::with_sums::<T, Rms, 4> => {
+        rms_backward_usual_x4: [F16, Bf16] registers 192 = |a| a.summing(4).aligned().usual().no_dbias();
+    }
+
+    pub static LAYER_BACKWARD_X3: backward::Args = backward::with_sums::<T, Layer, 3> => {
+        layer_backward_usual_x3: [F16, Bf16] registers 168 = |a| a.summing(3).aligned().usual();
+    }
+
+    pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer, 2> => {
+        layer_backward_usual: [F32, F16, Bf16] registers 120 = |a| a.summing(2).aligned().usual();
+        layer_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing(2).aligned();
+        layer_backward_ragged: [F16, Bf16] registers 168 = |a| a.summing(2).unaligned().usual();
+        layer_backward: [F32, F16, Bf16] registers 168 = |a| a.summing(2).unaligned();
     }
 
     pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
-        rms_dx_once: [F16, Bf16] = |a| a.any().aligned().native().one_turn().steps(1);
-        rms_dx_ragged_once: [F16, Bf16] = |a| a.any().unaligned().usual().one_turn().steps(1);
+        rms_dx_once: [F16, Bf16] registers 80 = |a| a.any().aligned().native().one_turn().steps(1).sums_alike();
+        rms_dx_once_x2: [F16, Bf16] registers 80 = |a| a.any().aligned().native().one_turn().steps(2).sums_alike();
+        rms_dx_ragged_once: [F16, Bf16] registers 80 = |a| a.any().unaligned().usual().one_turn().steps(1).sums_alike();
+        rms_dx_ragged_once_x2: [F16, Bf16] registers 80 = |a| a.any().unaligned().usual().one_turn().steps(2).sums_alike();
         rms_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
@@ -89,12 +108,11 @@ entries! {
 
     pub static SUM_SHARES: FromShares = column_sums::from_shares::<T> => {
         sum_shares_aligned: [F32, F16, Bf16] = |a| FromShares { sums: a.sums.aligned(), ..a };
-        sum_shares: [F32, F16, Bf16] = |a| a;
+        sum_shares: [F32, F16, Bf16] = |a| FromShares { sums: column_sums::Sums { aligned: false, ..a.sums }, ..a };
     }
 
     pub static SUM_ROWS: column_sums::FromRows = column_sums::from_rows::<T> => {
         sum_rows_aligned: [F16, Bf16] registers 128 = |a| a.aligned();
-        sum_rows_ragged: [F16, Bf16] registers 80 = |a| a.ragged();
         sum_rows: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 

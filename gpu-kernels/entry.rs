@@ -38,9 +38,6 @@ pub struct Grid {
     /// Lets the kernel start before the one ahead of it has ended. The body must then call
     /// `grid::wait_for_producers` before it touches device memory.
     pub dependent: bool,
-    /// Says that the body waits only at its end. The kernel ahead must not write what it uses, and
-    /// must call `grid::launch_dependents` only after its own wait.
-    pub waits_last: bool,
 }
 
 impl Grid {
@@ -52,7 +49,6 @@ impl Grid {
             cluster: 1,
             shared_bytes: 0,
             dependent: false,
-            waits_last: false,
         }
     }
 }

@@ -4,7 +4,7 @@
 use crate::{
     cross_entropy::{Definition, rows, totals},
     norm::{Rounding, backward, column_sums, forward, fp8},
-    row::{Format, Format::*, Layout, Rows, Scalars},
+    row::{Format, Format::*, Framing, Layout, Rows, Scalars},
 };
 
 /// Gives a kernel's arguments the pins of their layout.
@@ -12,7 +12,7 @@ macro_rules! layout_pins {
     ($($args:ty),*) => {$(
         #[allow(dead_code, reason = "no kernel uses them all")]
         impl $args {
-            layout_pins!(@each on_chip() aligned() unaligned() one_slab() one_stage() one_turn() batch(spans) steps(spans));
+            layout_pins!(@each on_chip() aligned()  unaligned() one_slab() one_stage() one_turn() batch(spans) steps(spans));
         }
     )*};
     (@each $($pin:ident($($value:ident)?))*) => {$(
@@ -43,13 +43,13 @@ macro_rules! inlined_equality {
 inlined_equality! {
     Layout {
         shape inverse_columns cluster clusters steps boundary slots stages early_clusters
-        signals_late one_turn on_chip interleaved framing unrolling
+        one_turn on_chip interleaved framing unrolling
     }
     fp8::Args { scale scale_inv row_scale_inv amax }
     forward::Args {
         layout x gather residual weight bias y sum transposed mean rstd fp8 eps weight_offset rounding
     }
-    backward::Args { layout saved weight dsum dx dweight_shares dbias_shares weight_offset }
+    backward::Args { layout saved weight dsum dx dweight_shares dbias_shares sums weight_offset }
     rows::Args {
         layout definition logits gradient upstream losses lse bad_target holds_unit_gradient
     }
@@ -62,7 +62,7 @@ impl forward::Args {
     #[inline]
     pub(crate) fn any(self) -> Self {
         Self {
-            layout: self.layout.any().signals_early(),
+            layout: self.layout.any(),
             x: self.x.stored_as(Native),
             transposed: self.transposed.stored_as(Absent),
             ..self
@@ -169,8 +169,16 @@ impl backward::Args {
 
     /// What holds for every call of `with_sums`.
     #[inline]
-    pub(crate) fn summing(self) -> Self {
-        self.any().on_chip().steps(backward::STEPS as u32)
+    pub(crate) fn summing(self, steps: u32) -> Self {
+        self.any().on_chip().steps(steps)
+    }
+
+    /// For the blocks that sum: no mean or dbias, and aligned or not along with the others.
+    #[inline]
+    pub(crate) fn sums_alike(mut self) -> Self {
+        self.sums.aligned = self.layout.framing == Framing::Aligned;
+        self.saved.mean = Scalars::ABSENT;
+        self.no_dbias()
     }
 
     /// In one slab, with x and dx in the element type too.
@@ -199,6 +207,7 @@ impl backward::Args {
     pub(crate) fn no_dbias(self) -> Self {
         Self {
             dbias_shares: Rows::ABSENT,
+            sums: self.sums.no_dbias(),
             ..self
         }
     }
@@ -228,17 +237,6 @@ impl column_sums::FromRows {
         self
     }
 
-    /// Not aligned, with x in the element type too, and no dbias.
-    #[inline]
-    pub(crate) fn ragged(mut self) -> Self {
-        self.saved.x = self.saved.x.stored_as(Native);
-        self.sums.aligned = false;
-        Self {
-            sums: self.sums.no_dbias(),
-            ..self.any()
-        }
-    }
-
     #[inline]
     pub(crate) fn aligned(mut self) -> Self {
         self.saved.x = self.saved.x.stored_as(Native);
@@ -254,7 +252,7 @@ impl rows::Args {
     #[inline]
     pub(crate) fn any(self) -> Self {
         Self {
-            layout: self.layout.any().signals_early(),
+            layout: self.layout.any(),
             logits: self.logits.stored_as(Native),
             ..self
         }

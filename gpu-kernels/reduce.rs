@@ -91,7 +91,12 @@ pub fn over_block<R: Reduction>(value: R) -> R {
         unsafe { shared::store(shared::base() + warp_in_block() * PACKET_BYTES, pack(value)) }
     }
     thread::sync_threads();
-    let total = over_slots(shared::base(), threads / WARP_SIZE, WARP_SIZE);
+    let total = over_slots(
+        shared::base(),
+        threads / WARP_SIZE,
+        warp::lane_id(),
+        WARP_SIZE,
+    );
     thread::sync_threads();
     total
 }
@@ -100,6 +105,8 @@ pub fn over_block<R: Reduction>(value: R) -> R {
 pub struct Reducer {
     cluster: u32,
     round: Cell<u32>,
+    /// Whether all mailboxes of the cluster are known to be set up.
+    is_ready: Cell<bool>,
 }
 
 impl Reducer {
@@ -116,6 +123,14 @@ impl Reducer {
         Self {
             cluster,
             round: Cell::new(0),
+            is_ready: Cell::new(cluster == 1),
+        }
+    }
+
+    /// The first reduction does this, unless the block has had time for it before.
+    pub fn wait_for_cluster(&self) {
+        if !self.is_ready.replace(true) {
+            cluster::wait();
         }
     }
 
@@ -142,21 +157,24 @@ impl Reducer {
         if self.cluster > 1 {
             self.exchange(round, slot, pack(value), buffer_bytes);
         } else {
-            if warp::lane_id() == 0 {
+            if thread::thread_idx_x().is_multiple_of(WARP_SIZE) {
                 // SAFETY: the slot is this warp's, and the barrier fences it from its readers.
                 unsafe { shared::store(slot, pack(value)) }
             }
             thread::sync_threads();
         }
-        over_slots(slots, parts, threads.min(WARP_SIZE))
+        over_slots(
+            slots,
+            parts,
+            thread::thread_idx_x() % WARP_SIZE,
+            threads.min(WARP_SIZE),
+        )
     }
 
     /// Puts this warp's packet in `slot` of every block, and waits for those of all other warps.
     /// Unlike a cluster barrier, this does not wait for the block's stores to device memory.
     fn exchange(&self, round: u32, slot: u32, packet: Packet, buffer_bytes: u32) {
-        if round == 0 {
-            cluster::wait();
-        }
+        self.wait_for_cluster();
         // SAFETY: the mailboxes are set up. No block ends before it has received every packet.
         unsafe {
             if is_first_thread() {
@@ -171,10 +189,11 @@ impl Reducer {
     }
 }
 
-/// Each group of `width` lanes combines the `count` packets from `slots` on, for itself.
-fn over_slots<R: Reduction>(slots: u32, count: u32, width: u32) -> R {
+/// Each group of `width` lanes combines the `count` packets from `slots` on, for itself. `lane` is
+/// this thread's place in its group.
+fn over_slots<R: Reduction>(slots: u32, count: u32, lane: u32, width: u32) -> R {
     let mut value = R::IDENTITY;
-    let mut index = warp::lane_id() & (width - 1);
+    let mut index = lane;
     while index < count {
         // SAFETY: the caller has waited for the writes.
         let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };
@@ -199,7 +218,11 @@ fn mailbox(round: u32) -> u32 {
 }
 
 fn warp_in_block() -> u32 {
-    (thread::thread_idx_y() * thread::block_dim_x() + thread::thread_idx_x()) / WARP_SIZE
+    thread_in_block() / WARP_SIZE
+}
+
+pub(crate) fn thread_in_block() -> u32 {
+    thread::thread_idx_y() * thread::block_dim_x() + thread::thread_idx_x()
 }
 
 fn is_first_thread() -> bool {

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Assembles every entry of both architectures with ptxas. It fails on what would slow a kernel down
 # without making it wrong: a stack frame, a spill, a panic path, or a lost 16-byte access.
+# It also fails on a barrier that the compiler has copied, which would hang one.
 # It needs ptxas (conda-forge's cuda-nvcc-tools has it), and no GPU.
 #
 # Usage: scripts/check-ptx.sh [--in FOLDER] [PREFIX]
@@ -14,6 +15,8 @@ narrow() {
     case $1 in
         # They read a value or two for each row.
         count_targets_* | sum_losses_*) ;;
+        # They add up columns that are not aligned, a lane at a time.
+        sum_shares_bf16 | sum_shares_f16 | sum_shares_f32) ;;
         # The benchmark's plain baseline, and its copy of one column.
         bench_unfused_* | bench_column_*) ;;
         # The guide's steps before wide loads.
@@ -42,6 +45,12 @@ faults() {
     [[ $usage == "0 bytes stack frame"* ]] || fault "a stack frame ($usage)"
     [[ $usage == *", 0 bytes spill stores, 0 bytes spill loads"* ]] || fault "a spill ($usage)"
     if grep -qw trap "$file"; then fault "a panic path"; fi
+
+    # The compiler must not copy a barrier into both arms of a branch, and these tempt it to. They have
+    # one barrier in the reduction, and two in each of two merges.
+    if [[ $entry == rms_backward_ragged_* && $(grep -c 'bar\.sync' "$file") != 5 ]]; then
+        fault "a copied barrier"
+    fi
 
     if narrow "$entry"; then return; fi
     # Rows are copied past L1. The other kind of copy, for weights and scalars, does not count.
@@ -104,6 +113,8 @@ self_check() {
     expect "no 16-byte store" "$halve_stores"
     expect "" "$halve_stores" specimen_fp8_bf16
     expect "no 8-byte store" "" specimen_fp8_bf16
+    expect "" 's/bar.sync 0;/&\n&\n&\n&\n&/' rms_backward_ragged_bf16
+    expect "a copied barrier" 's/bar.sync 0;/&\n&\n&\n&\n&\n&\n&/' rms_backward_ragged_bf16
     expect "ptxas refuses it" "s/ret;/nonsense;/"
 }
 
@@ -146,4 +157,4 @@ if [[ -n $found ]]; then
     echo "error: the faults above were found in ${#files[@]} modules" >&2
     exit 1
 fi
-echo "${#files[@]} modules have no stack frame, spill, panic path or lost 16-byte access"
+echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier or lost 16-byte access"

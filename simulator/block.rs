@@ -3,7 +3,7 @@
 use crate::fault::Checked;
 use crate::mailbox::{Mailbox, Origin, Progress, advance};
 use crate::shared::{Accessor, SharedMemory};
-use gpu_kernels::device::{MAX_PENDING_GROUPS, Packet, WARP_SIZE};
+use gpu_kernels::device::{MAX_PENDING_GROUPS, WARP_SIZE};
 use std::collections::VecDeque;
 
 pub const LANES: usize = WARP_SIZE as usize;
@@ -36,7 +36,7 @@ pub struct Thread {
     pub cluster_arrivals: u32,
     pub cluster_waits: u32,
     /// The group and the slot of each copy in flight, the oldest first.
-    copies: VecDeque<(u32, u32)>,
+    copies: VecDeque<(u32, u32, usize)>,
     groups_committed: u32,
 }
 
@@ -121,11 +121,13 @@ impl Block {
         self.shared.store(by, address, words, &self.mailboxes)
     }
 
-    pub fn start_copy(&mut self, thread: usize, slot: u32, packet: Packet) -> Checked {
+    pub fn start_copy(&mut self, thread: usize, slot: u32, words: &[u32]) -> Checked {
         let by = self.accessor(thread);
-        self.shared.start_copy(by, slot, packet, &self.mailboxes)?;
+        self.shared.start_copy(by, slot, words, &self.mailboxes)?;
         let thread = &mut self.threads[thread];
-        thread.copies.push_back((thread.groups_committed, slot));
+        thread
+            .copies
+            .push_back((thread.groups_committed, slot, words.len()));
         Ok(())
     }
 
@@ -137,8 +139,10 @@ impl Block {
         let by = self.accessor(thread);
         let thread = &mut self.threads[thread];
         let finished = (thread.groups_committed).saturating_sub(pending.min(MAX_PENDING_GROUPS));
-        while let Some((_, slot)) = thread.copies.pop_front_if(|(group, _)| *group < finished) {
-            self.shared.finish_copy(by, slot);
+        while let Some((_, slot, words)) =
+            thread.copies.pop_front_if(|(group, ..)| *group < finished)
+        {
+            self.shared.finish_copy(by, slot, words);
         }
     }
 

@@ -111,21 +111,19 @@ impl Memory {
         self.store(address, &i32::from_le_bytes(old).max(value).to_le_bytes())
     }
 
-    /// What a background copy delivers: `bytes` bytes, then zeros.
+    /// What a background copy of 4 or 16 bytes delivers.
     ///
-    /// The copy that covers a row's ragged head starts before the row, in what may be unwritten
-    /// padding. So only the last byte must have been written, and the others arrive as poison.
+    /// A word may be copied for one of its halves, when the other is unwritten padding. That half
+    /// arrives as poison.
     #[inline]
     pub fn load_for_copy(&mut self, address: u64, bytes: usize) -> Checked<Packet> {
-        let access = Access::global("copies", address, bytes).aligned_to(16)?;
+        let access = Access::global("copies", address, bytes).aligned_to(bytes)?;
         let mut packet = [[0; 4]; 4];
-        let Some(filled) = packet.as_flattened_mut().get_mut(..bytes) else {
-            violation!(OutOfBounds, "{access}, more than a slot holds");
-        };
-        if bytes > 0 && self.get(access, filled)? >> (bytes - 1) != 0 {
-            violation!(Uninitialised, "{access}, which nothing has written");
+        let unwritten = self.get(access, &mut packet.as_flattened_mut()[..bytes])?;
+        match (bytes, unwritten & u16::MAX >> (16 - bytes)) {
+            (_, 0) | (4, 0b0011 | 0b1100) => Ok(packet.map(u32::from_le_bytes)),
+            _ => violation!(Uninitialised, "{access}, which nothing has written"),
         }
-        Ok(packet.map(u32::from_le_bytes))
     }
 
     /// Fills `bytes`, and returns a bit for each unwritten one, up to the next multiple of 16.

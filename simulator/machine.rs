@@ -150,14 +150,12 @@ impl Machine for Gpu {
         self.or_stop(self.in_block(|block, thread| block.store(thread, address, words)));
     }
 
-    fn start_copy(&self, slot: u32, source: u64, bytes: u32) {
-        let memory = match bytes {
-            0 => Ok(self.memory.borrow_mut()),
-            _ => self.global(source),
-        };
-        let packet = memory.and_then(|mut memory| memory.load_for_copy(source, bytes as usize));
-        let packet = self.or_stop(packet);
-        self.or_stop(self.in_block(|block, thread| block.start_copy(thread, slot, packet)));
+    fn start_copy(&self, slot: u32, words: usize, source: Option<u64>) {
+        let packet = source.map_or(Ok([0; 4]), |source| {
+            self.global(source)?.load_for_copy(source, 4 * words)
+        });
+        let words = &self.or_stop(packet)[..words];
+        self.or_stop(self.in_block(|block, thread| block.start_copy(thread, slot, words)));
     }
 
     fn commit_copies(&self) {

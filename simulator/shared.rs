@@ -108,22 +108,22 @@ impl SharedMemory {
         self.overwrite(by, access, values, by.stored(), mailboxes)
     }
 
-    /// The packet is put in place at once, but nobody may touch it until `finish_copy`.
+    /// The words are put in place at once, but nobody may touch them until `finish_copy`.
     #[inline]
     pub fn start_copy(
         &mut self,
         by: Accessor,
         slot: u32,
-        packet: Packet,
+        words: &[u32],
         mailboxes: &[Mailbox],
     ) -> Checked {
-        let access = Access::shared("starts a copy to", slot, size_of::<Packet>());
+        let access = Access::shared("starts a copy to", slot, size_of_val(words));
         let content = Content::InFlight { thread: by.thread };
-        self.overwrite(by, access, &packet, content, mailboxes)
+        self.overwrite(by, access, words, content, mailboxes)
     }
 
-    pub fn finish_copy(&mut self, by: Accessor, slot: u32) {
-        for word in &mut self.words[slot as usize / 4..][..4] {
+    pub fn finish_copy(&mut self, by: Accessor, slot: u32, words: usize) {
+        for word in &mut self.words[slot as usize / 4..][..words] {
             word.content = by.stored();
         }
     }

@@ -292,7 +292,7 @@ fn a_bad_workspace_is_refused() {
             })
         };
     }
-    let with_shares = backward().set(|case| case.plan = PlanChoice::KeptSums);
+    let with_shares = backward().set(|case| case.plan = PlanChoice::KeptSums(2));
     workspace_of!(with_shares, Backward, dy);
     workspace_of!(full(Kind::CrossEntropy), CrossEntropy, logits);
     workspace_of!(

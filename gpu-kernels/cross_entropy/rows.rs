@@ -32,7 +32,8 @@ pub fn forward<T: Float>(args: &Args) {
     team.start(|row| stash.prefetch(spans(row), row));
 
     let fetch = |row| stash.fetch(spans(row), row);
-    for (row, scalars) in team.rows_with(fetch, |row| RowScalars::load(args, row)) {
+    let scalars = |row| RowScalars::load(args, row);
+    team.for_each_row_with(fetch, scalars, |row, scalars| {
         let (logits, spans) = (stash.at(row), spans(row));
         let (target, scale) = scalars.target_and_scale::<T>(args);
         let softmax = team.combine(spans.fold(Softmax::IDENTITY, |softmax, span| {
@@ -42,7 +43,7 @@ pub fn forward<T: Float>(args: &Args) {
         if args.gradient.is_present() {
             store_gradient(args, row, spans, &logits, softmax, target, scale);
         }
-    }
+    });
 }
 
 /// The gradient alone, from the log-sum-exp that the forward stored.
@@ -66,7 +67,7 @@ pub fn backward<T: Float>(args: &Args) {
             args.lse.get(row).unwrap_or(0.0),
         )
     };
-    for (row, (scalars, lse)) in team.rows_with(fetch, scalars) {
+    team.for_each_row_with(fetch, scalars, |row, (scalars, lse)| {
         // A row that is skipped still takes part in its block's reduction, with no columns.
         let row = row.only_if(!is_done(scalars.upstream));
         let (logits, spans) = (stash.at(row), spans(row));
@@ -86,7 +87,7 @@ pub fn backward<T: Float>(args: &Args) {
             target,
             scale,
         );
-    }
+    });
 }
 
 /// What a row needs besides its logits. Nothing is computed from it until the logits are on their
@@ -135,8 +136,7 @@ fn store_loss<T: Float>(
     };
     match target {
         Target::Class { index, weight } => {
-            if let Some(span) = spans.find(index) {
-                let logit = span.only(index, definition.capped(logits, span)).sum();
+            if let Some(logit) = spans.find(index, |span| definition.capped(logits, span)) {
                 let loss = definition.loss(&args.layout.shape, softmax, weight, logit, spread);
                 args.losses.set(row, loss);
             }

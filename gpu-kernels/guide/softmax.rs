@@ -22,14 +22,15 @@ pub fn softmax<T: Float>(args: &Args) {
     let spans = |row| team.spans::<T>(args.x.line(row)).of(row);
     team.start(|row| stash.prefetch(spans(row), row));
 
-    for row in team.rows(|row| stash.fetch(spans(row), row)) {
+    let fetch = |row| stash.fetch(spans(row), row);
+    team.for_each_row(fetch, |row| {
         let (x, y, spans) = (stash.at(row), args.y.line(row), spans(row));
         let softmax = team.combine(spans.fold(Softmax::IDENTITY, |own, span| {
             own.include(span.masked(x.read(span), f32::NEG_INFINITY))
         }));
         let scale = math::reciprocal(softmax.sum);
         spans.for_each(|span| y.store(span, softmax.unnormalized(x.read(span)) * scale));
-    }
+    });
 }
 
 /// Pins.

@@ -40,7 +40,7 @@ impl Stretch {
         for (column, slot) in stretch.own_packets() {
             if let Some(source) = x.locate_packet(row, column) {
                 // SAFETY: the packet is aligned and in bounds, and the slot is this thread's.
-                unsafe { copy::start(slot, source, 16, Route::PastL1) }
+                unsafe { copy::start(slot, source, true, Route::PastL1) }
             }
         }
         copy::commit();

@@ -1,6 +1,9 @@
 //! The backward of a norm.
 
-use super::{Norm, Rounding, Statistics};
+use super::{
+    Norm, Rounding, Statistics,
+    column_sums::{self, FromRows, Sums},
+};
 use crate::{
     device::cluster,
     element::Float,
@@ -12,9 +15,6 @@ use crate::{
     vector::Vector,
 };
 use core::array::from_fn;
-
-/// The spans of a thread in [`with_sums`]. Each costs it up to 32 registers.
-pub const STEPS: usize = 2;
 
 /// What the forward saw and measured, and the gradient of its output.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,67 +38,79 @@ pub struct Args {
     /// One row of f32 for each cluster, which `column_sums` then adds up.
     pub dweight_shares: Rows,
     pub dbias_shares: Rows,
+    /// What the grid's last blocks do in [`dx_only`], if any.
+    pub sums: Sums,
     pub weight_offset: f32,
 }
 
 /// dx, and the cluster's share of dweight and dbias. A thread has the same columns in every row,
-/// so it keeps their sums in registers.
-pub fn with_sums<T: Float, N: Norm>(args: &Args) {
+/// so it keeps their sums in registers: up to 32 for each of its `STEPS` spans.
+pub fn with_sums<T: Float, N: Norm, const STEPS: usize>(args: &Args) {
     let team = Team::new(args.layout);
     let inputs = Inputs::<T>::new::<N>(&team, args);
-    let totals = Totals::<STEPS>::new(&team);
-    let [mut dweight, mut dbias] = [[Vector::splat(0.0); STEPS]; 2];
+    let totals = Totals::new(&team);
+    let zero = Shares {
+        dweight: Vector::splat(0.0),
+        dbias: Vector::splat(0.0),
+    };
+    let (mut shares, mut fringe_shares) = ([zero; STEPS], zero);
 
     team.start(|row| inputs.prefetch(row));
-    for row in team.rows(|row| inputs.fetch(row)) {
-        let (spans, statistics) = (
-            inputs.spans.of(row).to_array::<STEPS>(),
-            inputs.statistics(row),
-        );
-
-        let normalized = spans.map(|span| statistics.normalize(inputs.x.at(row).read(span)));
-        let dy = spans.map(|span| inputs.dy.at(row).read(span));
-        let gradient: [_; STEPS] = from_fn(|step| dy[step] * inputs.weight(row, spans[step]));
-
+    let fetch = |row| inputs.fetch(row);
+    team.for_each_row(fetch, |row| {
+        let (spans, statistics) = (inputs.spans.of(row), inputs.statistics(row));
         let mut moments = N::Moments::IDENTITY;
-        for step in 0..STEPS {
-            moments = moments.combine(N::moments(normalized[step], gradient[step]));
-            let weighted = args.saved.rounding.before_weight(normalized[step]);
-            dweight[step] = dy[step].mul_add(weighted, dweight[step]);
-            dbias[step] = dbias[step] + dy[step];
-        }
+        let mut take = |span, shares: &mut Shares<T>| {
+            let normalized = statistics.normalize(inputs.x.at(row).read(span));
+            let dy = inputs.dy.at(row).read(span);
+            let gradient = dy * inputs.weight(row, span);
+            moments = moments.combine(N::moments(normalized, gradient));
+            let weighted = args.saved.rounding.before_weight(normalized);
+            shares.dweight = dy.mul_add(weighted, shares.dweight);
+            shares.dbias = shares.dbias + dy;
+            (span, normalized, gradient)
+        };
+        let packed = spans.packed::<STEPS>();
+        let packed: [_; STEPS] = from_fn(|step| take(packed[step], &mut shares[step]));
+        let fringe = spans.fringe().map(|span| take(span, &mut fringe_shares));
+
         let cancelled = N::cancelled(&team, team.combine(moments));
-        for step in 0..STEPS {
-            let dx = cancelled.dx(normalized[step], gradient[step], statistics.rstd);
-            args.dx
-                .line(row)
-                .store(spans[step], inputs.plus_dsum(row, spans[step], dx));
+        let store_dx = |line: Line, (span, normalized, gradient)| {
+            let dx = cancelled.dx(normalized, gradient, statistics.rstd);
+            line.store(span, inputs.plus_dsum(row, span, dx));
+        };
+        let line = args.dx.line(row);
+        line.with_alignment(spans, |line| {
+            (0..STEPS).for_each(|step| store_dx(line, packed[step]))
+        });
+        if let Some(fringe) = fringe {
+            store_dx(line, fringe);
         }
-    }
-    store_share(
-        &args.layout,
-        &totals,
-        inputs.spans,
-        dweight,
-        args.dweight_shares,
-    );
-    store_share(
-        &args.layout,
-        &totals,
-        inputs.spans,
-        dbias,
-        args.dbias_shares,
-    );
+    });
+
+    let row = Shape::new(args.layout.clusters, args.layout.shape.columns).row(cluster::index());
+    let store = |destination: Rows, sum: fn(Shares<T>) -> Vector<T>| {
+        let sums = (shares.map(sum), sum(fringe_shares));
+        store_share(&totals, inputs.spans, sums, destination.line(row));
+    };
+    store(args.dweight_shares, |shares| shares.dweight);
+    store(args.dbias_shares, |shares| shares.dbias);
 }
 
-/// dx alone, for rows of any width.
+/// dx alone, for rows of any width. In a small problem, further blocks sum down the columns
+/// meanwhile, which saves a launch.
 pub fn dx_only<T: Float, N: Norm>(args: &Args) {
+    let Args { sums, saved, .. } = *args;
+    if sums.own_block().is_some() {
+        return column_sums::from_rows::<T>(&FromRows { sums, saved });
+    }
     let team = Team::new(args.layout);
     let inputs = Inputs::<T>::new::<N>(&team, args);
 
     team.start(|row| inputs.prefetch(row));
-    for row in team.rows(|row| inputs.fetch(row)) {
-        let (spans, statistics) = (inputs.spans.of(row), inputs.statistics(row));
+    let fetch = |row| inputs.fetch(row);
+    team.for_each_row(fetch, |row| {
+        let (spans, statistics) = (inputs.spans.recomputed().of(row), inputs.statistics(row));
         let normalized = |span| statistics.normalize(inputs.x.at(row).read(span));
         let gradient = |span| inputs.dy.at(row).read(span) * inputs.weight(row, span);
 
@@ -110,23 +122,37 @@ pub fn dx_only<T: Float, N: Norm>(args: &Args) {
                 .line(row)
                 .store(span, inputs.plus_dsum(row, span, dx));
         });
-    }
+    });
 }
 
-/// Adds up the sums of the block's teams, and stores them in the cluster's row of `shares`.
-fn store_share<T: Float>(
-    layout: &Layout,
-    totals: &Totals<STEPS>,
+/// One span's sums down the rows that its thread has seen.
+#[derive(Clone, Copy)]
+struct Shares<T> {
+    dweight: Vector<T>,
+    dbias: Vector<T>,
+}
+
+/// Adds up the sums of the block's teams, and stores them in the cluster's row of shares.
+fn store_share<T: Float, const STEPS: usize>(
+    totals: &Totals,
     spans: Spans<T>,
-    sums: [Vector<T>; STEPS],
-    shares: Rows,
+    (packed_sums, fringe_sum): ([Vector<T>; STEPS], Vector<T>),
+    share: Line,
 ) {
-    if shares.is_present()
-        && let Some(sums) = totals.merge(sums)
-    {
-        let row = Shape::new(layout.clusters, layout.shape.columns).row(cluster::index());
-        let spans = spans.to_array::<STEPS>();
-        (0..STEPS).for_each(|step| shares.line(row).store(spans[step], sums[step]));
+    if !share.is_present() {
+        return;
+    }
+    if let Some(sums) = totals.merge(packed_sums) {
+        let packed = spans.packed::<STEPS>();
+        (0..STEPS).for_each(|step| share.store(packed[step], sums[step]));
+    }
+    if spans.is_ragged() {
+        // The mask tells the compiler that most lanes need no register.
+        let fringe = spans.fringe();
+        let sum = fringe.map_or(Vector::splat(0.0), |span| span.masked(fringe_sum, 0.0));
+        if let (Some([sum]), Some(span)) = (totals.merge([sum]), fringe) {
+            share.store(span, sum);
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The gradients of the weight and the bias, which are sums down the columns.
 //!
-//! A block takes a strip of columns: its x runs along a row, and its y down the rows. Every sum has
-//! one owner and a fixed order, so there are no atomics and every run gives the same bits.
+//! A block takes a strip of columns, and several of its rows at a time. Every sum has one owner and
+//! a fixed order, so there are no atomics and every run gives the same bits.
 
 use super::{Statistics, backward::Saved};
 use crate::{
@@ -12,11 +12,10 @@ use crate::{
 };
 use core::array;
 
-/// The rows that a thread asks for before it waits for the first. Loads cannot overlap across the
-/// branches that check alignment.
-pub const fn rows_in_flight(aligned: bool) -> u32 {
-    if aligned { 4 } else { 1 }
-}
+/// The rows that a thread asks for before it waits for the first.
+pub const ROWS_IN_FLIGHT: u32 = 4;
+/// The columns that a thread takes in rows that are not aligned, where each is a load of its own.
+pub const SCATTERED_LANES: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(C)]
@@ -24,6 +23,11 @@ pub struct Sums {
     pub shape: Shape,
     /// As `Framing::Aligned`.
     pub aligned: bool,
+    /// The spans in a strip, and so the threads on one of its rows. A power of two that divides
+    /// the block's threads.
+    pub across: u32,
+    /// The blocks that share the strips. They are the last of the grid.
+    pub blocks: u32,
     pub dweight: Rows,
     pub dbias: Rows,
 }
@@ -41,45 +45,43 @@ pub struct FromShares {
 pub struct FromRows {
     pub sums: Sums,
     pub saved: Saved,
-    /// Runs beside the kernel that writes dx, as `Grid::waits_last` describes.
-    pub beside_dx: bool,
 }
 
 /// Adds up what the backward's clusters left. It takes one sum at a time, to stay small enough to
 /// share a multiprocessor with the backward before it and the one after it.
-pub fn from_shares<T: Float>(
-    FromShares {
-        sums,
-        dweight_shares,
-        dbias_shares,
-    }: &FromShares,
-) {
+pub fn from_shares<T: Float>(args: &FromShares) {
     grid::launch_dependents();
     grid::wait_for_producers();
-    for (output, shares) in [(sums.dweight, dweight_shares), (sums.dbias, dbias_shares)] {
-        if output.is_present() {
-            let shares = shares.stored_as(Format::Wide);
-            sum_columns::<T, 1>(sums, [output], |row, span| [shares.line(row).load(span)]);
-        }
+    add_up::<T>(args.sums, args.dweight_shares, args.sums.dweight);
+    add_up::<T>(args.sums, args.dbias_shares, args.sums.dbias);
+}
+
+fn add_up<T: Float>(sums: Sums, shares: Rows, output: Rows) {
+    if output.is_present() {
+        let terms = move |row, span| [shares.stored_as(Format::Wide).line(row).load(span)];
+        sum_columns::<T, 1>(&sums, [output], terms);
     }
 }
 
 /// Reads x and dy for itself. This is for rows too wide for the backward to keep sums on chip, or
 /// so few that its shares would be as large as they are.
-pub fn from_rows<T: Float>(args: &FromRows) {
-    let FromRows { sums, saved, .. } = args;
+pub fn from_rows<T: Float>(FromRows { sums, saved }: &FromRows) {
     grid::launch_dependents();
-    if !args.beside_dx {
-        grid::wait_for_producers();
-    }
+    grid::wait_for_producers();
     sum_columns::<T, 2>(sums, [sums.dweight, sums.dbias], |row, span| {
-        let [mean, rstd] = [saved.mean, saved.rstd].map(|values| values.get(row).unwrap_or(0.0));
-        let [x, dy] = [saved.x, saved.dy].map(|rows| rows.line(row).load(span));
+        let mean = saved.mean.get(row).unwrap_or(0.0);
+        let rstd = saved.rstd.get(row).unwrap_or(0.0);
+        let (x, dy) = (saved.x.line(row).load(span), saved.dy.line(row).load(span));
         let normalized = Statistics { mean, rstd }.normalize(x);
         [dy * saved.rounding.before_weight(normalized), dy]
     });
-    // The next kernel waits for this one alone, so this must not end before dx is written.
-    grid::wait_for_producers();
+}
+
+impl Sums {
+    /// This block's place among those that sum, if it is one of them.
+    pub(super) fn own_block(&self) -> Option<u32> {
+        thread::block_idx_x().checked_sub(thread::grid_dim_x() - self.blocks)
+    }
 }
 
 fn sum_columns<T: Float, const N: usize>(
@@ -87,46 +89,57 @@ fn sum_columns<T: Float, const N: usize>(
     outputs: [Rows; N],
     terms: impl Fn(Row, Span<T>) -> [Vector<T>; N],
 ) {
-    let totals = Totals::<1>::alone();
-    let mut strip = thread::block_idx_x();
-    while strip * strip_columns::<T>() < sums.shape.columns {
-        let span = span_in(sums, strip);
-        let own = sum_own_rows(sums, |row| terms(row, span));
-        for index in 0..N {
-            if outputs[index].is_present()
-                && let Some([total]) = totals.merge([own[index]])
-            {
-                outputs[index].vector().store(span, total);
+    let totals = Totals::alone(sums.across);
+    let lanes = if sums.aligned {
+        T::LANES
+    } else {
+        SCATTERED_LANES
+    } as u32;
+    let columns = sums.shape.columns;
+    let mut strip = thread::block_idx_x() + sums.blocks - thread::grid_dim_x();
+    while strip * sums.across * lanes < columns {
+        let (left, place) = (strip * sums.across * lanes, totals.place_in_team());
+        let sum_down = |span: Span<T>| {
+            let own = sum_own_rows(&sums.shape, &totals, |row| terms(row, span));
+            for index in 0..N {
+                if outputs[index].is_present()
+                    && let Some([total]) = totals.merge([span.masked(own[index], 0.0)])
+                {
+                    outputs[index].vector().store(span, total);
+                }
             }
+        };
+        if sums.aligned {
+            sum_down(Span::packed((left + place * lanes) as i32, columns, true));
+        } else {
+            // Neighbouring threads take neighbouring columns, so that a warp's loads coalesce.
+            sum_down(Span::scattered(
+                (left + place) as i32,
+                columns,
+                SCATTERED_LANES,
+                sums.across,
+            ));
         }
-        strip += thread::grid_dim_x();
+        strip += sums.blocks;
     }
 }
 
 fn sum_own_rows<T: Float, const N: usize>(
-    Sums { shape, aligned, .. }: &Sums,
+    shape: &Shape,
+    totals: &Totals,
     terms: impl Fn(Row) -> [Vector<T>; N],
 ) -> [Vector<T>; N] {
     let mut sums = [Vector::splat(0.0); N];
-    let (mut index, step) = (thread::thread_idx_y(), thread::block_dim_y());
+    let mut index = totals.team;
     while index < shape.rows {
-        for _ in 0..rows_in_flight(*aligned) {
+        for _ in 0..ROWS_IN_FLIGHT {
             // Reading the last row again, where a branch would skip it, lets the loads overlap.
             let terms = terms(shape.row(index.min(shape.rows - 1)));
-            if index < shape.rows {
-                sums = array::from_fn(|output| sums[output] + terms[output]);
-            }
-            index += step;
+            let counted =
+                |term: Vector<T>| term.map(|term| if index < shape.rows { term } else { 0.0 });
+            sums = array::from_fn(|output| sums[output] + counted(terms[output]));
+            index += totals.teams;
         }
     }
     sums
-}
-
-fn span_in<T: Float>(sums: &Sums, strip: u32) -> Span<T> {
-    let column = strip * strip_columns::<T>() + thread::thread_idx_x() * T::LANES as u32;
-    Span::new(column as i32, sums.shape.columns, sums.aligned)
-}
-
-fn strip_columns<T: Float>() -> u32 {
-    thread::block_dim_x() * T::LANES as u32
 }

@@ -8,26 +8,27 @@ use crate::{
     vector::Vector,
 };
 
+/// What most calls use comes first, so that it takes few lines of the constant cache.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
     pub layout: Layout,
-    pub x: Rows,
-    /// How the gather schedule finds the rows of x.
-    pub gather: Gather,
-    pub residual: Rows,
-    pub weight: Rows,
-    pub bias: Rows,
-    pub y: Rows,
-    pub sum: Rows,
-    /// For a tiled launch whose blocks each have one band of rows.
-    pub transposed: Rows,
-    pub mean: Scalars,
-    pub rstd: Scalars,
-    pub fp8: fp8::Args,
     pub eps: f32,
     pub weight_offset: f32,
     pub rounding: Rounding,
+    pub x: Rows,
+    pub weight: Rows,
+    pub y: Rows,
+    pub rstd: Scalars,
+    pub mean: Scalars,
+    pub bias: Rows,
+    pub residual: Rows,
+    pub sum: Rows,
+    /// How the gather schedule finds the rows of x.
+    pub gather: Gather,
+    pub fp8: fp8::Args,
+    /// For a tiled launch whose blocks each have one band of rows.
+    pub transposed: Rows,
 }
 
 /// A team for each row. Rows are cut to their own alignment, and the weight comes from the cache.
@@ -35,7 +36,7 @@ pub fn tiled<T: Float, N: Norm>(args: &Args) {
     let team = Team::new(args.layout);
     let inputs = Inputs::new(&team, args, args.x, Stash::through_cache);
     let spans = |row| team.spans::<T>(args.x.line(row));
-    team.start(|row| inputs.prefetch(spans(row), row));
+    team.start(|row| inputs.prefetch(&team, args, spans(row), row));
     normalize_rows::<T, N>(&team, args, &inputs, spans, |_| true);
 }
 
@@ -58,10 +59,11 @@ pub fn persistent<T: Float, N: Norm>(args: &Args) {
     let team = Team::new(args.layout);
     let inputs = Inputs::new(&team, args, args.x, |vector| Stash::kept(&team, vector));
     let spans = team.spans::<T>(args.x.line(team.row(0)));
-    team.start(|row| inputs.prefetch(spans, row));
-    normalize_rows::<T, N>(&team, args, &inputs, |_| spans, |_| true);
+    team.start(|row| inputs.prefetch(&team, args, spans, row));
+    normalize_rows::<T, N>(&team, args, &inputs, |_| spans.recomputed(), |_| true);
 }
 
+#[inline(always)]
 fn normalize_rows<T: Float, N: Norm>(
     team: &Team,
     args: &Args,
@@ -70,13 +72,14 @@ fn normalize_rows<T: Float, N: Norm>(
     is_valid: impl Fn(Row) -> bool,
 ) {
     let mut output = fp8::Output::new(args.y, args.fp8);
-    for row in team.rows(|row| inputs.fetch(spans(row), row)) {
+    let fetch = |row| inputs.fetch(spans(row), row);
+    team.for_each_row(fetch, |row| {
         let spans = spans(row).of(row);
         let x = inputs.summed(row, args.sum.format(), is_valid(row));
         let statistics = N::statistics(team, spans, &x, args.eps);
 
         let (weight, bias) = (inputs.weight.at(row), inputs.bias.at(row));
-        let affine = |span| (weight.read_unmasked(span), bias.read_unmasked(span));
+        let affine = |span| (weight.read(span), bias.read(span));
         let y = |x, (weights, biases): (Vector<T>, Vector<T>)| {
             let mut y = args.rounding.before_weight(statistics.normalize(x));
             if weight.is_present() {
@@ -102,7 +105,7 @@ fn normalize_rows<T: Float, N: Norm>(
             args.mean.set(row, statistics.mean);
             args.rstd.set(row, statistics.rstd);
         }
-    }
+    });
     output.finish();
 }
 
@@ -123,11 +126,15 @@ impl<X: Source> Inputs<X> {
         }
     }
 
-    fn prefetch<T: Float>(&self, spans: Spans<T>, row: Row) {
+    fn prefetch<T: Float>(&self, team: &Team, args: &Args, spans: Spans<T>, row: Row) {
         self.x.prefetch(spans, row);
         self.residual.prefetch(spans, row);
         self.weight.prefetch(spans, row);
         self.bias.prefetch(spans, row);
+        if team.is_latency_bound() {
+            args.y.line(row).prepare_for_stores(spans.of(row));
+            args.rstd.prefetch(row.only_if(team.is_leader()));
+        }
     }
 
     fn fetch<T: Float>(&self, spans: Spans<T>, row: Row) {

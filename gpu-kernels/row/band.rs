@@ -1,11 +1,10 @@
 //! Reads the stashes of a block's teams by columns, after they have put FP8 bytes there.
 
-use super::{
-    Held, Team,
-    layout::SLOT_STEP,
-    team::{slots_offset, thread_in_block},
+use super::{Held, Team, layout::SLOT_STEP, team::slots_offset};
+use crate::{
+    device::{cluster, shared, thread},
+    reduce::thread_in_block,
 };
-use crate::device::{cluster, shared, thread};
 use core::array;
 
 /// The teams of such a block, and so the rows of its band. A column of them fills one sector.

@@ -118,11 +118,17 @@ impl Row {
 pub enum Framing {
     /// Every row of every operand is a whole number of aligned spans, so nothing is checked.
     Aligned,
-    /// Spans start at a boundary in the leading operand, so the first ones may begin before the
-    /// row does.
+    /// Packed spans start at aligned addresses of the leading operand.
     Shifted,
-    /// Spans start at column 0 wherever the row lies, which fixes the order of the sums.
+    /// They start at column 0 wherever the row lies, which fixes the order of the sums.
     Fixed,
+}
+
+impl Framing {
+    /// The spans of a thread that has `steps` packed ones.
+    pub fn with_fringe(self, steps: u32) -> u32 {
+        steps + u32::from(self != Self::Aligned)
+    }
 }
 
 /// The block's x is a team's threads, and its y is the teams.
@@ -136,9 +142,9 @@ pub struct Layout {
     pub cluster: u32,
     /// The clusters in the grid.
     pub clusters: u32,
-    /// The spans that a thread has in a row. The last ones may lie past its end.
+    /// The packed spans that a thread has in a row. Some may lie outside it.
     pub steps: u32,
-    /// The boundary that shifted spans start at: a power of two, from 16 bytes.
+    /// A team's first shifted span lies at a multiple of this: a power of two, from 16 bytes.
     pub boundary: u32,
     /// The slots of shared memory that a thread has.
     pub slots: u32,
@@ -146,8 +152,6 @@ pub struct Layout {
     pub stages: u32,
     /// The clusters that may start while the previous kernel runs, and read into L2 meanwhile.
     pub early_clusters: u32,
-    /// Holds the next kernel back until the previous one has ended, so that it need not wait.
-    pub signals_late: bool,
     /// Whether the grid has a team for every row.
     pub one_turn: bool,
     /// If not, the stashes hold nothing and every pass reads device memory.
@@ -230,13 +234,6 @@ impl Layout {
         Self {
             framing,
             ..self.on_chip()
-        }
-    }
-
-    pub(crate) fn signals_early(self) -> Self {
-        Self {
-            signals_late: false,
-            ..self
         }
     }
 

@@ -7,7 +7,9 @@
 
 mod band;
 mod byte_tile;
+mod fringe;
 mod layout;
+mod line;
 mod run;
 mod scalars;
 mod span;
@@ -19,9 +21,10 @@ mod view;
 pub use band::{BAND_ROWS, Patch};
 pub use byte_tile::ByteTile;
 pub use layout::{Framing, LINE_BYTES, Layout, Row, Shape, Slabs, Unrolling};
+pub use line::Line;
 pub use scalars::{Indices, Scalars};
-pub use span::{MAX_BATCH, Span, Spans};
+pub use span::{FRINGE_THREADS, MAX_BATCH, Span, Spans};
 pub use stash::{Held, ScalarStash, Stash};
 pub use team::Team;
 pub use totals::Totals;
-pub use view::{Format, Gather, Gathered, Line, Rows, Source};
+pub use view::{Format, Gather, Gathered, Rows, Source};

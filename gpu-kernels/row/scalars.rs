@@ -41,7 +41,8 @@ impl Scalars {
         })
     }
 
-    pub(super) fn prefetch(self, row: Row) {
+    /// Asks for the row's value to be brought into L2.
+    pub fn prefetch(self, row: Row) {
         if let Some(address) = self.address_of(row) {
             global::prefetch(address);
         }

@@ -1,4 +1,16 @@
 //! The columns that one thread handles at once.
+//!
+//! A *packed* span is 16 bytes of neighbouring columns, and counts only if all of them lie in the
+//! row. What that leaves at the two ends of a ragged row is its *fringe*, which the team's first
+//! threads take as *scattered* spans: one column from each end. For 32 columns of bf16 that start
+//! 5 columns before an aligned address:
+//!
+//! ```text
+//! column    0 1 2 3 4 | 5 .. 12 | 13 .. 20 | 21 .. 28 | 29 30 31
+//! thread    3 4 5 6 7 |    0    |    1     |    2     |  0  1  2
+//! ```
+//!
+//! So the packed spans, which are nearly all, need no masks and no partial stores.
 
 use super::{Row, layout::SLOT_STEP};
 use crate::{device::unhoisted, element::Float, vector::Vector};
@@ -6,120 +18,187 @@ use core::{array, marker::PhantomData};
 
 /// The most spans that a thread takes at a time.
 pub const MAX_BATCH: usize = 4;
+/// The threads that a team needs for the fringe, in the narrowest element type.
+pub const FRINGE_THREADS: u32 = 8;
+/// The lanes of a span of the fringe.
+pub(super) const FRINGE_LANES: usize = 2;
 
-/// `T::LANES` neighbouring columns. Some or all of them may lie outside the row.
+/// Up to `T::LANES` columns. Some or all of them may lie outside the row.
 #[derive(Clone, Copy)]
 pub struct Span<T> {
     pub(super) column: i32,
-    /// The width of the row, which is 0 if it does not exist.
-    pub(super) columns: u32,
-    /// Whether this span is known to be aligned in every operand, and all in or all out of the row.
+    /// The width of the row.
+    columns: u32,
+    row_exists: bool,
+    /// Whether this span is known to be aligned in every operand.
     pub(super) aligned: bool,
+    /// For a scattered span, its lanes and the distance between their columns.
+    scatter: Option<(usize, u32)>,
     /// Where the span lies in a thread's part of a stash.
     pub(super) slot_offset: u32,
     element: PhantomData<T>,
 }
 
 impl<T: Float> Span<T> {
-    pub(crate) fn new(column: i32, columns: u32, aligned: bool) -> Self {
+    pub(crate) fn packed(column: i32, columns: u32, aligned: bool) -> Self {
         Self {
             column,
             columns,
+            row_exists: true,
             aligned,
+            scatter: None,
             slot_offset: 0,
             element: PhantomData,
         }
     }
 
-    /// Puts `fill` in the lanes that lie outside the row.
-    pub fn masked(self, values: Vector<T>, fill: f32) -> Vector<T> {
-        if self.aligned {
-            return if self.touches_row() {
-                values
-            } else {
-                Vector::splat(fill)
-            };
+    /// `lanes` columns that are `distance` apart.
+    pub(crate) fn scattered(column: i32, columns: u32, lanes: usize, distance: u32) -> Self {
+        Self {
+            scatter: Some((lanes, distance)),
+            ..Self::packed(column, columns, false)
         }
-        if lies_within(self.column, T::LANES, self.columns) {
-            return values;
-        }
-        Vector::from_fn(
-            |lane| match lies_within(self.column + lane as i32, 1, self.columns) {
-                true => values.lane(lane),
-                false => fill,
-            },
-        )
     }
 
-    pub fn touches_row(self) -> bool {
-        touches(self.column, T::LANES, self.columns, self.aligned)
+    /// Puts `fill` in the lanes that lie outside the row.
+    pub fn masked(self, values: Vector<T>, fill: f32) -> Vector<T> {
+        Vector::from_fn(|lane| {
+            if self.counts(lane) {
+                values.lane(lane)
+            } else {
+                fill
+            }
+        })
     }
 
     pub fn contains(self, column: u32) -> bool {
-        column.wrapping_sub(self.column as u32) < T::LANES as u32
+        match self.scatter {
+            None => self.is_whole() && column.wrapping_sub(self.column as u32) < T::LANES as u32,
+            Some(_) => (0..T::LANES).any(|lane| self.holds(lane, column)),
+        }
     }
 
     /// Puts 0 in every lane but that of `column`.
     pub fn only(self, column: u32, values: Vector<T>) -> Vector<T> {
-        let wanted = column.wrapping_sub(self.column as u32);
-        Vector::from_fn(|lane| {
-            if lane as u32 == wanted {
-                values.lane(lane)
-            } else {
-                0.0
-            }
+        Vector::from_fn(|lane| match self.holds(lane, column) {
+            true => values.lane(lane),
+            false => 0.0,
         })
     }
-}
 
-/// Whether any of `len` columns lies in the row. Aligned ones never begin before it.
-pub(super) fn touches(column: i32, len: usize, columns: u32, aligned: bool) -> bool {
-    match aligned {
-        true => column < columns as i32,
-        false => column.max(0) < (column + len as i32).min(columns as i32),
+    pub(super) fn is_scattered(self) -> bool {
+        self.scatter.is_some()
     }
-}
 
-pub(super) fn lies_within(column: i32, len: usize, columns: u32) -> bool {
-    // One comparison serves for both ends, since a negative column wraps around.
-    (column as u32) < (columns + 1).saturating_sub(len as u32)
+    /// Whether a packed span counts.
+    pub(super) fn is_whole(self) -> bool {
+        let is_within = match self.aligned {
+            true => self.column < self.columns as i32,
+            // One comparison serves for both ends, since a negative column wraps around.
+            false => (self.column as u32) < (self.columns + 1).saturating_sub(T::LANES as u32),
+        };
+        self.row_exists & is_within
+    }
+
+    pub(super) fn counts(self, lane: usize) -> bool {
+        match self.scatter {
+            None => self.is_whole(),
+            Some((lanes, _)) => {
+                lane < lanes && self.row_exists & (self.column_of(lane) < self.columns)
+            }
+        }
+    }
+
+    pub(super) fn column_of(self, lane: usize) -> u32 {
+        (self.column as u32).wrapping_add(self.distance().wrapping_mul(lane as u32))
+    }
+
+    /// From one lane's column to the next one's.
+    pub(super) fn distance(self) -> u32 {
+        self.scatter.map_or(1, |(_, distance)| distance)
+    }
+
+    fn holds(self, lane: usize, column: u32) -> bool {
+        self.counts(lane) && self.column_of(lane) == column
+    }
 }
 
 /// One thread's spans of a row. Copy it to pass over the row again.
 ///
-/// A thread visits them all, even those past the row's end, so that a batch has no branch between
-/// its spans and their loads can overlap.
+/// A thread visits all its packed spans, even those outside the row, so that a batch has no branch
+/// between them and their loads can overlap.
 #[derive(Clone, Copy)]
 pub struct Spans<T> {
     pub(super) first: Span<T>,
     pub(super) column_step: i32,
     pub(super) steps: u32,
     pub(super) batch: u32,
+    /// The columns before the first packed span: fewer than it has.
+    pub(super) head: u32,
+    /// How many of the team's packed spans come before this thread's first.
+    pub(super) place: u32,
 }
 
 impl<T: Float> Spans<T> {
     /// The same spans in a row that may not exist.
     pub fn of(mut self, row: Row) -> Self {
-        self.first.columns = if row.exists { self.first.columns } else { 0 };
-        if !self.first.aligned {
-            // Otherwise each lane's column is worked out once for all rows, and takes a register.
+        self.first.row_exists &= row.exists;
+        self
+    }
+
+    /// The same spans, whose addresses are worked out at each use in a loop. Ragged ones have many,
+    /// and the compiler would keep them all in registers.
+    pub fn recomputed(mut self) -> Self {
+        if self.is_ragged() {
             self.first.column = unhoisted(self.first.column);
+            self.head = unhoisted(self.head as i32) as u32;
         }
         self
     }
 
-    /// All the spans, in a layout with `STEPS` steps.
-    pub fn to_array<const STEPS: usize>(self) -> [Span<T>; STEPS] {
+    /// The packed spans, in a layout with `STEPS` steps.
+    pub fn packed<const STEPS: usize>(self) -> [Span<T>; STEPS] {
         array::from_fn(|step| self.nth(step as u32))
     }
 
+    /// Whether the row may have a fringe. It is the same for every thread.
+    pub fn is_ragged(self) -> bool {
+        !self.first.aligned
+    }
+
+    pub fn fringe(self) -> Option<Span<T>> {
+        let (lanes, columns) = (T::LANES as u32, self.first.columns);
+        let packed_columns = columns.saturating_sub(self.head) / lanes * lanes;
+        let column = (self.head + self.place) as i32 - lanes as i32;
+        (self.is_ragged() && self.place < lanes).then(|| Span {
+            row_exists: self.first.row_exists,
+            slot_offset: self.steps.wrapping_mul(SLOT_STEP),
+            ..Span::scattered(column, columns, FRINGE_LANES, lanes + packed_columns)
+        })
+    }
+
+    #[inline(always)]
     pub fn for_each(self, mut visit: impl FnMut(Span<T>)) {
         self.for_each_with(|_| (), |span, ()| visit(span));
     }
 
     /// Runs `load` for a whole batch before `visit`. The compiler cannot move a load from device
     /// memory above a store by itself, since they might be to the same address.
+    #[inline(always)]
     pub fn for_each_with<V: Copy>(
+        self,
+        load: impl Fn(Span<T>) -> V,
+        mut visit: impl FnMut(Span<T>, V),
+    ) {
+        let fringe = self.fringe().map(|span| (span, load(span)));
+        self.for_each_packed(load, &mut visit);
+        if let Some((span, loaded)) = fringe {
+            visit(span, loaded);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn for_each_packed<V: Copy>(
         self,
         load: impl Fn(Span<T>) -> V,
         mut visit: impl FnMut(Span<T>, V),
@@ -146,19 +225,23 @@ impl<T: Float> Spans<T> {
         }
     }
 
+    #[inline(always)]
     pub fn fold<A: Copy>(self, mut state: A, include: impl Fn(A, Span<T>) -> A) -> A {
         self.for_each(|span| state = include(state, span));
         state
     }
 
-    /// The span that has `column`, if it is one of this thread's.
-    pub fn find(self, column: u32) -> Option<Span<T>> {
+    /// What `read` gives in `column`, if that is one of this thread's.
+    pub fn find(self, column: u32, read: impl Fn(Span<T>) -> Vector<T>) -> Option<f32> {
+        let value_in = |span: Span<T>| {
+            span.contains(column)
+                .then(|| span.only(column, read(span)).sum())
+        };
         let step = column
             .wrapping_sub(self.first.column as u32)
             .checked_div(self.column_step as u32)?;
-        (step < self.steps)
-            .then(|| self.nth(step))
-            .filter(|span| span.contains(column))
+        let packed = (step < self.steps).then(|| self.nth(step));
+        (packed.and_then(value_in)).or_else(|| self.fringe().and_then(value_in))
     }
 
     fn nth(self, step: u32) -> Span<T> {

@@ -3,10 +3,13 @@
 //! Each thread has slots of its own in shared memory, so no barrier guards them. They serve as
 //! registers that a loop can index, and that fill in the background.
 
-use super::{Line, Row, Scalars, Source, Span, Spans, Team, layout::SLOT_STEP, run::without_head};
+use super::{
+    Line, Row, Scalars, Source, Span, Spans, Team, fringe::Loaded, layout::SLOT_STEP,
+    span::FRINGE_LANES,
+};
 use crate::{
     device::{Packet, Route, copy, shared},
-    element::{Element, F32, Float},
+    element::Float,
     vector::Vector,
 };
 
@@ -16,7 +19,9 @@ pub struct Stash<S> {
     /// Whether the source is the same for every row, so that one fetch is enough.
     constant: bool,
     first_slot: u32,
-    steps: u32,
+    /// Of one thread in one row.
+    spans: u32,
+    loaded: Loaded,
 }
 
 impl<S: Source> Stash<S> {
@@ -26,18 +31,23 @@ impl<S: Source> Stash<S> {
     }
 
     fn with_room(team: &Team, source: S, rows: u32, constant: bool) -> Self {
-        let (on_chip, steps) = (team.layout.on_chip, team.layout.steps);
-        let first_slot = team.allocate(u32::from(on_chip) * rows * steps * source.format().slots());
+        let on_chip = team.layout.on_chip;
+        let spans = team.layout.framing.with_fringe(team.layout.steps);
+        let first_slot = team.allocate(u32::from(on_chip) * rows * spans * source.format().slots());
         Self {
             source,
             on_chip,
             constant,
             first_slot,
-            steps,
+            spans,
+            loaded: match team.layout.unrolling.rows {
+                true => Loaded::InRegisters(Default::default()),
+                false => Loaded::InSlot,
+            },
         }
     }
 
-    /// Starts to bring a row on chip. Call it from the `fetch` of [`Team::rows`].
+    /// Starts to bring a row on chip. Call it from the `fetch` of [`Team::for_each_row`].
     pub fn fetch<T: Float>(&self, spans: Spans<T>, row: Row) {
         if self.on_chip && self.source.is_present() && (row.is_first || !self.constant) {
             let held = self.at(row);
@@ -46,10 +56,24 @@ impl<S: Source> Stash<S> {
             } else {
                 Route::PastL1
             };
-            // SAFETY: the slots are this thread's, and `Team::rows` waits before they are read.
-            spans
-                .of(row)
-                .for_each(|span| unsafe { held.line.fetch(span, held.slots(span), route) });
+            // SAFETY: the slots are this thread's, and the team waits before they are read.
+            let fetch = |line: Line, span| unsafe { line.fetch(span, held.slots(span), route) };
+            let spans = if self.constant {
+                spans.recomputed()
+            } else {
+                spans
+            };
+            let spans = spans.of(row);
+            held.line.with_alignment(spans, |line| {
+                spans.for_each_packed(|_| (), |span, ()| fetch(line, span))
+            });
+            if let Some(span) = spans.fringe() {
+                // SAFETY: as above.
+                unsafe {
+                    held.line
+                        .fetch_fringe(span, held.slots(span)[0], &self.loaded)
+                }
+            }
         }
     }
 
@@ -62,15 +86,16 @@ impl<S: Source> Stash<S> {
         }
     }
 
-    /// A row that [`Team::rows`] has handed out.
+    /// A row that [`Team::for_each_row`] has handed out.
     pub fn at(&self, row: Row) -> Held {
         let stage = if self.constant { 0 } else { row.stage };
-        let plane_bytes = u32::from(self.on_chip) * self.steps * SLOT_STEP;
+        let plane_bytes = u32::from(self.on_chip) * self.spans * SLOT_STEP;
         Held {
             line: self.source.line(row),
             on_chip: self.on_chip,
             first_slot: self.first_slot + stage * self.source.format().slots() * plane_bytes,
             plane_bytes,
+            loaded: self.loaded.bits(),
         }
     }
 }
@@ -88,7 +113,8 @@ impl Stash<Line> {
             on_chip: false,
             constant: true,
             first_slot: 0,
-            steps: 0,
+            spans: 0,
+            loaded: Loaded::InSlot,
         }
     }
 }
@@ -101,6 +127,7 @@ pub struct Held {
     pub(super) first_slot: u32,
     /// From a span's first slot to its second, if it is wide.
     plane_bytes: u32,
+    loaded: [u32; FRINGE_LANES],
 }
 
 impl Held {
@@ -108,34 +135,25 @@ impl Held {
         self.line.is_present()
     }
 
-    /// As [`Self::read`], but lanes outside the row may hold anything.
-    pub fn read_unmasked<T: Float>(&self, span: Span<T>) -> Vector<T> {
-        if self.on_chip {
-            self.read(span)
-        } else {
-            self.line.load(span)
-        }
-    }
-
     /// Lanes outside the row are 0, and so is an absent operand.
     pub fn read<T: Float>(&self, span: Span<T>) -> Vector<T> {
         if !self.is_present() {
             Vector::splat(0.0)
         } else if !self.on_chip {
-            span.masked(self.line.load(span), 0.0)
-        } else if self.line.format().is_wide::<T>() {
-            Vector::unpack_wide(|index| self.packet::<F32, T>(span, index))
+            self.line.load(span)
         } else {
-            Vector::unpack(self.packet::<T, T>(span, 0))
-        }
-    }
-
-    fn packet<E: Element, T: Float>(&self, span: Span<T>, index: usize) -> Packet {
-        // SAFETY: the slot is this thread's.
-        let packet = unsafe { shared::load(self.slots(span)[index]) };
-        match span.aligned {
-            true => packet,
-            false => without_head::<E>(packet, span.column + (index * E::LANES) as i32),
+            // SAFETY: the slots are this thread's, and the team has waited for them.
+            unsafe {
+                match self.slots(span) {
+                    [slot, _] if span.is_scattered() => {
+                        self.line.fetched_fringe(span, slot, self.loaded)
+                    }
+                    slots if self.line.format().is_wide::<T>() => {
+                        Vector::unpack_wide(|index| shared::load(slots[index]))
+                    }
+                    [slot, _] => Vector::unpack(shared::load(slot)),
+                }
+            }
         }
     }
 
@@ -172,15 +190,15 @@ impl ScalarStash {
     pub fn fetch(&self, row: Row) {
         if let Some(address) = self.source.address_of(row) {
             // SAFETY: the slot is this thread's, and the row has a value.
-            unsafe { copy::start_word(self.slot(row) + address as u32 % 16, address) }
+            unsafe { copy::start_word(self.slot(row), address, true) }
         }
     }
 
     /// 0 if there is no such value.
     pub fn get(&self, row: Row) -> f32 {
-        self.source.address_of(row).map_or(0.0, |address| {
+        self.source.address_of(row).map_or(0.0, |_| {
             // SAFETY: the slot is this thread's.
-            f32::from_bits(unsafe { shared::load_word(self.slot(row) + address as u32 % 16) })
+            f32::from_bits(unsafe { shared::load_word(self.slot(row)) })
         })
     }
 

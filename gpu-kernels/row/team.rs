@@ -7,9 +7,9 @@ use super::{
 use crate::{
     device::{WARP_SIZE, cluster, copy, grid, shared, thread},
     element::Float,
-    reduce::{Reducer, Reduction},
+    reduce::{Reducer, Reduction, thread_in_block},
 };
-use core::{cell::Cell, iter, mem};
+use core::{cell::Cell, mem};
 
 /// One thread's view of its team. Every thread of the grid makes one, once, and calls its methods
 /// in the same order.
@@ -22,10 +22,7 @@ pub struct Team {
 
 impl Team {
     pub fn new(layout: Layout) -> Self {
-        if !layout.signals_late {
-            grid::launch_dependents();
-        }
-
+        grid::launch_dependents();
         Self {
             layout,
             reducer: Reducer::new(layout.cluster),
@@ -38,27 +35,37 @@ impl Team {
     pub fn start(&self, prefetch: impl Fn(Row)) {
         if cluster::index() < self.layout.early_clusters {
             (0..self.layout.stages).for_each(|turn| prefetch(self.row(turn)));
+            self.reducer.wait_for_cluster();
         }
         grid::wait_for_producers();
-        if self.layout.signals_late {
-            grid::launch_dependents();
-        }
     }
 
-    /// The team's rows in turn. Each is passed to `fetch` `stages - 1` turns ahead, and is handed
-    /// out once the copies that `fetch` started have arrived.
-    pub fn rows(&self, fetch: impl Fn(Row)) -> impl Iterator<Item = Row> {
-        let stages = self.layout.stages;
-        let next_stage = move |stage: u32| if stage + 1 < stages { stage + 1 } else { 0 };
+    /// Visits the team's rows in turn. Each is passed to `fetch` `stages - 1` turns ahead, and is
+    /// visited once the copies that `fetch` started have arrived.
+    #[inline(always)]
+    pub fn for_each_row(&self, fetch: impl Fn(Row), mut visit: impl FnMut(Row)) {
+        self.for_each_row_with(
+            fetch,
+            |_| (),
+            #[inline(always)]
+            |row, ()| visit(row),
+        );
+    }
+
+    /// The same, each with the `scalars` that belong to it. They are loaded a turn ahead, so that
+    /// no turn waits for them.
+    #[inline(always)]
+    pub fn for_each_row_with<S>(
+        &self,
+        fetch: impl Fn(Row),
+        scalars: impl Fn(Row) -> S,
+        mut visit: impl FnMut(Row, S),
+    ) {
+        let Layout { stages, shape, .. } = self.layout;
+        let next_stage = |stage: u32| if stage + 1 < stages { stage + 1 } else { 0 };
         let (mut turn, mut stage, mut fetched, mut fetch_stage) = (0, 0, 0, 0);
-        iter::from_fn(move || {
-            let is_over = match self.layout.unrolling.rows {
-                true => turn > 0,
-                false => self.row_index(turn, 0) >= self.layout.shape.rows,
-            };
-            if is_over {
-                return None;
-            }
+        let mut upcoming = scalars(self.row(0));
+        loop {
             while fetched < turn + stages {
                 fetch(Row {
                     stage: fetch_stage,
@@ -68,27 +75,20 @@ impl Team {
                 (fetched, fetch_stage) = (fetched + 1, next_stage(fetch_stage));
             }
             copy::wait(stages - 1);
-            let row = Row {
-                stage,
-                ..self.row(turn)
-            };
-            (turn, stage) = (turn + 1, next_stage(stage));
-            Some(row)
-        })
-    }
+            let due = mem::replace(&mut upcoming, scalars(self.row(turn + 1)));
+            visit(
+                Row {
+                    stage,
+                    ..self.row(turn)
+                },
+                due,
+            );
 
-    /// The same, each with the `scalars` that belong to it. They are loaded a turn ahead, so that
-    /// no turn waits for them.
-    pub fn rows_with<S>(
-        &self,
-        fetch: impl Fn(Row),
-        scalars: impl Fn(Row) -> S,
-    ) -> impl Iterator<Item = (Row, S)> {
-        let (mut turn, mut upcoming) = (0, scalars(self.row(0)));
-        self.rows(fetch).map(move |row| {
-            turn += 1;
-            (row, mem::replace(&mut upcoming, scalars(self.row(turn))))
-        })
+            (turn, stage) = (turn + 1, next_stage(stage));
+            if self.layout.unrolling.rows || self.row_index(turn, 0) >= shape.rows {
+                break;
+            }
+        }
     }
 
     /// The row of the team's turn number `turn`.
@@ -117,24 +117,31 @@ impl Team {
             ..
         } = self.layout;
         let lanes = T::LANES as u32;
-        let shift = match framing {
+        let (head, spans_before) = match framing {
             Framing::Shifted => {
-                (leader.address as u32 & (self.layout.boundary - 1)) / T::BYTES as u32
+                let head_bytes = (leader.address as u32).wrapping_neg() % SLOT_BYTES;
+                let first_packed = (leader.address as u32).wrapping_add(head_bytes);
+                (
+                    head_bytes / T::BYTES as u32,
+                    (first_packed & (self.layout.boundary - 1)) / SLOT_BYTES,
+                )
             }
-            _ => 0,
+            _ => (0, 0),
         };
-        let column_step = thread::block_dim_x() * lanes;
-        let stretch = (cluster::rank() * steps * column_step) as i32 - shift as i32;
-        let column = stretch + (thread::thread_idx_x() * lanes) as i32;
+        let place = cluster::rank() * steps * thread::block_dim_x() + thread::thread_idx_x();
+        let column = (head + place * lanes) as i32 - (spans_before * lanes) as i32;
         Spans {
-            first: Span::new(column, shape.columns, framing == Framing::Aligned),
-            column_step: column_step as i32,
+            first: Span::packed(column, shape.columns, framing == Framing::Aligned),
+            column_step: (thread::block_dim_x() * lanes) as i32,
             steps,
             batch: self.layout.unrolling.batch,
+            head,
+            place,
         }
     }
 
     /// Combines `term` of every span of the row, and gives every thread the same result.
+    #[inline(always)]
     pub fn reduce<T: Float, R: Reduction>(
         &self,
         spans: Spans<T>,
@@ -151,6 +158,11 @@ impl Team {
     /// A sum over the row, divided by its width.
     pub fn mean(&self, sum: f32) -> f32 {
         sum * self.layout.inverse_columns
+    }
+
+    /// Whether the whole grid starts early, so that its time is that of one row's path.
+    pub fn is_latency_bound(&self) -> bool {
+        self.layout.clusters <= self.layout.early_clusters
     }
 
     /// True for one thread of the team.
@@ -181,8 +193,4 @@ impl Team {
 /// Where a thread's slots begin among those of the block, if each thread has `slots`.
 pub(super) fn slots_offset(thread_in_block: u32, slots: u32) -> u32 {
     thread_in_block / WARP_SIZE * slots * SLOT_STEP + thread_in_block % WARP_SIZE * SLOT_BYTES
-}
-
-pub(super) fn thread_in_block() -> u32 {
-    thread::thread_idx_y() * thread::block_dim_x() + thread::thread_idx_x()
 }

@@ -3,40 +3,57 @@
 use super::{
     Team,
     layout::{SLOT_BYTES, SLOT_STEP},
-    team::{slots_offset, thread_in_block},
+    team::slots_offset,
 };
 use crate::{
     device::{shared, thread},
     element::{F32, Float},
+    reduce::thread_in_block,
     vector::Vector,
 };
 use core::array;
 
-/// Room in shared memory for `N` vectors of f32 from each thread.
-pub struct Totals<const N: usize> {
+/// Room in shared memory for some vectors of f32 from each thread.
+pub struct Totals {
     first_slot: u32,
     /// All the slots that a thread has, for any use.
     slots_each: u32,
+    /// This thread's team, among the block's `teams` of `threads` each.
+    pub team: u32,
+    pub teams: u32,
+    threads: u32,
 }
 
-impl<const N: usize> Totals<N> {
-    pub const SLOTS: u32 = 2 * N as u32;
+impl Totals {
+    /// The slots that one vector takes.
+    pub const SLOTS: u32 = 2;
 
-    /// Room among the team's stashes.
+    /// Room among the team's stashes, for a vector for each packed span.
     pub fn new(team: &Team) -> Self {
         Self {
-            first_slot: team.allocate(Self::SLOTS),
+            first_slot: team.allocate(Self::SLOTS * team.layout.steps),
             slots_each: team.layout.slots,
+            team: thread::thread_idx_y(),
+            teams: thread::block_dim_y(),
+            threads: thread::block_dim_x(),
         }
     }
 
-    /// Room in a kernel that has no other use for shared memory.
-    pub fn alone() -> Self {
+    /// Room for one vector, in a block that has no other use for shared memory. Whatever its shape,
+    /// it forms teams of `threads`, a power of two.
+    pub fn alone(threads: u32) -> Self {
         let first_slot = shared::base() + slots_offset(thread_in_block(), Self::SLOTS);
         Self {
             first_slot,
             slots_each: Self::SLOTS,
+            team: thread_in_block() >> threads.trailing_zeros(),
+            teams: (thread::block_dim_x() * thread::block_dim_y()) >> threads.trailing_zeros(),
+            threads,
         }
+    }
+
+    pub fn place_in_team(&self) -> u32 {
+        thread_in_block() - self.team * self.threads
     }
 
     /// The shared memory that [`Self::alone`] takes.
@@ -44,11 +61,13 @@ impl<const N: usize> Totals<N> {
         Self::SLOTS * block_threads * SLOT_BYTES
     }
 
-    /// Adds over the threads that have the same `thread_idx_x`, as a tree with a fixed order.
+    /// Adds over the threads that have the same place in their teams, as a tree with a fixed order.
     /// Every thread of the block calls this, and those of the first team get the result.
-    pub fn merge<T: Float>(&self, mut sums: [Vector<T>; N]) -> Option<[Vector<T>; N]> {
-        let team = thread::thread_idx_y();
-        let mut teams = thread::block_dim_y();
+    pub fn merge<T: Float, const N: usize>(
+        &self,
+        mut sums: [Vector<T>; N],
+    ) -> Option<[Vector<T>; N]> {
+        let (team, mut teams) = (self.team, self.teams);
         while teams > 1 {
             // The upper half hands its sums to the lower half, and is then done.
             let half = teams.div_ceil(2);
@@ -57,7 +76,7 @@ impl<const N: usize> Totals<N> {
             }
             thread::sync_threads();
             if team + half < teams {
-                let theirs = self.published_by(thread_in_block() + half * thread::block_dim_x());
+                let theirs: [_; N] = self.published_by(thread_in_block() + half * self.threads);
                 sums = array::from_fn(|index| sums[index] + theirs[index]);
             }
             teams = half;
@@ -67,7 +86,7 @@ impl<const N: usize> Totals<N> {
         (team == 0).then_some(sums)
     }
 
-    fn publish<T: Float>(&self, sums: [Vector<T>; N]) {
+    fn publish<T: Float, const N: usize>(&self, sums: [Vector<T>; N]) {
         for (index, sum) in sums.iter().enumerate() {
             for packet in 0..Vector::<T>::WIDE_PACKETS {
                 // SAFETY: the slots are this thread's, and a barrier follows.
@@ -81,17 +100,16 @@ impl<const N: usize> Totals<N> {
         }
     }
 
-    fn published_by<T: Float>(&self, other: u32) -> [Vector<T>; N] {
+    fn published_by<T: Float, const N: usize>(&self, other: u32) -> [Vector<T>; N] {
         let [ours, theirs] = [thread_in_block(), other].map(|of| slots_offset(of, self.slots_each));
         let first_slot = self.first_slot - ours + theirs;
         array::from_fn(|index| {
             // SAFETY: the other thread wrote them before a barrier.
-
             Vector::unpack_wide(|packet| unsafe { shared::load(slot(first_slot, index, packet)) })
         })
     }
 }
 
 fn slot(first_slot: u32, vector: usize, packet: usize) -> u32 {
-    first_slot + (2 * vector + packet) as u32 * SLOT_STEP
+    first_slot + (Totals::SLOTS * vector as u32 + packet as u32) * SLOT_STEP
 }

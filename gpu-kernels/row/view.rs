@@ -3,13 +3,8 @@
 //! A view does not know its size. It is indexed by rows and spans, which come from the kernel's
 //! [`Shape`], and whoever makes a view promises that it covers that shape.
 
-use super::{Indices, Row, Shape, Span, run::Run};
-use crate::{
-    device::{Packet, Route, global},
-    element::{E4m3, E5m2, Element, F32, Float},
-    vector::Vector,
-};
-use core::marker::PhantomData;
+use super::{Indices, Line, Row, Shape, run::Alignment};
+use crate::element::{Element, F32, Float};
 
 /// How an operand is stored, in a kernel whose element type is `T`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,6 +100,7 @@ impl Rows {
             end: self.end,
             stride: 1,
             format: self.format,
+            alignment: Alignment::Elementwise,
         }
     }
 }
@@ -122,6 +118,7 @@ impl Source for Rows {
             .wrapping_add(in_slab);
         Line {
             address: self.address.wrapping_add_signed(offset),
+            alignment: Alignment::Likely,
             ..self.vector()
         }
     }
@@ -187,140 +184,6 @@ impl Source for Gathered {
         Line {
             stride: gather.column_stride,
             ..line
-        }
-    }
-}
-
-/// One row of an operand.
-#[derive(Clone, Copy)]
-pub struct Line {
-    pub(super) address: u64,
-    end: u64,
-    stride: i64,
-    format: Format,
-}
-
-impl Source for Line {
-    fn format(&self) -> Format {
-        self.format
-    }
-
-    fn line(&self, _: Row) -> Line {
-        *self
-    }
-}
-
-impl Line {
-    /// Lanes outside the row hold nothing of use.
-    pub fn load<T: Float>(self, span: Span<T>) -> Vector<T> {
-        if !self.is_present() {
-            Vector::splat(0.0)
-        } else if self.format.is_wide::<T>() {
-            Vector::unpack_wide(|index| self.run::<F32, T>(span, index).load())
-        } else {
-            Vector::unpack(self.run::<T, T>(span, 0).load())
-        }
-    }
-
-    /// Rounds to the line's format. Lanes outside the row are dropped.
-    pub fn store<T: Float>(self, span: Span<T>, values: Vector<T>) {
-        if self.format.is_wide::<T>() {
-            self.store_as::<F32, T>(span, values);
-        } else if self.is_present() {
-            self.store_as::<T, T>(span, values);
-        }
-    }
-
-    /// The bytes that [`Self::store_fp8`] would write, in the low end of a packet.
-    pub fn fp8_bytes<T: Float>(self, values: Vector<T>) -> Packet {
-        match self.format {
-            Format::E4m3 => values.pack::<E4m3>(0),
-            _ => values.pack::<E5m2>(0),
-        }
-    }
-
-    /// As [`Self::store`], for a line of FP8.
-    pub fn store_fp8<T: Float>(self, span: Span<T>, values: Vector<T>) {
-        match self.format {
-            Format::E4m3 => self.store_as::<E4m3, T>(span, values),
-            Format::E5m2 => self.store_as::<E5m2, T>(span, values),
-            _ => {}
-        }
-    }
-
-    /// One element, or `None` if the line is absent or has no such column.
-    pub fn get<T: Float>(self, shape: &Shape, column: u32) -> Option<f32> {
-        let address = |bytes| self.address + u64::from(column) * bytes;
-        // SAFETY: the column lies within the line.
-        (self.is_present() && column < shape.columns).then(|| unsafe {
-            match T::BYTES == F32::BYTES || self.format == Format::Wide {
-                true => F32::unpack(global::load::<4>(address(4))[0], 0),
-                false => T::unpack(global::load::<2>(address(2))[0], 0),
-            }
-        })
-    }
-
-    /// Sixteen bytes of a line of FP8 that is `columns` long, as they are.
-    pub(crate) fn load_bytes(self, column: u32, columns: u32, aligned: bool) -> Packet {
-        self.run_at::<E4m3>(column as i32, columns, 16, aligned)
-            .load()
-    }
-
-    pub(crate) fn store_bytes(self, column: u32, columns: u32, aligned: bool, bytes: Packet) {
-        self.run_at::<E4m3>(column as i32, columns, 16, aligned)
-            .store(bytes);
-    }
-
-    /// # Safety
-    /// As for [`Run::fetch`], for each slot that the format fills.
-    pub(super) unsafe fn fetch<T: Float>(self, span: Span<T>, slots: [u32; 2], route: Route) {
-        // SAFETY: the caller vouches for the slots.
-        unsafe {
-            if self.format.is_wide::<T>() {
-                // The two packets are the halves of one 32-byte sector.
-                self.run::<F32, T>(span, 0)
-                    .fetch(slots[0], Route::ThroughL1);
-                self.run::<F32, T>(span, 1)
-                    .fetch(slots[1], Route::ThroughL1);
-            } else {
-                self.run::<T, T>(span, 0).fetch(slots[0], route);
-            }
-        }
-    }
-
-    pub(super) fn prefetch<T: Float>(self, span: Span<T>) {
-        let bytes = if self.format.is_wide::<T>() {
-            F32::BYTES
-        } else {
-            T::BYTES
-        };
-        if span.touches_row() {
-            global::prefetch(self.address + span.column.max(0) as u64 * bytes as u64);
-        }
-    }
-
-    fn store_as<E: Element, T: Float>(self, span: Span<T>, values: Vector<T>) {
-        for index in 0..T::LANES.div_ceil(E::LANES) {
-            self.run::<E, T>(span, index).store(values.pack::<E>(index));
-        }
-    }
-
-    /// The part of a span that is packet number `index` in the type `E`.
-    fn run<E: Element, T: Float>(self, span: Span<T>, index: usize) -> Run<E> {
-        let column = span.column + (index * E::LANES) as i32;
-        self.run_at(column, span.columns, T::LANES.min(E::LANES), span.aligned)
-    }
-
-    fn run_at<E: Element>(self, column: i32, columns: u32, len: usize, aligned: bool) -> Run<E> {
-        Run {
-            row: self.address,
-            end: self.end,
-            column,
-            columns,
-            len,
-            stride: self.stride,
-            aligned,
-            element: PhantomData,
         }
     }
 }

@@ -106,11 +106,6 @@ impl SimulatedGpu {
                 fault,
             });
         }
-        // Launches here never overlap, so a kernel that may run beside another is an ordinary one.
-        let grid = &Grid {
-            dependent: grid.dependent && !grid.waits_last,
-            ..*grid
-        };
         let launched = self.simulator.launch(grid, &|| (entry.body)(args));
         launched.map_err(stopped(entry.name))
     }

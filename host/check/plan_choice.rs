@@ -16,8 +16,9 @@ pub enum PlanChoice {
     /// Gives each thread about this many 16-byte spans of a row. A norm's backward sums down the
     /// columns in a pass of its own.
     Steps(u32),
-    /// A norm's backward sums down the columns while it has each row on chip.
-    KeptSums,
+    /// A norm's backward sums down the columns while it has each row on chip, with about this many
+    /// spans a thread.
+    KeptSums(u32),
     /// A forward writes its transposed copy itself, with about this many spans a thread.
     Transposing(u32),
     /// Keeps no row on chip, as for the widest rows.
@@ -36,20 +37,20 @@ impl PlanChoice {
                 let candidates = Call::unplaced(case).candidates(device)?;
                 return Ok(Some(candidates[index % candidates.len()]));
             }
-            Self::Steps(steps) => (steps, 1),
+            Self::Steps(steps) | Self::KeptSums(steps) => (steps, 1),
             Self::Transposing(steps) => return Ok(Some(transposing(case, device, steps))),
-            Self::KeptSums | Self::Looping => (2, 1),
+            Self::Looping => (2, 1),
             Self::Cluster(blocks) => (2, blocks),
         };
         let keeps_sums = matches!(case.kind, Kind::Backward(_))
-            && matches!(self, Self::KeptSums | Self::Cluster(_));
+            && matches!(self, Self::KeptSums(_) | Self::Cluster(_));
         let schedule = match case.options.schedule {
             Schedule::Auto if keeps_sums => Schedule::Persistent,
             Schedule::Auto if case.needs_gather() => Schedule::Gather,
             Schedule::Auto => Schedule::Tiled,
             named => named,
         };
-        // A row that starts off its alignment has one span more.
+        // One to spare, so that a ragged row may start on a wider boundary.
         let spans = (case.columns * case.dtype.size()).div_ceil(16) as u32 + 1;
         let threads = match spans.div_ceil(steps * cluster) {
             few if few < WARP_SIZE && cluster == 1 => few.next_power_of_two(),
@@ -101,7 +102,8 @@ impl fmt::Display for PlanChoice {
             Self::Default => write!(formatter, "default"),
             Self::Steps(steps) => write!(formatter, "steps-{steps}"),
             Self::Transposing(steps) => write!(formatter, "transposing-{steps}"),
-            Self::KeptSums => write!(formatter, "kept-sums"),
+            Self::KeptSums(2) => write!(formatter, "kept-sums"),
+            Self::KeptSums(steps) => write!(formatter, "kept-sums-{steps}"),
             Self::Looping => write!(formatter, "looping"),
             Self::Cluster(blocks) => write!(formatter, "cluster-{blocks}"),
             Self::Candidate(index) => write!(formatter, "candidate-{index:03}"),

@@ -63,7 +63,10 @@ impl<T: Copy + Into<Matrix>> Operand for T {
 }
 
 pub fn plan<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<Plan> {
-    placed(operation, device, |_, placement| Ok(placement.plan))
+    let given = operation.launch_options().plan;
+    placed(operation, device, |_, placement| {
+        Ok(given.unwrap_or(placement.plan))
+    })
 }
 
 pub fn workspace_bytes<K: Kernels + ?Sized>(operation: &K, device: &Device) -> Result<usize> {

@@ -8,21 +8,17 @@ use super::{
 };
 use crate::{
     DType, LaunchOptions, Norm, Result, Rounding, Stream,
-    plan::{MAX_BLOCK_THREADS, Placement, Problem, SideWork, Task},
+    plan::{MAX_BLOCK_THREADS, Placement, Problem, ROOMY_BLOCK_THREADS, SideWork, Strips, Task},
     raw::{Array, Matrix, NormBackward},
 };
 use gpu_kernels::{
     entries,
-    entry::Grid,
     norm::{
         backward::{self, Saved},
         column_sums::{FromRows, FromShares, Sums},
     },
-    row::{Framing, Layout, Shape, Slabs},
+    row::{Framing, Shape, Slabs},
 };
-
-/// The most threads that fit in a multiprocessor with the 168 registers of the general entries.
-const ROOMY_BLOCK_THREADS: u32 = 384;
 
 impl NormBackward {
     fn is_usual(&self) -> bool {
@@ -50,33 +46,57 @@ impl NormBackward {
         is_native && has_entry && !self.options.batch_invariant
     }
 
+    /// The most spans that a thread can keep sums for, in a call that is lean.
+    fn most_steps(&self, framing: Framing) -> u32 {
+        match self.norm {
+            _ if self.dy.dtype == DType::F32 => 2,
+            Norm::Rms if framing == Framing::Aligned && self.is_usual() => 4,
+            _ => 3,
+        }
+    }
+
     fn sums(&self) -> [Option<&Array>; 2] {
         [self.dweight.as_ref(), self.dbias.as_ref()]
     }
 
-    /// Where the clusters leave their shares of dweight and of dbias, if they keep any.
+    /// Where the clusters leave their shares of dweight and of dbias, if they keep any. Row `i` has
+    /// the alignment of row `i` of dy, for which that cluster's spans were cut.
     fn shares(&self, placement: &Placement, scratch: u64) -> [Option<Matrix>; 2] {
-        let (rows, stride) = (placement.layout.clusters as usize, self.share_stride());
-        let mut next = scratch;
+        let (rows, columns) = (placement.layout.clusters as usize, self.dy.columns);
+        let (first, stride) = match placement.layout.framing {
+            Framing::Shifted => (
+                self.dy.address / self.dy.dtype.size() as u64 % 4,
+                columns as i64 + (self.dy.flattened().row_stride.wrapping_sub(columns as i64) & 3),
+            ),
+            _ => (0, columns.next_multiple_of(4) as i64),
+        };
+        let mut next = scratch + 4 * first;
         self.sums().map(|sum| {
-            sum.filter(|_| placement.fused).map(|sum| {
+            sum.filter(|_| placement.fused).map(|_| {
                 let address = next;
-                next += (4 * rows * stride) as u64;
-                Matrix::new(address, DType::F32, rows, sum.len).with_row_stride(stride as i64)
+                next += 4 * self.share_values(placement) as u64;
+                Matrix::new(address, DType::F32, rows, columns).with_row_stride(stride)
             })
         })
     }
 
-    /// Every row of shares starts at a multiple of 16 bytes.
-    fn share_stride(&self) -> usize {
-        self.dy.columns.next_multiple_of(4)
+    /// The room that one matrix of shares takes, wherever dy lies.
+    fn share_values(&self, placement: &Placement) -> usize {
+        let slack = if placement.layout.framing == Framing::Shifted {
+            4
+        } else {
+            0
+        };
+        placement.layout.clusters as usize * (self.dy.columns.next_multiple_of(4) + slack) + slack
     }
 
-    fn sums_args(&self, views: &Views, shape: Shape, inputs: [Option<&Matrix>; 2]) -> Sums {
-        let lanes = 16 / self.dy.dtype.size();
+    fn sums_args(&self, views: &Views, problem: &Problem, shape: Shape, strips: &Strips) -> Sums {
         Sums {
             shape,
-            aligned: views::all_aligned(lanes, inputs) && views::all_aligned(lanes, self.sums()),
+            aligned: problem.framing == Framing::Aligned
+                && views::all_aligned(problem.lanes() as usize, self.sums()),
+            across: strips.across,
+            blocks: strips.blocks,
             dweight: views.rows(self.dweight.as_ref()),
             dbias: views.rows(self.dbias.as_ref()),
         }
@@ -107,15 +127,17 @@ impl Kernels for NormBackward {
         let vectors = [self.weight.as_ref()];
         let (framing, period) =
             views::framing(&self.dy, matrices, vectors, self.options.batch_invariant);
+        let is_lean = self.is_lean(&shape.0, framing);
         let staged = [Some(self.x), Some(self.dy), self.dsum];
         Ok(Problem {
             framing,
             period,
-            block_limit: if self.is_lean(&shape.0, framing) {
+            block_limit: if is_lean {
                 MAX_BLOCK_THREADS
             } else {
                 ROOMY_BLOCK_THREADS
             },
+            most_steps: if is_lean { self.most_steps(framing) } else { 2 },
             is_heavy: !self.is_usual() || self.norm != Norm::Rms,
             staged_slots: views::slots(dtype, staged.map(|matrix| Some(matrix?.dtype))),
             kept_slots: views::slots(dtype, [self.weight.map(|weight| weight.dtype)]),
@@ -141,11 +163,8 @@ impl Kernels for NormBackward {
     }
 
     fn scratch(&self, _: &Problem, placement: &Placement) -> (Option<Array>, usize) {
-        let shares = self.shares(placement, 0).into_iter().flatten();
-        (
-            self.workspace,
-            shares.map(|shares| shares.rows * self.share_stride()).sum(),
-        )
+        let matrices = self.sums().iter().flatten().count() * usize::from(placement.fused);
+        (self.workspace, matrices * self.share_values(placement))
     }
 
     unsafe fn queue(
@@ -173,70 +192,58 @@ impl Kernels for NormBackward {
         let is_in_place = [self.x, self.dy]
             .iter()
             .any(|input| input.address == self.dx.address);
-        let beside_dx =
-            has_second_pass && placement.grid.dependent && !is_in_place && shape.rows > 0;
-        let sum_rows = || {
-            let sums = self.sums_args(&views, shape, [Some(&self.x), Some(&self.dy)]);
-            let grid = Grid {
-                waits_last: beside_dx,
-                ..placement.column_sums_grid(problem, &sums)
-            };
+        let alone = &placement.sums_alone;
+        let beside = placement
+            .sums_beside
+            .filter(|_| has_second_pass && !is_in_place);
+
+        // It goes first, since dx may overwrite what it reads.
+        if has_second_pass && beside.is_none() {
+            let sums = self.sums_args(&views, problem, shape, alone);
             // SAFETY: the grid was made for these sums.
             unsafe {
                 stream.launch(
                     &entries::SUM_ROWS,
                     dtype,
-                    &grid,
-                    &FromRows {
-                        sums,
-                        saved,
-                        beside_dx,
-                    },
-                )
-            }
-        };
-
-        // Otherwise it goes first, since dx may overwrite what it reads.
-        if has_second_pass && !beside_dx {
-            sum_rows()?;
+                    &alone.grid,
+                    &FromRows { sums, saved },
+                )?
+            };
         }
         if shape.rows > 0 {
+            let strips = beside.unwrap_or(Strips::none(placement.grid));
             let args = backward::Args {
-                layout: Layout {
-                    signals_late: beside_dx,
-                    ..placement.layout
-                },
+                layout: placement.layout,
                 saved,
                 weight: views.rows(self.weight.as_ref()),
                 dsum: views.rows(self.dsum.as_ref()),
                 dx: views.rows(Some(&self.dx)),
                 dweight_shares,
                 dbias_shares,
+                sums: self.sums_args(&views, problem, shape, &strips),
                 weight_offset: views::weight_offset(self.weight_offset),
             };
-            let kernel = match (self.norm, placement.fused) {
-                (Norm::Rms, true) => &entries::RMS_BACKWARD,
-                (Norm::Rms, false) => &entries::RMS_DX,
-                (Norm::Layer, true) => &entries::LAYER_BACKWARD,
-                (Norm::Layer, false) => &entries::LAYER_DX,
+            let kernel = match (self.norm, placement.fused, placement.layout.steps) {
+                (Norm::Rms, false, _) => &entries::RMS_DX,
+                (Norm::Rms, true, 2) => &entries::RMS_BACKWARD,
+                (Norm::Rms, true, 3) => &entries::RMS_BACKWARD_X3,
+                (Norm::Rms, true, _) => &entries::RMS_BACKWARD_X4,
+                (Norm::Layer, false, _) => &entries::LAYER_DX,
+                (Norm::Layer, true, 2) => &entries::LAYER_BACKWARD,
+                (Norm::Layer, true, _) => &entries::LAYER_BACKWARD_X3,
             };
             // SAFETY: the placement was made for these operands.
-            unsafe { stream.launch(kernel, dtype, &placement.grid, &args)? };
-        }
-        if beside_dx {
-            sum_rows()?;
+            unsafe { stream.launch(kernel, dtype, &strips.grid, &args)? };
         }
         if placement.fused {
             let shape = Shape::new(placement.layout.clusters, shape.columns);
-            let sums = self.sums_args(&views, shape, shares);
-            let grid = placement.column_sums_grid(problem, &sums);
             let args = FromShares {
-                sums,
+                sums: self.sums_args(&views, problem, shape, alone),
                 dweight_shares,
                 dbias_shares,
             };
             // SAFETY: the grid was made for these sums.
-            unsafe { stream.launch(&entries::SUM_SHARES, dtype, &grid, &args)? };
+            unsafe { stream.launch(&entries::SUM_SHARES, dtype, &alone.grid, &args)? };
         }
         Ok(())
     }

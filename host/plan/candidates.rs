@@ -3,8 +3,12 @@
 use super::{
     Placement, Plan, Problem, SideWork, Task, default_plan,
     recipe::{CLUSTERS, Recipe},
+    summing,
 };
 use crate::{DeviceInfo, Result, Schedule};
+
+/// The estimate is too rough to name the best, but good enough to rule out all beyond this many.
+const SUMMING_PLANS: usize = 48;
 
 /// Every legal plan that is worth timing, the default one first.
 pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {
@@ -14,7 +18,7 @@ pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {
     let mut offer = |plan: Plan| {
         // Another team would add the row up in another order.
         let same_sums = (plan.threads, plan.cluster) == (default.threads, default.cluster);
-        let is_legal = Placement::new(problem, plan, device).is_ok();
+        let is_legal = Placement::exactly(problem, plan, device).is_some();
         if is_legal && (same_sums || !problem.batch_invariant) && !plans.contains(&plan) {
             plans.push(plan);
         }
@@ -27,6 +31,15 @@ pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {
         for recipe in recipes(problem, cluster) {
             offer(recipe.plan(problem));
         }
+    }
+    if let (Task::Backward(_), SideWork::Fusable) = (problem.task, problem.side_work) {
+        let mut rated: Vec<_> = summing::rated_plans(problem, device).collect();
+        rated.sort_by(|(one, _), (other, _)| one.total_cmp(other));
+        rated.dedup();
+        rated
+            .into_iter()
+            .take(SUMMING_PLANS)
+            .for_each(|(_, plan)| offer(plan));
     }
     Ok(plans)
 }
@@ -45,20 +58,14 @@ fn recipes(problem: &Problem, cluster: u32) -> Vec<Recipe> {
         }));
     }
 
-    let mut persistent = vec![
-        Recipe::persistent(2, cluster),
-        Recipe::persistent(4, cluster),
-    ];
     match (problem.task, problem.side_work) {
-        (Task::Backward(_), SideWork::Fusable) => {
-            persistent = vec![Recipe::summing(problem, cluster)]
-        }
+        (Task::Backward(_), SideWork::Fusable) => return recipes,
         (Task::Forward(_), SideWork::Fusable) => {
             recipes.extend([4, 8, 16].map(|threads| Recipe::transposing(problem, threads, cluster)))
         }
         _ => recipes.push(Recipe::one_turn(Schedule::Persistent, 1, cluster)),
     }
-    for recipe in persistent {
+    for recipe in [2, 4].map(|steps| Recipe::persistent(steps, cluster)) {
         for (share, blocks_per_multiprocessor) in [(1, 1), (2, 1), (2, 2), (4, 4)] {
             let block_threads = recipe.block_threads / share;
             recipes.extend([2, 3].map(|stages| Recipe {

@@ -2,16 +2,20 @@
 
 mod candidates;
 mod default;
+mod latency;
 mod placement;
 mod problem;
 mod recent;
 mod recipe;
+mod strips;
+mod summing;
 
 pub use candidates::candidates;
 pub use default::default_plan;
 pub use placement::Placement;
-pub use problem::{MAX_BLOCK_THREADS, Problem, SideWork, Task};
+pub use problem::{MAX_BLOCK_THREADS, Problem, ROOMY_BLOCK_THREADS, SideWork, Task};
 pub use recent::with_placement;
+pub use strips::Strips;
 
 use crate::Schedule;
 use serde::{Deserialize, Serialize};
@@ -21,7 +25,10 @@ use std::fmt;
 /// [`Operation::plan`](crate::raw::Operation::plan) and change it, or from the autotuner.
 ///
 /// The threads that share a row are a *team*. A plan that does not suit the problem or the device
-/// is refused with an error.
+/// is refused with an error, unless it can run with one of these changes:
+/// - fewer blocks on a multiprocessor;
+/// - for rows that are not aligned, teams of eight threads in place of smaller ones;
+/// - for those rows too, fewer stages, where the ends of the rows leave shared memory short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Plan {
@@ -35,7 +42,7 @@ pub struct Plan {
     pub cluster: u32,
     /// The rows that a team keeps in shared memory. With 0, each pass reads the row again.
     pub stages: u32,
-    /// The blocks that share a multiprocessor. With 0, as many as fit.
+    /// The most blocks that share a multiprocessor, up to 16. With 0, as many as fit.
     pub blocks_per_multiprocessor: u32,
     /// Starts the kernel, and its reads into L2, while the one before it is still running.
     pub dependent_launch: bool,

@@ -1,19 +1,25 @@
 //! Checks a plan against a problem and a device, and works out the launch that it stands for.
 
-use super::{Plan, Problem, SideWork, Task, problem::MAX_BLOCK_THREADS};
+use super::{
+    Plan, Problem, SideWork, Strips, Task, latency,
+    problem::{MAX_BLOCK_THREADS, ROOMY_BLOCK_THREADS},
+};
 use crate::{Architecture, DeviceInfo, Norm, Schedule};
 use gpu_kernels::{
     device::{MAX_PENDING_GROUPS, WARP_SIZE},
     entry::Grid,
-    norm::{
-        backward,
-        column_sums::{Sums, rows_in_flight},
-    },
-    row::{BAND_ROWS, Layout, Totals, Unrolling},
+    row::{BAND_ROWS, Framing, LINE_BYTES, Layout, Totals, Unrolling},
 };
 
 pub const MAX_STAGES: u32 = MAX_PENDING_GROUPS + 1;
 const MAX_RESIDENT_BLOCKS: u32 = 16;
+pub const SECTOR_BYTES: u32 = 32;
+/// For each multiprocessor. It is about what an H100 reads in the 1.5 us between two kernels.
+const EARLY_BYTES: u64 = 36 << 10;
+/// With up to this many, a small block can sum a strip of columns in about the time of a row.
+const FEW_ROWS: u32 = 1024;
+/// As many as fit at the 192 registers of a backward with four spans a thread.
+const FOUR_SPAN_BLOCK_THREADS: u32 = 256;
 const MAX_GRID_BLOCKS: u32 = i32::MAX as u32;
 /// Shared memory is handed out in units of this many bytes.
 const SHARED_GRANULE: u32 = 128;
@@ -25,32 +31,43 @@ pub struct Placement {
     pub grid: Grid,
     /// Whether the main kernel does the problem's side work.
     pub fused: bool,
+    /// A backward's sums down the columns, in a kernel of their own.
+    pub sums_alone: Strips,
+    /// The same in further blocks of the main kernel, if that is small and does not keep them.
+    pub sums_beside: Option<Strips>,
     /// The most blocks that a kernel of this operation may have.
-    block_limit: u32,
-    multiprocessors: u32,
+    grid_limit: u32,
 }
 
 impl Placement {
-    /// The error says why the plan is not legal.
+    /// For a plan that is legal as it stands.
+    pub fn exactly(problem: &Problem, plan: Plan, device: &DeviceInfo) -> Option<Self> {
+        Self::new(problem, plan, device)
+            .ok()
+            .filter(|placement| placement.plan == plan)
+    }
+
+    /// It adjusts the plan in the ways that [`Plan`] lists. The error says why it is not legal.
     pub fn new(problem: &Problem, plan: Plan, device: &DeviceInfo) -> Result<Self, &'static str> {
         check_team(plan, device)?;
         check_schedule(problem, plan)?;
-        if keeps_sums(problem, plan) && plan.threads * plan.teams > problem.block_limit {
-            return Err("its block has too many threads to keep the sums of ragged rows");
-        }
+        let mut plan = widened(plan, problem.least_threads());
         let block = [plan.threads, plan.teams];
         let steps = steps(problem, plan)?;
+        let resident_threads = resident_threads(problem, plan, steps);
+        if plan.threads * plan.teams > resident_threads {
+            return Err("its block has too many threads to keep the sums");
+        }
         let mut layout = Layout {
             shape: problem.shape,
             cluster: plan.cluster,
             clusters: 0,
             inverse_columns: 1.0 / problem.shape.columns as f32,
             steps,
-            boundary: problem.boundary(plan.schedule),
-            slots: slots(problem, plan, steps),
+            boundary: 0,
+            slots: slots(problem, plan, steps, problem.framing),
             stages: plan.stages.max(1),
             early_clusters: 0,
-            signals_late: false,
             one_turn: false,
             on_chip: plan.stages > 0,
             interleaved: false,
@@ -58,14 +75,27 @@ impl Placement {
             unrolling: Unrolling::NONE,
         };
 
-        let shared_bytes = u32::try_from(layout.shared_bytes(block))
-            .ok()
-            .filter(|bytes| *bytes <= device.shared_per_block)
-            .ok_or("it needs more shared memory than a block can have")?;
-        let (blocks_each, shared_bytes) = residency(problem, plan, shared_bytes, device)?;
+        let fits = |layout: Layout| layout.shared_bytes(block) <= device.shared_per_block.into();
+        if !fits(layout) {
+            let slots = slots(problem, plan, steps, Framing::Aligned);
+            return match fits(Layout { slots, ..layout }) {
+                true => Self::new(
+                    problem,
+                    Plan {
+                        stages: plan.stages - 1,
+                        ..plan
+                    },
+                    device,
+                ),
+                false => Err("it needs more shared memory than a block can have"),
+            };
+        }
+        let shared_bytes = layout.shared_bytes(block) as u32;
+        let (blocks_each, shared_bytes) = residency(plan, resident_threads, shared_bytes, device)?;
+        plan.blocks_per_multiprocessor = plan.blocks_per_multiprocessor.min(blocks_each);
         let resident = device.resident_clusters[plan.cluster as usize];
         // The GPU spreads blocks over all multiprocessors, so a margin allows one for each of the rest.
-        let (block_limit, resident) = match problem.sm_margin {
+        let (grid_limit, resident) = match problem.sm_margin {
             0 => (MAX_GRID_BLOCKS, resident * blocks_each),
             margin => {
                 let usable = device.multiprocessors - margin;
@@ -80,66 +110,57 @@ impl Placement {
         let limit = if is_persistent {
             resident
         } else {
-            block_limit / plan.cluster
+            grid_limit / plan.cluster
         };
-        (layout.clusters, layout.interleaved) = share_out_rows(problem, plan, limit);
+        layout.boundary = boundary(problem, plan, steps, limit);
+        (layout.clusters, layout.interleaved) =
+            share_out_rows(problem, plan, layout.boundary, limit);
         layout.one_turn = layout.clusters * plan.teams >= problem.shape.rows;
         // Blocks that started early would wait on the multiprocessors that a margin leaves free.
         let dependent = plan.dependent_launch
             && device.architecture != Architecture::Sm80
             && problem.sm_margin == 0;
-        layout.early_clusters = if dependent { resident } else { 0 };
-        let blocks = layout.clusters * plan.cluster;
-        Ok(Self {
+        if dependent {
+            layout.early_clusters = early_clusters(problem, plan, &layout, resident, device);
+        }
+        let grid = Grid {
+            blocks: layout.clusters * plan.cluster,
+            block,
+            cluster: plan.cluster,
+            shared_bytes,
+            dependent,
+        };
+        let fused = fuses(problem, plan) && problem.shape.rows > 0;
+        let mut placement = Self {
             plan,
             layout,
-            grid: Grid {
-                blocks,
-                block,
-                cluster: plan.cluster,
-                shared_bytes,
-                dependent,
-                waits_last: false,
-            },
-            fused: fuses(problem, plan) && problem.shape.rows > 0,
-            block_limit,
-            multiprocessors: device.multiprocessors,
-        })
+            grid,
+            fused,
+            sums_alone: Strips::none(grid),
+            sums_beside: None,
+            grid_limit,
+        };
+        if let Task::Backward(_) = problem.task {
+            let shares = fused.then_some(layout.clusters);
+            let side_grid = |blocks, block, bytes| placement.side_grid(blocks, block, bytes);
+            placement.sums_alone = Strips::alone(problem, shares, device, side_grid);
+            let is_small =
+                latency::is_bound(problem, device) && (1..=FEW_ROWS).contains(&problem.shape.rows);
+            let has_room = is_small && !fused && layout.one_turn;
+            placement.sums_beside = Some(Strips::beside(problem, grid))
+                .filter(|strips| has_room && strips.grid.blocks <= grid_limit);
+        }
+        Ok(placement)
     }
 
     /// The grid of a kernel that runs before or after the main one, and loops if it has fewer
     /// blocks than it asks for.
     pub fn side_grid(&self, blocks: u32, block: [u32; 2], shared_bytes: u32) -> Grid {
-        let dependent = self.grid.dependent;
         Grid {
             shared_bytes,
-            dependent,
-            ..Grid::new(blocks.min(self.block_limit), block)
+            dependent: self.grid.dependent,
+            ..Grid::new(blocks.min(self.grid_limit), block)
         }
-    }
-
-    /// Strips as wide as still gives every multiprocessor one, and a thread for every few rows.
-    /// The blocks that add up shares are small enough to fit beside a block of the backward, so
-    /// that the kernel after them can start early.
-    pub fn column_sums_grid(&self, problem: &Problem, sums: &Sums) -> Grid {
-        let spans = sums.shape.columns.div_ceil(problem.lanes());
-        let block_threads = if self.fused { 128 } else { MAX_BLOCK_THREADS };
-        let across = spans
-            .div_ceil(self.multiprocessors)
-            .next_power_of_two()
-            .clamp(2, WARP_SIZE * 2);
-        let down = sums
-            .shape
-            .rows
-            .div_ceil(rows_in_flight(sums.aligned))
-            .next_power_of_two();
-        let across = if self.fused { across } else { across.min(8) };
-        let down = down.clamp(WARP_SIZE.div_ceil(across), block_threads / across);
-        self.side_grid(
-            spans.div_ceil(across),
-            [across, down],
-            Totals::<1>::bytes_alone(across * down),
-        )
     }
 }
 
@@ -181,6 +202,16 @@ fn check_schedule(problem: &Problem, plan: Plan) -> Result<(), &'static str> {
     }
 }
 
+/// The same block, in teams of at least `threads`.
+fn widened(plan: Plan, threads: u32) -> Plan {
+    let threads = plan.threads.max(threads);
+    Plan {
+        threads,
+        teams: plan.teams * plan.threads / threads,
+        ..plan
+    }
+}
+
 /// Whether the main kernel does the side work. A looping plan has no room for it.
 fn fuses(problem: &Problem, plan: Plan) -> bool {
     problem.side_work == SideWork::Fusable && !plan.second_pass && plan.stages > 0
@@ -192,11 +223,9 @@ fn keeps_sums(problem: &Problem, plan: Plan) -> bool {
 
 /// The spans of each thread.
 fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
-    let needed = problem
-        .spans(problem.boundary(plan.schedule))
-        .div_ceil(plan.threads * plan.cluster);
-    match needed as usize {
-        ..=backward::STEPS if keeps_sums(problem, plan) => Ok(backward::STEPS as u32),
+    let needed = problem.spans().div_ceil(plan.threads * plan.cluster);
+    match needed {
+        _ if keeps_sums(problem, plan) && needed <= problem.most_steps => Ok(needed.max(2)),
         _ if keeps_sums(problem, plan) => Err("its threads have too many columns to keep the sums"),
         1 => Ok(1),
         // The fastest entries take spans two or four at a time, and a spare one costs little.
@@ -204,43 +233,94 @@ fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
     }
 }
 
+/// Where shifted spans start: at as wide a boundary as the team has spare spans for, up to a line.
+/// Kept spans must suit all the rows of a block, which limits them to a sector. Even that takes a
+/// grid with a multiple of twice the period, and is not worth many idle multiprocessors.
+fn boundary(problem: &Problem, plan: Plan, steps: u32, cluster_limit: u32) -> u32 {
+    let spare = steps * plan.threads * plan.cluster - problem.spans();
+    let usable = |period| u64::from(cluster_limit / period * period);
+    let widest = match problem.keeps_spans(plan.schedule) {
+        _ if problem.framing != Framing::Shifted => 16,
+        true if 16 * usable(2 * problem.period) >= 15 * usable(problem.period).max(1) => {
+            SECTOR_BYTES
+        }
+        true => 16,
+        false => LINE_BYTES,
+    };
+    16 << (spare + 1).min(widest / 16).ilog2()
+}
+
+/// The clusters that read into L2 while the previous kernel ends. They should fill the gap that it
+/// leaves in the memory's work, and no more: what comes after them then only queues behind it.
+fn early_clusters(
+    problem: &Problem,
+    plan: Plan,
+    layout: &Layout,
+    resident: u32,
+    device: &DeviceInfo,
+) -> u32 {
+    let row_bytes = 16 * u64::from(problem.spans()) * u64::from(problem.staged_slots);
+    let cluster_bytes = row_bytes * u64::from(plan.teams * layout.stages);
+    let affordable = (EARLY_BYTES * u64::from(device.multiprocessors)).div_ceil(cluster_bytes);
+    let at_once = if layout.one_turn && layout.clusters <= resident {
+        resident
+    } else {
+        (3 * resident).div_ceil(4)
+    };
+    match layout.one_turn {
+        true => affordable.min(at_once.into()) as u32,
+        // These keep that much in flight all along.
+        false => at_once,
+    }
+}
+
 /// The slots of shared memory that the kernel takes in each thread.
-fn slots(problem: &Problem, plan: Plan, steps: u32) -> u32 {
+fn slots(problem: &Problem, plan: Plan, steps: u32, framing: Framing) -> u32 {
     let kept =
         u32::from(problem.keeps_spans(plan.schedule) && plan.stages > 0) * problem.kept_slots;
-    let sums = u32::from(keeps_sums(problem, plan)) * Totals::<{ backward::STEPS }>::SLOTS;
+    let sums = u32::from(keeps_sums(problem, plan)) * Totals::SLOTS * steps;
     let statistics = match problem.task {
         Task::Backward(Norm::Rms) => 1,
         Task::Backward(Norm::Layer) => 2,
         _ => 0,
     };
-    let rows = steps.saturating_mul(plan.stages * problem.staged_slots + kept);
+    let rows = framing
+        .with_fringe(steps)
+        .saturating_mul(plan.stages * problem.staged_slots + kept);
     rows.saturating_add(sums + statistics * plan.stages.max(1))
+}
+
+/// The threads that a multiprocessor has registers for, in the entries that matter.
+fn resident_threads(problem: &Problem, plan: Plan, steps: u32) -> u32 {
+    match problem.task {
+        Task::Backward(_) if keeps_sums(problem, plan) => match steps {
+            2 => problem.block_limit,
+            3 => ROOMY_BLOCK_THREADS,
+            _ => FOUR_SPAN_BLOCK_THREADS,
+        },
+        Task::Backward(_) => MAX_BLOCK_THREADS,
+        _ => 2 * MAX_BLOCK_THREADS,
+    }
 }
 
 /// The blocks on a multiprocessor, and the shared memory to ask for. If the plan names a number,
 /// that is padded until one more block would not fit.
 fn residency(
-    problem: &Problem,
     plan: Plan,
+    resident_threads: u32,
     shared_bytes: u32,
     device: &DeviceInfo,
 ) -> Result<(u32, u32), &'static str> {
     let reserved = DeviceInfo::SHARED_RESERVED_PER_BLOCK;
     let footprint = shared_bytes.next_multiple_of(SHARED_GRANULE) + reserved;
-    // The registers of the entries that matter: a norm's backward has twice those of the others.
-    let resident_threads = match problem.task {
-        Task::Backward(_) if keeps_sums(problem, plan) => problem.block_limit,
-        Task::Backward(_) => MAX_BLOCK_THREADS,
-        _ => 2 * MAX_BLOCK_THREADS,
-    };
     let by_threads = resident_threads / (plan.threads * plan.teams);
     let most = (device.shared_per_multiprocessor / footprint)
         .min(by_threads)
         .min(MAX_RESIDENT_BLOCKS);
     match plan.blocks_per_multiprocessor {
         0 => Ok((most, shared_bytes)),
-        wanted if wanted <= most => {
+        wanted @ ..=MAX_RESIDENT_BLOCKS => {
+            let wanted = wanted.min(most);
             let crowding = device.shared_per_multiprocessor / (wanted + 1) + SHARED_GRANULE;
             Ok((wanted, shared_bytes.max(crowding - reserved)))
         }
@@ -249,11 +329,11 @@ fn residency(
 }
 
 /// The number of clusters, and whether their rows are interleaved.
-fn share_out_rows(problem: &Problem, plan: Plan, limit: u32) -> (u32, bool) {
+fn share_out_rows(problem: &Problem, plan: Plan, boundary: u32, limit: u32) -> (u32, bool) {
     let wanted = problem.shape.rows.div_ceil(plan.teams).max(1);
     // As few as take no more turns, so that none is left to run its last turn alone.
     let clusters = wanted.div_ceil(wanted.div_ceil(limit));
-    let period = problem.period;
+    let period = problem.period * boundary / 16;
     let has_one_row = clusters >= problem.shape.rows;
     if period == 1 || period > limit || has_one_row || !problem.keeps_spans(plan.schedule) {
         return (clusters, false);

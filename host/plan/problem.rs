@@ -1,11 +1,14 @@
 //! All that a plan depends on, apart from the device.
 
 use crate::{DType, DeviceInfo, Error, LaunchOptions, Norm, Result, Schedule};
-use gpu_kernels::row::{Framing, LINE_BYTES, Shape, Slabs};
+use gpu_kernels::row::{FRINGE_THREADS, Framing, LINE_BYTES, Shape, Slabs};
 use std::fmt;
 
 /// As many as fit in a multiprocessor at 128 registers each.
 pub const MAX_BLOCK_THREADS: u32 = 512;
+
+/// As many as fit at the 168 registers of a backward that has many options, or many spans a thread.
+pub const ROOMY_BLOCK_THREADS: u32 = 384;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Task {
@@ -50,6 +53,8 @@ pub struct Problem {
     pub kept_slots: u32,
     /// The most threads in a block that keeps sums down the columns.
     pub block_limit: u32,
+    /// The most spans of a thread that keeps such sums. It follows from the other fields.
+    pub most_steps: u32,
     /// Whether it computes more than a plain RMSNorm or loss: for an FP8 output, a mean, or the
     /// options of a backward or a loss.
     pub is_heavy: bool,
@@ -74,6 +79,7 @@ impl Problem {
             staged_slots: 1,
             kept_slots: 0,
             block_limit: MAX_BLOCK_THREADS,
+            most_steps: 2,
             is_heavy: false,
             side_work: SideWork::None,
             schedule: Schedule::Auto,
@@ -87,14 +93,18 @@ impl Problem {
         16 / self.dtype.size() as u32
     }
 
-    /// The most spans that a row can have, if shifted ones start at a multiple of `boundary` bytes.
-    pub fn spans(&self, boundary: u32) -> u32 {
-        let shift = if self.framing == Framing::Shifted {
-            boundary / self.dtype.size() as u32 - 1
-        } else {
-            0
-        };
-        (self.shape.columns + shift).div_ceil(self.lanes())
+    /// The most packed spans that a row can have, and at least 1.
+    pub fn spans(&self) -> u32 {
+        (self.shape.columns / self.lanes()).max(1)
+    }
+
+    /// The fewest threads that a team can have.
+    pub fn least_threads(&self) -> u32 {
+        match self.framing {
+            // An invariant sum must not depend on where its row lies.
+            Framing::Aligned if !self.batch_invariant => 1,
+            _ => FRINGE_THREADS,
+        }
     }
 
     /// Whether a thread has the same spans in every row, and so can keep the weight on chip.
@@ -106,14 +116,11 @@ impl Problem {
         }
     }
 
-    /// Where shifted spans start. Whole lines are best for the memory system, but they lengthen a
-    /// narrow row too much, and few rows would have the same alignment.
-    pub fn boundary(&self, schedule: Schedule) -> u32 {
-        if self.keeps_spans(schedule) || self.shape.columns < 128 * self.lanes() {
-            16
-        } else {
-            LINE_BYTES
-        }
+    /// The spans to size a team for. A wide row gets spare ones, so that it can start on a line.
+    pub fn roomy_spans(&self, schedule: Schedule) -> u32 {
+        let is_wide = self.spans() >= 1024;
+        let wants_line = self.framing == Framing::Shifted && is_wide && !self.keeps_spans(schedule);
+        self.spans() + u32::from(wants_line) * (LINE_BYTES / 16 - 1)
     }
 
     pub fn check_margin(&self, device: &DeviceInfo) -> Result<()> {
@@ -128,8 +135,7 @@ impl Problem {
     }
 }
 
-/// The key of the tuning cache. It holds every field, but the last ones only where they are not the
-/// usual, which keeps the keys of stored caches valid.
+/// The key of the tuning cache. It holds the last fields only where they are not the usual.
 impl fmt::Display for Problem {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
@@ -147,6 +153,7 @@ impl fmt::Display for Problem {
             staged_slots,
             kept_slots,
             block_limit,
+            most_steps: _,
             is_heavy,
             side_work,
             schedule,

@@ -2,9 +2,11 @@
 
 use super::{Plan, Problem, SideWork, problem::MAX_BLOCK_THREADS};
 use crate::Schedule;
-use gpu_kernels::{device::WARP_SIZE, norm::backward, row::BAND_ROWS};
+use gpu_kernels::{device::WARP_SIZE, row::BAND_ROWS};
 
 pub const CLUSTERS: [u32; 5] = [1, 2, 4, 8, 16];
+/// Clusters of 16 fill only 112 of an H100's 132 multiprocessors.
+pub const USUAL_CLUSTER: u32 = 8;
 
 /// The legal size of a team that is nearest above `wanted`, or else the largest.
 pub fn team_threads(wanted: u32) -> u32 {
@@ -51,18 +53,9 @@ impl Recipe {
         }
     }
 
-    /// A backward that keeps its sums down the columns.
-    pub fn summing(problem: &Problem, cluster: u32) -> Self {
-        Self {
-            block_threads: problem.block_limit,
-            second_pass: false,
-            ..Self::persistent(backward::STEPS as u32, cluster)
-        }
-    }
-
     /// A forward whose blocks each hold a band of rows, with `threads` on each row.
     pub fn transposing(problem: &Problem, threads: u32, cluster: u32) -> Self {
-        let steps = problem.spans(16).div_ceil(threads * cluster);
+        let steps = problem.spans().div_ceil(threads * cluster);
         Self {
             block_threads: threads * BAND_ROWS,
             second_pass: false,
@@ -71,8 +64,9 @@ impl Recipe {
     }
 
     pub fn plan(self, problem: &Problem) -> Plan {
-        let spans = problem.spans(problem.boundary(self.schedule));
-        let threads = team_threads(spans.div_ceil(self.steps * self.cluster));
+        let spans = problem.roomy_spans(self.schedule);
+        let threads =
+            team_threads(spans.div_ceil(self.steps * self.cluster)).max(problem.least_threads());
         Plan {
             schedule: self.schedule,
             threads,

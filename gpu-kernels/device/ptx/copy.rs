@@ -3,12 +3,13 @@
 use crate::device::Route;
 use core::arch::asm;
 
-/// Starts to copy `bytes` bytes (0 to 16), and zeros after them, into a 16-byte slot.
+/// Starts to fill a slot with 16 bytes from `source`, or with zeros if they are not `wanted`.
 ///
 /// # Safety
-/// Both addresses are multiples of 16, the source bytes lie in a live allocation, and nothing
+/// Both addresses are multiples of 16, bytes that are wanted lie in a live allocation, and nothing
 /// touches the slot until [`wait`] has covered this copy.
-pub unsafe fn start(slot: u32, source: u64, bytes: u32, route: Route) {
+pub unsafe fn start(slot: u32, source: u64, wanted: bool, route: Route) {
+    let bytes = 16 * u32::from(wanted);
     // SAFETY: the caller vouches for both addresses.
     unsafe {
         match route {
@@ -24,15 +25,17 @@ pub unsafe fn start(slot: u32, source: u64, bytes: u32, route: Route) {
     }
 }
 
-/// Starts to copy one word, through L1.
+/// The same for one word, through L1.
 ///
 /// # Safety
-/// As for [`start`], with the word at the same place in its slot as in its 16 bytes of the source.
-/// The rest of the slot is not used.
-pub unsafe fn start_word(destination: u32, source: u64) {
+/// As for [`start`], with addresses that are multiples of 4.
+pub unsafe fn start_word(word: u32, source: u64, wanted: bool) {
     // SAFETY: the caller vouches for both addresses.
     unsafe {
-        asm!("cp.async.ca.shared.global [{}], [{}], 4;", in(reg32) destination, in(reg64) source)
+        asm!(
+            "cp.async.ca.shared.global [{}], [{}], 4, {};",
+            in(reg32) word, in(reg64) source, in(reg32) 4 * u32::from(wanted),
+        );
     }
 }
 

@@ -32,10 +32,12 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 
 /// Rust has no attribute for this, so it leaves a comment that the build turns into a directive.
 /// A limit between 64 and 128 only leaves room for a dependent launch, so sm_80 gets 128.
+/// 65 is for an entry that needs more than 64 only there, to convert to FP8.
 pub fn limit_registers<const COUNT: u32>() {
     const fn for_target(count: u32) -> u32 {
         match count {
             65..128 if !cfg!(target_feature = "sm_90") => 128,
+            65 => 64,
             _ => count,
         }
     }

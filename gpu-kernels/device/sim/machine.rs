@@ -32,7 +32,8 @@ pub trait Machine {
     fn load_shared(&self, address: u32, words: &mut [u32]);
     fn store_shared(&self, address: u32, words: &[u32]);
 
-    fn start_copy(&self, slot: u32, source: u64, bytes: u32);
+    /// Fills up to four `words`, with zeros if there is no source.
+    fn start_copy(&self, slot: u32, words: usize, source: Option<u64>);
     fn commit_copies(&self);
     fn wait_for_copies(&self, pending: u32);
 

@@ -177,13 +177,12 @@ pub mod shared {
 pub mod copy {
     use super::machine;
 
-    pub unsafe fn start(slot: u32, source: u64, bytes: u32, _: crate::device::Route) {
-        machine().start_copy(slot, source, bytes);
+    pub unsafe fn start(slot: u32, source: u64, wanted: bool, _: crate::device::Route) {
+        machine().start_copy(slot, 4, wanted.then_some(source));
     }
 
-    pub unsafe fn start_word(destination: u32, source: u64) {
-        let before = destination % 16;
-        machine().start_copy(destination - before, source - u64::from(before), before + 4);
+    pub unsafe fn start_word(word: u32, source: u64, wanted: bool) {
+        machine().start_copy(word, 1, wanted.then_some(source));
     }
 
     pub fn commit() {

@@ -18,7 +18,7 @@ pub fn add(table: &mut Table) {
             for columns in [ALIGNED, RAGGED] {
                 for (name, case) in variants(kind, dtype, 5, columns) {
                     let group = format!("common/{name}");
-                    for case in table.take_routes(&case, &routes(kind, columns)) {
+                    for case in table.take_routes(&case, &routes(kind)) {
                         table.add(Size::Small, &group, case);
                     }
                     for case in table.schedules(&case) {
@@ -30,6 +30,47 @@ pub fn add(table: &mut Table) {
         many_turns(table, kind);
     }
     fused_transposes(table);
+    longer_sums(table);
+    narrow_teams(table);
+    sums_first(table);
+}
+
+/// Where dx overwrites dy, the sums down the columns have a launch of their own.
+fn sums_first(table: &mut Table) {
+    for dtype in FLOATS {
+        for columns in [ALIGNED, RAGGED] {
+            let case = Case::usual(Kind::Backward(Norm::Layer), dtype, 5, columns);
+            let case = case.in_place(Dx, Dy).set(|it| it.plan = Steps(2));
+            table.add(Size::Small, "common/sums-first", case);
+        }
+    }
+}
+
+/// Backwards whose threads keep the sums of three or four spans, over several turns.
+fn longer_sums(table: &mut Table) {
+    let margin = table.device.info().multiprocessors - 2;
+    for dtype in [F16, Bf16] {
+        let usual = |norm, columns| Case::usual(Kind::Backward(norm), dtype, 53, columns);
+        let cases = [
+            (usual(Norm::Rms, 376), 3),
+            (usual(Norm::Rms, 371), 3),
+            (usual(Norm::Rms, 368).with(&[Dsum]), 3),
+            (usual(Norm::Rms, ALIGNED), 4),
+            (usual(Norm::Layer, 376), 3),
+        ];
+        for (case, steps) in cases {
+            let case = case.set(|it| (it.plan, it.options.sm_margin) = (KeptSums(steps), margin));
+            table.add(Size::Small, "common/longer-sums", case);
+        }
+    }
+}
+
+/// Plans with too few threads for the fringe of a ragged row.
+fn narrow_teams(table: &mut Table) {
+    for kind in Kind::ALL {
+        let case = Case::usual(kind, Bf16, 21, 29).set(|it| it.plan = Steps(4));
+        table.add(Size::Small, "common/narrow-teams", case);
+    }
 }
 
 /// Half a band, and several with half of the last, in rows that do and do not fill their teams.
@@ -52,19 +93,14 @@ fn fused_transposes(table: &mut Table) {
     }
 }
 
-fn routes(kind: Kind, columns: usize) -> Vec<(Schedule, PlanChoice)> {
+fn routes(kind: Kind) -> Vec<(Schedule, PlanChoice)> {
     let (schedules, mut routes): (&[_], _) = match kind {
         Kind::Forward(_) => (&[Tiled, Persistent], vec![(Gather, Steps(2))]),
-        Kind::Backward(_) => (&[Auto], vec![(Auto, KeptSums)]),
+        Kind::Backward(_) => (&[Auto], vec![(Auto, KeptSums(2))]),
         Kind::CrossEntropy | Kind::CrossEntropyBackward => (&[Auto], vec![]),
     };
-    let steps: &[_] = if columns == ALIGNED {
-        &[1, 2, 4]
-    } else {
-        &[1, 2]
-    };
     for &schedule in schedules {
-        routes.extend(steps.iter().map(|&steps| (schedule, Steps(steps))));
+        routes.extend([1, 2, 4].map(|steps| (schedule, Steps(steps))));
     }
     routes.extend([(schedules[0], Looping), (schedules[0], Cluster(2))]);
     routes
@@ -75,7 +111,7 @@ fn many_turns(table: &mut Table, kind: Kind) {
     let margin = table.device.info().multiprocessors - 2;
     for columns in [ALIGNED, RAGGED] {
         let case = Case::usual(kind, Bf16, 37, columns).set(|it| it.options.sm_margin = margin);
-        let mut routes = routes(kind, columns);
+        let mut routes = routes(kind);
         if let Kind::Forward(_) = kind {
             routes.push((Persistent, Cluster(2)));
         }

@@ -88,7 +88,7 @@ impl Table<'_> {
             ],
             Kind::Backward(_) => &[
                 (Auto, Default),
-                (Auto, KeptSums),
+                (Auto, KeptSums(2)),
                 (Auto, Steps(2)),
                 (Auto, Looping),
                 (Auto, Cluster(2)),

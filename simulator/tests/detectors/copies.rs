@@ -1,5 +1,5 @@
 use crate::*;
-use gpu_kernels::device::{Packet, Route, copy, shared, thread::sync_threads};
+use gpu_kernels::device::{Route, copy, shared, thread::sync_threads};
 
 /// Runs `body` with the thread's index and the address of 1024 counting bytes.
 fn with_source(body: impl Fn(u32, u64)) -> impl Scenario {
@@ -9,15 +9,13 @@ fn with_source(body: impl Fn(u32, u64)) -> impl Scenario {
     }
 }
 
-fn start(slot: u32, source: u64, bytes: u32) {
-    unsafe { copy::start(slot, source, bytes, Route::PastL1) }
+fn start(slot: u32, source: u64) {
+    unsafe { copy::start(slot, source, true, Route::PastL1) }
 }
 
-fn copy_and_load(slot: u32, source: u64, bytes: u32) -> Packet {
-    start(slot, source, bytes);
+fn wait_for_all() {
     copy::commit();
     copy::wait(0);
-    unsafe { shared::load(slot) }
 }
 
 #[test]
@@ -27,10 +25,10 @@ fn a_wait_covers_all_but_the_newest_groups() {
         with_source(move |t, source| {
             if t == 0 {
                 for slot in 0..3 {
-                    start(16 * slot, source, 16);
+                    start(16 * slot, source);
                     copy::commit();
                 }
-                start(48, source, 16);
+                start(48, source);
                 copy::wait(pending);
                 assert_eq!(unsafe { shared::load_word(16 * slot) }, 0x0302_0100);
             }
@@ -44,7 +42,7 @@ fn a_wait_covers_all_but_the_newest_groups() {
 
 #[test]
 fn a_slot_in_flight_takes_no_second_copy() {
-    let twice = with_source(|t, source| (0..2).for_each(|_| start(16 * t, source, 16)));
+    let twice = with_source(|t, source| (0..2).for_each(|_| start(16 * t, source)));
     fails(Fault::CopyInFlight, &["starts a copy"], twice);
 }
 
@@ -53,7 +51,7 @@ fn another_thread_needs_a_barrier_after_the_wait() {
     let with = |barrier_after_wait: bool| {
         with_source(move |t, source| {
             if t == 0 {
-                start(0, source, 16);
+                start(0, source);
                 copy::commit();
             }
             sync_threads();
@@ -73,33 +71,49 @@ fn another_thread_needs_a_barrier_after_the_wait() {
 }
 
 #[test]
-fn a_short_copy_reads_only_its_bytes_and_ends_in_zeros() {
-    let copy = |offset: u64, bytes: u32, expected: Packet| {
-        with_source(move |t, source| {
-            assert_eq!(copy_and_load(16 * t, source + offset, bytes), expected);
+fn a_copy_that_is_not_wanted_reads_nothing_and_gives_zeros() {
+    let copy = |offset: u64, wanted: bool, expected: u32| {
+        with_source(move |t, source| unsafe {
+            copy::start(16 * t, source + offset, wanted, Route::PastL1);
+            wait_for_all();
+            assert_eq!(shared::load(16 * t)[3], expected);
         })
     };
-    passes(copy(16, 5, [0x1312_1110, 0x14, 0, 0]));
-    passes(copy(1024, 0, [0; 4]));
-    fails(Fault::OutOfBounds, &["copies"], copy(1024, 1, [0; 4]));
-    fails(Fault::OutOfBounds, &["slot"], copy(0, 17, [0; 4]));
-    fails(Fault::Misaligned, &["copies"], copy(8, 8, [0; 4]));
+    passes(copy(16, true, 0x1F1E_1D1C));
+    passes(copy(1024, false, 0));
+    fails(Fault::OutOfBounds, &["copies"], copy(1024, true, 0));
+    fails(Fault::Misaligned, &["copies"], copy(8, true, 0));
 }
 
 #[test]
-fn only_the_head_of_a_source_may_be_unwritten() {
-    let copy = |bytes: u32| {
+fn the_words_of_a_slot_are_copied_one_by_one() {
+    passes(with_source(|t, source| unsafe {
+        copy::start_word(16 * t, source + 12, true);
+        copy::start_word(16 * t + 4, source + 1024, false);
+        wait_for_all();
+        let words = [0, 4].map(|offset| shared::load_word(16 * t + offset));
+        assert_eq!(words, [0x0F0E_0D0C, 0]);
+    }));
+}
+
+#[test]
+fn only_half_of_a_word_may_be_unwritten() {
+    let with = |start: fn(u32, u64)| {
         move |gpu: &Simulator| {
             let source = gpu.allocate(16).unwrap();
-            gpu.write(source, &[2; 4])?;
-            gpu.write(source + 8, &[1; 4])?;
+            gpu.write(source, &[2; 6])?;
             gpu.launch(&two_warps(), &|| {
-                let packet = copy_and_load(16 * thread::thread_idx_x(), source, bytes);
-                assert_eq!(packet, [0x0202_0202, u32::MAX, 0x0101_0101, 0]);
+                let slot = 16 * thread::thread_idx_x();
+                start(slot, source);
+                wait_for_all();
+                assert_eq!(unsafe { shared::load_word(slot) }, 0xFFFF_0202);
             })
         }
     };
-    passes(copy(12));
-    fails(Fault::Uninitialised, &[], copy(13));
-    fails(Fault::Uninitialised, &[], copy(8));
+    passes(with(|slot, source| unsafe {
+        copy::start_word(slot, source + 4, true)
+    }));
+    let unwritten = with(|slot, source| unsafe { copy::start_word(slot, source + 8, true) });
+    fails(Fault::Uninitialised, &[], unwritten);
+    fails(Fault::Uninitialised, &[], with(start));
 }
