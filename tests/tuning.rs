@@ -144,7 +144,13 @@ fn assert_nothing_is_tuned_during_a_capture(stream: &Stream) -> Result<()> {
         Tuner::without_cache(),
         NormForward::new(Norm::Rms, x, x, 1e-6),
     );
+    let mut calls = 0;
     let captured = |_| {
+        calls += 1;
+        // The timer makes its first call before the capture begins.
+        if calls == 1 {
+            return Ok(());
+        }
         assert_eq!(
             tuner.plan(&operation, stream)?,
             operation.plan(stream.device())?
@@ -162,6 +168,7 @@ fn assert_nothing_is_tuned_during_a_capture(stream: &Stream) -> Result<()> {
     };
     // SAFETY: as above.
     unsafe { ColdTimer::new(stream.device())?.time(stream, effort, 1, captured)? };
+    assert_eq!(calls, 2);
     assert_eq!(tuner.cached(&operation, stream.device())?, None);
     Ok(())
 }

@@ -132,7 +132,6 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             ..=2048 if is_light => (4, 2048),
             ..4096 if is_light => (4, 1024),
             513..=2048 => (8, 2048),
-            16385.. if is_light => (16, 4096),
             16384.. if !is_loss => (8, 4096),
             _ => (8, 1024),
         };

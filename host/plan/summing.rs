@@ -89,15 +89,61 @@ fn memory_slowdown(problem: &Problem, placement: &Placement, in_flight: f32, tur
     let Placement { plan, layout, .. } = *placement;
     let excess =
         (in_flight / (BYTES_IN_FLIGHT + BYTES_FOR_EACH_BLOCK * plan.cluster as f32)).log2();
-    let (crowding, starving) = (
-        0.19 * excess * (turns / DRIFTING_TURNS).min(1.0),
-        -0.26 * excess,
-    );
-    let neighbours = 0.008 * (plan.blocks_per_multiprocessor - 1) as f32;
+    let drift = (turns / DRIFTING_TURNS).min(1.0);
+    let (crowding, starving) = (0.19 * excess * drift, -0.26 * excess);
+    // Large clusters that share multiprocessors come to wait for each other.
+    let each_neighbour = 0.0024 + 0.02 * drift * f32::from(plan.cluster > 2);
+    let neighbours = each_neighbour * (plan.blocks_per_multiprocessor - 1) as f32;
     let misalignment = match problem.framing {
         Framing::Shifted if !layout.interleaved && problem.period > 1 => 0.55,
         Framing::Shifted if layout.boundary < SECTOR_BYTES => 0.15,
         _ => 0.0,
     };
     1.0 + crowding.max(starving) + neighbours + misalignment
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{
+        Architecture, DType, DeviceInfo, Norm,
+        ops::Kernels,
+        plan::default_plan,
+        raw::{Array, Matrix, NormBackward},
+    };
+
+    fn h100() -> DeviceInfo {
+        DeviceInfo {
+            name: "H100".into(),
+            architecture: Architecture::Sm90,
+            compute_capability: (9, 0),
+            driver_version: None,
+            multiprocessors: 132,
+            memory_bytes: 80 << 30,
+            l2_bytes: 50 << 20,
+            shared_per_multiprocessor: 228 << 10,
+            shared_per_block: 227 << 10,
+            resident_clusters: [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
+        }
+    }
+
+    /// The estimates of rival plans lie close together, so a small change of a constant can cost 15%.
+    #[test]
+    fn the_estimate_picks_plans_that_measured_well() {
+        for (rows, columns, expected) in [
+            (4096, 1024, "8x32 cluster=2 stages=2 blocks=2"),
+            (8192, 2048, "6x64 cluster=2 stages=2 blocks=1"),
+            (8192, 4096, "16x32 cluster=8 stages=2 blocks=1"),
+            (8192, 8192, "8x64 cluster=8 stages=2 blocks=1"),
+            (256, 65536, "2x128 cluster=16 stages=3 blocks=1"),
+            (260104, 129, "16x8 stages=2 blocks=2"),
+        ] {
+            let matrix = |slot: u64| Matrix::new(slot << 32, DType::Bf16, rows, columns);
+            let rstd = Array::new(4 << 32, DType::F32, rows);
+            let mut backward = NormBackward::new(Norm::Rms, matrix(1), matrix(2), rstd, matrix(3));
+            backward.weight = Some(Array::new(5 << 32, DType::Bf16, columns));
+            backward.dweight = Some(Array::new(6 << 32, DType::Bf16, columns));
+            let plan = default_plan(&backward.problem().unwrap(), &h100()).to_string();
+            assert!(plan.contains(expected), "{rows}x{columns}: {plan}");
+        }
+    }
 }
