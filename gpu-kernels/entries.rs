@@ -26,10 +26,11 @@ entries! {
         rms_tiled_transposing: [F16, Bf16] = |a| a.any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = |a| a.plain().one_turn().batch(2).weight(Native).residual(Native);
         rms_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
-        rms_tiled_ragged_x4: [F16, Bf16] = |a| a.ragged().batch(4).usual_weight(Native);
-        rms_tiled_ragged_x2: [F16, Bf16] = |a| a.ragged().batch(2).usual_weight(Native);
-        rms_tiled_ragged_fp8: [F16, Bf16] = |a| a.ragged().fp8();
-        rms_tiled_ragged_residual: [F16, Bf16] = |a| a.ragged().weight(Native).residual(Native);
+        rms_tiled_narrow: [F16, Bf16] registers 40 = |a| a.ragged().narrow().usual_weight(Native);
+        rms_tiled_ragged_x4: [F16, Bf16] = |a| a.ragged().in_step().batch(4).usual_weight(Native);
+        rms_tiled_ragged_x2: [F16, Bf16] = |a| a.ragged().in_step().batch(2).usual_weight(Native);
+        rms_tiled_ragged_fp8: [F16, Bf16] = |a| a.ragged().in_step().batch(2).fp8();
+        rms_tiled_ragged_residual: [F16, Bf16] = |a| a.ragged().in_step().batch(2).weight(Native).residual(Native);
         rms_tiled_ragged: [F32, F16, Bf16] = |a| a.ragged();
         rms_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
@@ -42,7 +43,7 @@ entries! {
     pub static RMS_PERSISTENT: forward::Args = forward::persistent::<T, Rms> => {
         rms_persistent_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native);
         rms_persistent_residual_once: [F16, Bf16] = |a| a.plain().one_turn().steps(1).weight(Native).residual(Native);
-        rms_persistent_ragged_once: [F16, Bf16] = |a| a.ragged().steps(1).usual_weight(Native);
+        rms_persistent_ragged_once: [F16, Bf16] = |a| a.ragged().in_step().steps(1).usual_weight(Native);
         rms_persistent_x4: [F32, F16, Bf16] = |a| a.plain().batch(4).usual_weight(Native);
         rms_persistent_x2: [F32, F16, Bf16] = |a| a.plain().batch(2);
         rms_persistent_ragged: [F16, Bf16] = |a| a.bare().unaligned().one_slab();
@@ -53,6 +54,7 @@ entries! {
         layer_tiled_bare_x4: [F16, Bf16] = |a| a.plain().one_turn().batch(4).usual_weight(Absent);
         layer_tiled_x2: [F32, F16, Bf16] = |a| a.plain().one_turn().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_aligned: [F32, F16, Bf16] = |a| a.any().aligned().one_turn();
+        layer_tiled_ragged_x2: [F16, Bf16] = |a| a.ragged().in_step().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_ragged: [F32, F16, Bf16] = |a| a.any().unaligned().one_slab().one_turn().residual(Absent).output(Native);
         layer_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }
@@ -69,6 +71,7 @@ entries! {
         rms_backward_usual: [F32, F16, Bf16] registers 112 = |a| a.summing(2).aligned().usual().no_dbias();
         rms_backward_native: [F16, Bf16] registers 112 = |a| a.summing(2).aligned().native().no_dbias();
         rms_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing(2).aligned();
+        rms_backward_in_step: [F16, Bf16] registers 112 = |a| a.summing(2).in_step().usual().no_dbias();
         rms_backward_ragged: [F16, Bf16] registers 112 = |a| a.summing(2).unaligned().usual().no_dbias();
         rms_backward: [F32, F16, Bf16] registers 168 = |a| a.summing(2).unaligned();
     }
@@ -76,6 +79,7 @@ entries! {
     pub static RMS_BACKWARD_X3: backward::Args = backward::with_sums::<T, Rms, 3> => {
         rms_backward_usual_x3: [F16, Bf16] registers 144 = |a| a.summing(3).aligned().usual().no_dbias();
         rms_backward_native_x3: [F16, Bf16] registers 168 = |a| a.summing(3).aligned().native().no_dbias();
+        rms_backward_in_step_x3: [F16, Bf16] registers 144 = |a| a.summing(3).in_step().usual().no_dbias();
         rms_backward_ragged_x3: [F16, Bf16] registers 144 = |a| a.summing(3).unaligned().usual().no_dbias();
     }
 
@@ -88,17 +92,17 @@ entries! {
     }
 
     pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer, 2> => {
-        layer_backward_usual: [F32, F16, Bf16] registers 120 = |a| a.summing(2).aligned().usual();
+        layer_backward_usual: [F32, F16, Bf16] registers 128 = |a| a.summing(2).aligned().usual();
         layer_backward_aligned: [F32, F16, Bf16] registers 168 = |a| a.summing(2).aligned();
-        layer_backward_ragged: [F16, Bf16] registers 168 = |a| a.summing(2).unaligned().usual();
+        layer_backward_ragged: [F16, Bf16] registers 168 = |a| a.summing(2).in_step().usual();
         layer_backward: [F32, F16, Bf16] registers 168 = |a| a.summing(2).unaligned();
     }
 
     pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
         rms_dx_once: [F16, Bf16] registers 80 = |a| a.any().aligned().native().one_turn().steps(1).sums_alike();
         rms_dx_once_x2: [F16, Bf16] registers 80 = |a| a.any().aligned().native().one_turn().steps(2).sums_alike();
-        rms_dx_ragged_once: [F16, Bf16] registers 80 = |a| a.any().unaligned().usual().one_turn().steps(1).sums_alike();
-        rms_dx_ragged_once_x2: [F16, Bf16] registers 80 = |a| a.any().unaligned().usual().one_turn().steps(2).sums_alike();
+        rms_dx_ragged_once: [F16, Bf16] = |a| a.any().in_step().usual().one_turn().steps(1).sums_alike();
+        rms_dx_ragged_once_x2: [F16, Bf16] = |a| a.any().in_step().usual().one_turn().steps(2).sums_alike();
         rms_dx: [F32, F16, Bf16] registers 128 = |a| a.any();
     }
 
@@ -108,7 +112,7 @@ entries! {
 
     pub static SUM_SHARES: FromShares = column_sums::from_shares::<T> => {
         sum_shares_aligned: [F32, F16, Bf16] = |a| FromShares { sums: a.sums.aligned(), ..a };
-        sum_shares: [F32, F16, Bf16] = |a| FromShares { sums: column_sums::Sums { aligned: false, ..a.sums }, ..a };
+        sum_shares: [F32, F16, Bf16] registers 65 = |a| FromShares { sums: column_sums::Sums { aligned: false, ..a.sums }, ..a };
     }
 
     pub static SUM_ROWS: column_sums::FromRows = column_sums::from_rows::<T> => {

@@ -4,7 +4,7 @@
 use crate::{
     cross_entropy::{Definition, rows, totals},
     norm::{Rounding, backward, column_sums, forward, fp8},
-    row::{Format, Format::*, Framing, Layout, Rows, Scalars},
+    row::{Format, Format::*, Framing, Layout, Rows, Scalars, Slabs},
 };
 
 /// Gives a kernel's arguments the pins of their layout.
@@ -12,7 +12,10 @@ macro_rules! layout_pins {
     ($($args:ty),*) => {$(
         #[allow(dead_code, reason = "no kernel uses them all")]
         impl $args {
-            layout_pins!(@each on_chip() aligned()  unaligned() one_slab() one_stage() one_turn() batch(spans) steps(spans));
+            layout_pins!(@each
+                on_chip() aligned() unaligned() in_step() narrow() in_order() one_slab() one_stage()
+                one_turn() batch(spans) steps(spans)
+            );
         }
     )*};
     (@each $($pin:ident($($value:ident)?))*) => {$(
@@ -42,8 +45,8 @@ macro_rules! inlined_equality {
 
 inlined_equality! {
     Layout {
-        shape inverse_columns cluster clusters steps boundary slots stages early_clusters
-        one_turn on_chip interleaved framing unrolling
+        shape inverse_columns threads cluster clusters steps boundary slots stage_slots stages
+        early_clusters early_turns one_turn on_chip interleaved framing in_step unrolling
     }
     fp8::Args { scale scale_inv row_scale_inv amax }
     forward::Args {
@@ -62,7 +65,7 @@ impl forward::Args {
     #[inline]
     pub(crate) fn any(self) -> Self {
         Self {
-            layout: self.layout.any(),
+            layout: self.layout.any().in_order(),
             x: self.x.stored_as(Native),
             transposed: self.transposed.stored_as(Absent),
             ..self
@@ -173,12 +176,13 @@ impl backward::Args {
         self.any().on_chip().steps(steps)
     }
 
-    /// For the blocks that sum: no mean or dbias, and aligned or not along with the others.
+    /// For the blocks that sum: one slab, no mean or dbias, and aligned or not along with the others.
     #[inline]
     pub(crate) fn sums_alike(mut self) -> Self {
         self.sums.aligned = self.layout.framing == Framing::Aligned;
+        self.sums.shape.slabs = Slabs::ONE;
         self.saved.mean = Scalars::ABSENT;
-        self.no_dbias()
+        self.in_order().no_dbias()
     }
 
     /// In one slab, with x and dx in the element type too.
@@ -252,7 +256,7 @@ impl rows::Args {
     #[inline]
     pub(crate) fn any(self) -> Self {
         Self {
-            layout: self.layout.any(),
+            layout: self.layout.any().in_order(),
             logits: self.logits.stored_as(Native),
             ..self
         }

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Assembles every entry of both architectures with ptxas. It fails on what would slow a kernel down
 # without making it wrong: a stack frame, a spill, a panic path, or a lost 16-byte access.
-# It also fails on a barrier that the compiler has copied, which would hang one.
+# It also fails on a barrier that the compiler has copied, which would hang one, and on a copy that
+# some drivers would miscompile.
 # It needs ptxas (conda-forge's cuda-nvcc-tools has it), and no GPU.
 #
 # Usage: scripts/check-ptx.sh [--in FOLDER] [PREFIX]
@@ -47,10 +48,15 @@ faults() {
     if grep -qw trap "$file"; then fault "a panic path"; fi
 
     # The compiler must not copy a barrier into both arms of a branch, and these tempt it to. They have
-    # one barrier in the reduction, and two in each of two merges.
-    if [[ $entry == rms_backward_ragged_* && $(grep -c 'bar\.sync' "$file") != 5 ]]; then
+    # one barrier in the reduction, one after the rows, two in each of two merges, and one for the table.
+    if [[ $entry == rms_backward_@(ragged|in_step)_* && $(grep -c 'bar\.sync' "$file") != 7 ]]; then
         fault "a copied barrier"
     fi
+    # A copy with a cache policy must take its slot from a mask. `whole` in device/ptx/copy.rs says why.
+    awk -F '[][, \t]+' '
+        { sub(/^[ \t]+/, "") }
+        $1 == "and.b32" { masked[$2] = 1 }
+        $1 ~ /^cp\.async.*cache_hint/ && !masked[$2] { exit 1 }' "$file" || fault "an unmasked slot"
 
     if narrow "$entry"; then return; fi
     # Rows are copied past L1. The other kind of copy, for weights and scalars, does not count.
@@ -113,8 +119,11 @@ self_check() {
     expect "no 16-byte store" "$halve_stores"
     expect "" "$halve_stores" specimen_fp8_bf16
     expect "no 8-byte store" "" specimen_fp8_bf16
-    expect "" 's/bar.sync 0;/&\n&\n&\n&\n&/' rms_backward_ragged_bf16
-    expect "a copied barrier" 's/bar.sync 0;/&\n&\n&\n&\n&\n&\n&/' rms_backward_ragged_bf16
+    expect "" 's/bar.sync 0;/&\n&\n&\n&\n&\n&\n&/' rms_backward_ragged_bf16
+    expect "a copied barrier" 's/bar.sync 0;/&\n&\n&\n&\n&\n&\n&\n&/' rms_backward_in_step_bf16
+    local copy='cp.async.cg.shared.global.L2::cache_hint [%a0], [%address], 16, %address;'
+    expect "" "s/bar.sync 0;/&\nand.b32 %a0, %a1, 240;\n$copy/"
+    expect "an unmasked slot" "s/bar.sync 0;/&\nadd.s32 %a0, %a1, 240;\n$copy/"
     expect "ptxas refuses it" "s/ret;/nonsense;/"
 }
 
@@ -157,4 +166,4 @@ if [[ -n $found ]]; then
     echo "error: the faults above were found in ${#files[@]} modules" >&2
     exit 1
 fi
-echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier or lost 16-byte access"
+echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier, unmasked slot or lost 16-byte access"

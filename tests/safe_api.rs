@@ -367,3 +367,24 @@ fn empty_buffers_make_no_rows() -> Result<()> {
     assert_holds(&stream, &dbias, &[0.0; 8]);
     Ok(())
 }
+
+/// Every other row of 500 columns starts within a sector, which moves its spans to other threads.
+#[test]
+fn an_aligned_matrix_gives_the_same_bits_wherever_it_lies() -> Result<()> {
+    let (stream, [rows, columns]) = (stream(), [16, 500]);
+    let values: Vec<_> = (0..rows * columns)
+        .map(|index| (index as f32).sin())
+        .collect();
+    let bits_at = |offset| -> Result<Vec<u32>> {
+        let mut x = Buffer::<f32>::zeros(&stream, offset + values.len())?;
+        x.write(&stream, offset, &values)?;
+        let mut y = poisoned(&stream, values.len())?;
+        let x = x.view(Layout::new(rows, columns).with_offset(offset))?;
+        NormForward::new(Norm::Layer, x, y.view_mut([rows, columns])?, 1e-6).launch(&stream)?;
+        let y = y.to_vec(&stream)?;
+        assert!(y.iter().all(|value| value.is_finite()));
+        Ok(y.into_iter().map(f32::to_bits).collect())
+    };
+    assert_eq!(bits_at(0)?, bits_at(4)?);
+    Ok(())
+}

@@ -9,8 +9,8 @@ use crate::{
     element::Float,
     reduce::Reduction,
     row::{
-        Layout, Line, Row, Rows, ScalarStash, Scalars, Shape, Source, Span, Spans, Stash, Team,
-        Totals,
+        Layout, Line, OwnSums, Row, Rows, ScalarStash, Scalars, Shape, Source, Span, Spans, Stash,
+        Team,
     },
     vector::Vector,
 };
@@ -47,8 +47,7 @@ pub struct Args {
 /// so it keeps their sums in registers: up to 32 for each of its `STEPS` spans.
 pub fn with_sums<T: Float, N: Norm, const STEPS: usize>(args: &Args) {
     let team = Team::new(args.layout);
-    let inputs = Inputs::<T>::new::<N>(&team, args);
-    let totals = Totals::new(&team);
+    let inputs = Inputs::<T>::new::<N>(&team, args, team.summing_spans(args.saved.dy));
     let zero = Shares {
         dweight: Vector::splat(0.0),
         dbias: Vector::splat(0.0),
@@ -90,8 +89,13 @@ pub fn with_sums<T: Float, N: Norm, const STEPS: usize>(args: &Args) {
 
     let row = Shape::new(args.layout.clusters, args.layout.shape.columns).row(cluster::index());
     let store = |destination: Rows, sum: fn(Shares<T>) -> Vector<T>| {
-        let sums = (shares.map(sum), sum(fringe_shares));
-        store_share(&totals, inputs.spans, sums, destination.line(row));
+        if destination.is_present() {
+            let own = OwnSums {
+                packed: shares.map(sum),
+                fringe: sum(fringe_shares),
+            };
+            team.store_block_sums(inputs.spans, own, destination.line(row));
+        }
     };
     store(args.dweight_shares, |shares| shares.dweight);
     store(args.dbias_shares, |shares| shares.dbias);
@@ -105,9 +109,14 @@ pub fn dx_only<T: Float, N: Norm>(args: &Args) {
         return column_sums::from_rows::<T>(&FromRows { sums, saved });
     }
     let team = Team::new(args.layout);
-    let inputs = Inputs::<T>::new::<N>(&team, args);
+    let inputs = Inputs::<T>::new::<N>(&team, args, team.spans(args.saved.dy.line(team.row(0))));
 
-    team.start(|row| inputs.prefetch(row));
+    team.start(|row| {
+        inputs.prefetch(row);
+        if team.is_latency_bound() {
+            args.dx.line(row).prepare_for_stores(inputs.spans.of(row));
+        }
+    });
     let fetch = |row| inputs.fetch(row);
     team.for_each_row(fetch, |row| {
         let (spans, statistics) = (inputs.spans.recomputed().of(row), inputs.statistics(row));
@@ -132,32 +141,7 @@ struct Shares<T> {
     dbias: Vector<T>,
 }
 
-/// Adds up the sums of the block's teams, and stores them in the cluster's row of shares.
-fn store_share<T: Float, const STEPS: usize>(
-    totals: &Totals,
-    spans: Spans<T>,
-    (packed_sums, fringe_sum): ([Vector<T>; STEPS], Vector<T>),
-    share: Line,
-) {
-    if !share.is_present() {
-        return;
-    }
-    if let Some(sums) = totals.merge(packed_sums) {
-        let packed = spans.packed::<STEPS>();
-        (0..STEPS).for_each(|step| share.store(packed[step], sums[step]));
-    }
-    if spans.is_ragged() {
-        // The mask tells the compiler that most lanes need no register.
-        let fringe = spans.fringe();
-        let sum = fringe.map_or(Vector::splat(0.0), |span| span.masked(fringe_sum, 0.0));
-        if let (Some([sum]), Some(span)) = (totals.merge([sum]), fringe) {
-            share.store(span, sum);
-        }
-    }
-}
-
 struct Inputs<T> {
-    /// The same for all the teams of a block, so that their sums line up.
     spans: Spans<T>,
     x: Stash<Rows>,
     dy: Stash<Rows>,
@@ -169,10 +153,10 @@ struct Inputs<T> {
 }
 
 impl<T: Float> Inputs<T> {
-    fn new<N: Norm>(team: &Team, args: &Args) -> Self {
+    fn new<N: Norm>(team: &Team, args: &Args, spans: Spans<T>) -> Self {
         let saved = &args.saved;
         Self {
-            spans: team.spans(saved.dy.line(team.first_row_of_block())),
+            spans,
             x: Stash::new(team, saved.x),
             dy: Stash::new(team, saved.dy),
             dsum: Stash::new(team, args.dsum),

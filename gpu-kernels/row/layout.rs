@@ -1,5 +1,6 @@
 //! What the host tells a kernel about its rows, and about how they are shared out.
 
+use super::{FRINGE_THREADS, Shape, Slabs, span::Fit};
 use crate::{device::WARP_SIZE, reduce};
 
 /// The size of a cache line, and of one row of the banks of shared memory.
@@ -10,106 +11,13 @@ pub(super) const SLOT_BYTES: u32 = 16;
 /// the banks.
 pub(super) const SLOT_STEP: u32 = WARP_SIZE * SLOT_BYTES;
 
-#[derive(Clone, Copy, PartialEq)]
-#[repr(C)]
-pub struct Shape {
-    pub rows: u32,
-    pub columns: u32,
-    pub slabs: Slabs,
-}
+/// The most packed spans that a thread has in a narrow row.
+pub const NARROW_STEPS: u32 = 3;
 
-impl Shape {
-    /// All rows in one slab.
-    pub fn new(rows: u32, columns: u32) -> Self {
-        Self {
-            rows,
-            columns,
-            slabs: Slabs::ONE,
-        }
-    }
-
-    pub fn row(&self, index: u32) -> Row {
-        let Slabs {
-            rows,
-            reciprocal,
-            shift,
-        } = self.slabs;
-        let slab = ((u64::from(index) * u64::from(reciprocal)) >> shift) as u32;
-        let in_slab = index.wrapping_sub(slab.wrapping_mul(rows));
-        Row {
-            index,
-            slab,
-            in_slab,
-            exists: index < self.rows,
-            stage: 0,
-            is_first: true,
-        }
-    }
-}
-
-/// The number of rows in a slab. The GPU has no integer division, so the host also works out a
-/// multiplier that stands in for it, exactly, for every row below 2^31.
-#[derive(Clone, Copy, PartialEq)]
-#[repr(C)]
-pub struct Slabs {
-    rows: u32,
-    reciprocal: u32,
-    shift: u32,
-}
-
-impl Slabs {
-    /// Every row is in slab 0.
-    pub const ONE: Self = Self {
-        rows: 0,
-        reciprocal: 0,
-        shift: 0,
-    };
-
-    pub fn of(rows: u32) -> Self {
-        let shift = 31 + rows.next_power_of_two().ilog2();
-        Self {
-            rows,
-            reciprocal: (1u64 << shift).div_ceil(rows.into()) as u32,
-            shift,
-        }
-    }
-
-    /// 0 for [`Self::ONE`].
-    pub fn rows(self) -> u32 {
-        self.rows
-    }
-}
-
-/// A row's place in the operands, and in its team's turns.
-///
-/// All teams of a block take every turn, since they share barriers. Past the last row they get one
-/// that does not exist: it reads as zeros, and drops what is written.
-#[derive(Clone, Copy)]
-pub struct Row {
-    pub(super) index: u32,
-    pub(super) slab: u32,
-    pub(super) in_slab: u32,
-    pub(super) exists: bool,
-    pub(super) stage: u32,
-    pub(super) is_first: bool,
-}
-
-impl Row {
-    pub fn index(self) -> u32 {
-        self.index
-    }
-
-    /// The same row, or else one that does not exist.
-    pub fn only_if(self, wanted: bool) -> Self {
-        Self {
-            exists: self.exists && wanted,
-            ..self
-        }
-    }
-
-    pub fn exists(self) -> bool {
-        self.exists
-    }
+/// How far a thread moves its slot down if it uses only `words` of it. The warp's words then have
+/// no gaps, and so are in different banks.
+pub(super) fn closing_up(words: u32) -> u32 {
+    reduce::thread_in_block() % WARP_SIZE * (SLOT_BYTES - 4 * words)
 }
 
 /// How a row is cut into spans.
@@ -118,7 +26,9 @@ impl Row {
 pub enum Framing {
     /// Every row of every operand is a whole number of aligned spans, so nothing is checked.
     Aligned,
-    /// Packed spans start at aligned addresses of the leading operand.
+    /// Packed spans lie at aligned addresses of the leading operand, and are one fewer than would
+    /// fit from column 0. So a team always has a span to spare, and the packets of an aligned
+    /// vector that a span straddles are whole.
     Shifted,
     /// They start at column 0 wherever the row lies, which fixes the order of the sums.
     Fixed,
@@ -138,20 +48,27 @@ pub struct Layout {
     pub shape: Shape,
     /// `1 / columns`.
     pub inverse_columns: f32,
+    /// A team's threads in each block: the block's x.
+    pub threads: u32,
     /// The blocks that a team spans. Each takes a stretch of the row.
     pub cluster: u32,
     /// The clusters in the grid.
     pub clusters: u32,
     /// The packed spans that a thread has in a row. Some may lie outside it.
     pub steps: u32,
-    /// A team's first shifted span lies at a multiple of this: a power of two, from 16 bytes.
+    /// A team's first threads stay idle for a step, until a warp's spans start at a multiple of this:
+    /// a power of two, from 16 bytes.
     pub boundary: u32,
     /// The slots of shared memory that a thread has.
     pub slots: u32,
+    /// Those of one stage. The stages come first, then the vectors that are kept.
+    pub stage_slots: u32,
     /// The rows of a team that are on chip or on their way there: at least 1.
     pub stages: u32,
     /// The clusters that may start while the previous kernel runs, and read into L2 meanwhile.
     pub early_clusters: u32,
+    /// The turns whose rows they read.
+    pub early_turns: u32,
     /// Whether the grid has a team for every row.
     pub one_turn: bool,
     /// If not, the stashes hold nothing and every pass reads device memory.
@@ -160,10 +77,12 @@ pub struct Layout {
     /// apart have the same alignment whatever their width.
     pub interleaved: bool,
     pub framing: Framing,
+    /// Whether a ragged row's packed spans are aligned in every matrix, and every vector starts aligned.
+    pub in_step: bool,
     pub unrolling: Unrolling,
 }
 
-/// What an entry has chosen to unroll. The host's value means nothing, so any two are equal.
+/// What an entry has chosen to leave out. The host's value means nothing, so any two are equal.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Unrolling {
@@ -171,12 +90,15 @@ pub struct Unrolling {
     pub(super) batch: u32,
     /// Whether the loop over rows is gone.
     pub(super) rows: bool,
+    /// What it takes for granted of a ragged row.
+    pub(super) fit: Fit,
 }
 
 impl Unrolling {
     pub const NONE: Self = Self {
         batch: 1,
         rows: false,
+        fit: Fit::Unknown,
     };
 }
 
@@ -187,6 +109,12 @@ impl PartialEq for Unrolling {
 }
 
 impl Layout {
+    /// Whether a block of `teams` adds up their sums by column, so that their spans may differ.
+    /// Otherwise they all take those of its first row.
+    pub fn adds_by_column(&self, teams: u32) -> bool {
+        self.cluster == 1 && teams >= 4
+    }
+
     pub fn shared_bytes(&self, block: [u32; 2]) -> u64 {
         let slots = u64::from(block[0] * block[1]) * u64::from(self.slots);
         u64::from(self.scratch_bytes(block)) + slots * u64::from(SLOT_BYTES)
@@ -220,7 +148,6 @@ impl Layout {
     pub(crate) fn aligned(self) -> Self {
         Self {
             framing: Framing::Aligned,
-            interleaved: false,
             ..self.on_chip()
         }
     }
@@ -234,6 +161,33 @@ impl Layout {
         Self {
             framing,
             ..self.on_chip()
+        }
+    }
+
+    /// `unaligned`, with no check of alignment either.
+    pub(crate) fn in_step(mut self) -> Self {
+        (self.in_step, self.unrolling.fit) = (true, Fit::InStep);
+        self.unaligned()
+    }
+
+    /// `in_step`, in teams of the fewest threads that a fringe needs. Such rows are bound by
+    /// arithmetic, and their vectors take few lines, so those are loaded element by element.
+    pub(crate) fn narrow(self) -> Self {
+        let mut layout = self.in_step();
+        layout.unrolling.fit = Fit::Matrices;
+        Self {
+            threads: FRINGE_THREADS,
+            cluster: 1,
+            steps: layout.steps.min(NARROW_STEPS),
+            ..layout
+        }
+    }
+
+    /// A block has neighbouring rows.
+    pub(crate) fn in_order(self) -> Self {
+        Self {
+            interleaved: false,
+            ..self
         }
     }
 
@@ -263,30 +217,6 @@ impl Layout {
         Self {
             steps,
             ..self.batch(steps)
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{Shape, Slabs};
-
-    #[test]
-    fn the_multiplier_divides_exactly() {
-        let last = (1 << 31) - 1;
-        for per_slab in (1..300).chain([65535, 65537, 1_000_003, (1 << 30) - 1, 1 << 30]) {
-            let shape = Shape {
-                slabs: Slabs::of(per_slab),
-                ..Shape::new(last, 1)
-            };
-            let last_slab = last / per_slab * per_slab;
-            for index in [0, per_slab - 1, per_slab, last_slab - 1, last_slab, last] {
-                let row = shape.row(index);
-                assert_eq!(
-                    (row.slab, row.in_slab),
-                    (index / per_slab, index % per_slab)
-                );
-            }
         }
     }
 }

@@ -3,10 +3,10 @@
 use super::{
     Format, Row, Shape, Source, Span, Spans,
     run::{Alignment, Run},
-    span::FRINGE_LANES,
+    span::{FRINGE_LANES, Fit},
 };
 use crate::{
-    device::{Packet, Route, global, thread},
+    device::{Packet, global, settled, thread, unhoisted},
     element::{E4m3, E5m2, Element, F32, Float},
     vector::Vector,
 };
@@ -16,13 +16,17 @@ use core::{array, marker::PhantomData};
 pub struct Line {
     /// Of column 0.
     pub(super) address: u64,
+    /// The low half of its distance from the first row.
+    pub(super) offset: u32,
     /// The address past the last byte of the operand.
     pub(super) end: u64,
     /// In elements.
     pub(super) stride: i64,
     pub(super) format: Format,
-    /// Of packed spans in a ragged row. They are cut to suit the matrices, not the vectors.
+    /// Of packed spans in a ragged row, where no pin says more.
     pub(super) alignment: Alignment,
+    /// Spans are cut to suit the matrices, not the vectors.
+    pub(super) is_vector: bool,
 }
 
 impl Source for Line {
@@ -112,39 +116,21 @@ impl Line {
     /// They are a multiple of 16 bytes apart. This is for a line that is not FP8.
     #[inline(always)]
     pub fn with_alignment<T: Float>(self, spans: Spans<T>, mut visit: impl FnMut(Self)) {
-        let is_aligned = match self.format.is_wide::<T>() {
-            true => self.run::<F32, T>(spans.first, 0).is_aligned(),
-            false => self.run::<T, T>(spans.first, 0).is_aligned(),
-        };
-        match is_aligned {
-            true => visit(Self {
-                alignment: Alignment::Certain,
-                ..self
-            }),
-            false => visit(Self {
-                alignment: Alignment::Elementwise,
-                ..self
-            }),
+        match self.is_aligned(spans) {
+            true => visit(self.with(Alignment::Certain)),
+            false => visit(self.with(Alignment::Elementwise)),
         }
     }
 
-    /// Starts to copy a packed span into its slots.
-    ///
-    /// # Safety
-    /// As for [`Run::fetch`], for each slot that the format fills.
-    pub(super) unsafe fn fetch<T: Float>(self, span: Span<T>, slots: [u32; 2], route: Route) {
-        // SAFETY: the caller vouches for the slots.
-        unsafe {
-            if self.format.is_wide::<T>() {
-                // The two packets are the halves of one 32-byte sector.
-                self.run::<F32, T>(span, 0)
-                    .fetch(slots[0], Route::ThroughL1);
-                self.run::<F32, T>(span, 1)
-                    .fetch(slots[1], Route::ThroughL1);
-            } else {
-                self.run::<T, T>(span, 0).fetch(slots[0], route);
-            }
+    pub(super) fn is_aligned<T: Float>(self, spans: Spans<T>) -> bool {
+        match self.format.is_wide::<T>() {
+            true => self.run::<F32, T>(spans.first, 0).is_aligned(),
+            false => self.run::<T, T>(spans.first, 0).is_aligned(),
         }
+    }
+
+    pub(super) fn with(self, alignment: Alignment) -> Self {
+        Self { alignment, ..self }
     }
 
     /// Touches an output ahead of time. A store would otherwise wait for its page to be looked up,
@@ -172,7 +158,12 @@ impl Line {
     }
 
     fn load_scattered<E: Float, T: Float>(self, span: Span<T>) -> Vector<T> {
-        Vector::from_fn(|lane| E::unpack(self.element::<E, T>(span, lane).load()[0], 0))
+        // The compiler would otherwise unpack in the branch that loads, and wait for each load there.
+        let bits = |lane| unhoisted(self.element::<E, T>(span, lane).load()[0]);
+        Vector::from_fn(|lane| match span.has_lane(lane) {
+            true => E::unpack(bits(lane), 0),
+            false => 0.0,
+        })
     }
 
     fn store_as<E: Element, T: Float>(self, span: Span<T>, values: Vector<T>) {
@@ -189,14 +180,15 @@ impl Line {
     }
 
     /// The part of a packed span that is packet number `index` in the type `E`.
-    fn run<E: Element, T: Float>(self, span: Span<T>, index: usize) -> Run<E> {
+    pub(super) fn run<E: Element, T: Float>(self, span: Span<T>, index: usize) -> Run<E> {
         Run {
             len: T::LANES.min(E::LANES),
             is_in_row: span.is_whole(),
-            alignment: if span.aligned {
-                Alignment::Certain
-            } else {
-                self.alignment
+            alignment: match (span.fit, self.is_vector) {
+                (Fit::Unknown, _) => self.alignment,
+                (Fit::InStep, true) => Alignment::Straddling,
+                (Fit::Matrices, true) => Alignment::Elementwise,
+                _ => Alignment::Certain,
             },
             ..self.at(i64::from(span.column) + (index * E::LANES) as i64)
         }
@@ -204,9 +196,11 @@ impl Line {
 
     /// One lane of a scattered span.
     pub(super) fn element<E: Element, T: Float>(self, span: Span<T>, lane: usize) -> Run<E> {
+        let first = self.at::<E>(span.column.into());
         let first = Run {
+            address: settled(first.address),
             stride: self.stride.wrapping_mul(span.distance().into()),
-            ..self.at::<E>(span.column.into())
+            ..first
         };
         Run {
             address: first.lane_address(lane),

@@ -6,12 +6,14 @@
 //! memory, where later passes over the row find them.
 
 mod band;
+mod block_sums;
 mod byte_tile;
-mod fringe;
+mod fetch;
 mod layout;
 mod line;
 mod run;
 mod scalars;
+mod shape;
 mod span;
 mod stash;
 mod team;
@@ -19,10 +21,12 @@ mod totals;
 mod view;
 
 pub use band::{BAND_ROWS, Patch};
+pub use block_sums::OwnSums;
 pub use byte_tile::ByteTile;
-pub use layout::{Framing, LINE_BYTES, Layout, Row, Shape, Slabs, Unrolling};
+pub use layout::{Framing, LINE_BYTES, Layout, NARROW_STEPS, Unrolling};
 pub use line::Line;
 pub use scalars::{Indices, Scalars};
+pub use shape::{Row, Shape, Slabs};
 pub use span::{FRINGE_THREADS, MAX_BATCH, Span, Spans};
 pub use stash::{Held, ScalarStash, Stash};
 pub use team::Team;

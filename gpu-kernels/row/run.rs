@@ -1,10 +1,10 @@
 //! Moves up to one packet between a row and a thread, with the widest accesses that are legal.
 
 use crate::{
-    device::{Packet, Route, copy, global, shared},
+    device::{Packet, convert, global},
     element::Element,
 };
-use core::marker::PhantomData;
+use core::{array, marker::PhantomData};
 
 /// What is known of a run's address.
 #[derive(Clone, Copy)]
@@ -15,6 +15,8 @@ pub(super) enum Alignment {
     Likely,
     /// Not worth a test: each element is an access of its own.
     Elementwise,
+    /// The run is a packet with no gaps, and the aligned packets that it touches are in the row.
+    Straddling,
 }
 
 /// `len` elements of a row of `E`.
@@ -34,6 +36,9 @@ pub(super) struct Run<E> {
 
 impl<E: Element> Run<E> {
     pub fn load(&self) -> Packet {
+        if let Alignment::Straddling = self.alignment {
+            return self.load_straddling();
+        }
         if !self.is_in_row {
             return [0; 4];
         }
@@ -51,6 +56,37 @@ impl<E: Element> Run<E> {
             }
             packet
         }
+    }
+
+    /// Two wide loads and some shifts cost the cache a quarter of what a load for each element does.
+    fn load_straddling(&self) -> Packet {
+        let offset = self.address as u32 % 16;
+        let packet = |index: u64, is_touched: bool| {
+            Run {
+                address: (self.address & !15) + 16 * index,
+                is_in_row: self.is_in_row & is_touched,
+                alignment: Alignment::Certain,
+                ..*self
+            }
+            .load()
+        };
+        let ([a, b, c, d], [e, f, g, h]) = (packet(0, true), packet(1, offset != 0));
+        // Registers cannot be indexed, so each bit of the offset is a round of selects.
+        let [a, b, c, d, e, f] = if offset & 8 == 0 {
+            [a, b, c, d, e, f]
+        } else {
+            [c, d, e, f, g, h]
+        };
+        let words = if offset & 4 == 0 {
+            [a, b, c, d, e]
+        } else {
+            [b, c, d, e, f]
+        };
+        let selector = if offset & 2 == 0 { 0x3210 } else { 0x5432 };
+        array::from_fn(|word| match E::BYTES {
+            4 => words[word],
+            _ => convert::permute_bytes(words[word], words[word + 1], selector),
+        })
     }
 
     pub fn store(&self, packet: Packet) {
@@ -71,27 +107,13 @@ impl<E: Element> Run<E> {
         }
     }
 
-    /// Starts to copy a run of 16 bytes into a slot.
-    ///
-    /// # Safety
-    /// The slot is this thread's, and is not read before the copy has been waited for.
-    pub unsafe fn fetch(&self, slot: u32, route: Route) {
-        // SAFETY: see the type.
-        unsafe {
-            match self.is_aligned() {
-                true => copy::start(slot, self.address, self.is_in_row, route),
-                false => shared::store(slot, self.load()),
-            }
-        }
-    }
-
     pub fn is_aligned(&self) -> bool {
         match self.alignment {
             Alignment::Certain => true,
             Alignment::Likely => {
                 self.stride == 1 && self.address.is_multiple_of(self.bytes() as u64)
             }
-            Alignment::Elementwise => false,
+            Alignment::Elementwise | Alignment::Straddling => false,
         }
     }
 

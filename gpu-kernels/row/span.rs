@@ -1,18 +1,21 @@
 //! The columns that one thread handles at once.
 //!
-//! A *packed* span is 16 bytes of neighbouring columns, and counts only if all of them lie in the
-//! row. What that leaves at the two ends of a ragged row is its *fringe*, which the team's first
-//! threads take as *scattered* spans: one column from each end. For 32 columns of bf16 that start
-//! 5 columns before an aligned address:
+//! A *packed* span is 16 bytes of neighbouring columns, all in the row or all outside it. What the
+//! packed spans leave at the two ends of a ragged row is its *fringe*, of fewer columns than two
+//! spans have. The team's first threads take those as *scattered* spans. For 35 columns of bf16
+//! that start 5 columns before an aligned address:
 //!
 //! ```text
-//! column    0 1 2 3 4 | 5 .. 12 | 13 .. 20 | 21 .. 28 | 29 30 31
-//! thread    3 4 5 6 7 |    0    |    1     |    2     |  0  1  2
+//! column    0 1 2 3 4 | 5 .. 12 | 13 .. 20 | 21 .. 28 | 29 30 31 32 33 34
+//! thread    0 1 2 3 4 |    0    |    1     |    2     |  5  6  7  0  1  2
 //! ```
 //!
 //! So the packed spans, which are nearly all, need no masks and no partial stores.
 
-use super::{Row, layout::SLOT_STEP};
+use super::{
+    Row,
+    layout::{SLOT_STEP, closing_up},
+};
 use crate::{device::unhoisted, element::Float, vector::Vector};
 use core::{array, marker::PhantomData};
 
@@ -23,29 +26,44 @@ pub const FRINGE_THREADS: u32 = 8;
 /// The lanes of a span of the fringe.
 pub(super) const FRINGE_LANES: usize = 2;
 
+/// What is known of the addresses of packed spans.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub(super) enum Fit {
+    /// They are aligned in every operand, and there is no fringe.
+    Aligned,
+    /// They are aligned in every matrix, and straddle whole packets of every vector.
+    InStep,
+    /// They are aligned in every matrix.
+    Matrices,
+    Unknown,
+}
+
 /// Up to `T::LANES` columns. Some or all of them may lie outside the row.
 #[derive(Clone, Copy)]
 pub struct Span<T> {
     pub(super) column: i32,
-    /// The width of the row.
-    columns: u32,
-    row_exists: bool,
-    /// Whether this span is known to be aligned in every operand.
-    pub(super) aligned: bool,
+    /// The columns that count for this kind of span: `width` of them, from `left` on.
+    pub(super) left: u32,
+    pub(super) width: u32,
+    pub(super) row_exists: bool,
+    pub(super) fit: Fit,
     /// For a scattered span, its lanes and the distance between their columns.
-    scatter: Option<(usize, u32)>,
+    pub(super) scatter: Option<(usize, u32)>,
     /// Where the span lies in a thread's part of a stash.
     pub(super) slot_offset: u32,
-    element: PhantomData<T>,
+    pub(super) element: PhantomData<T>,
 }
 
 impl<T: Float> Span<T> {
-    pub(crate) fn packed(column: i32, columns: u32, aligned: bool) -> Self {
+    /// In an aligned row of `columns`.
+    pub(crate) fn packed(column: i32, columns: u32) -> Self {
         Self {
             column,
-            columns,
+            left: 0,
+            width: columns,
             row_exists: true,
-            aligned,
+            fit: Fit::Aligned,
             scatter: None,
             slot_offset: 0,
             element: PhantomData,
@@ -55,8 +73,9 @@ impl<T: Float> Span<T> {
     /// `lanes` columns that are `distance` apart.
     pub(crate) fn scattered(column: i32, columns: u32, lanes: usize, distance: u32) -> Self {
         Self {
+            fit: Fit::Unknown,
             scatter: Some((lanes, distance)),
-            ..Self::packed(column, columns, false)
+            ..Self::packed(column, columns)
         }
     }
 
@@ -92,21 +111,23 @@ impl<T: Float> Span<T> {
 
     /// Whether a packed span counts.
     pub(super) fn is_whole(self) -> bool {
-        let is_within = match self.aligned {
-            true => self.column < self.columns as i32,
-            // One comparison serves for both ends, since a negative column wraps around.
-            false => (self.column as u32) < (self.columns + 1).saturating_sub(T::LANES as u32),
-        };
-        self.row_exists & is_within
+        self.includes(self.column as u32)
     }
 
     pub(super) fn counts(self, lane: usize) -> bool {
         match self.scatter {
             None => self.is_whole(),
-            Some((lanes, _)) => {
-                lane < lanes && self.row_exists & (self.column_of(lane) < self.columns)
-            }
+            Some(_) => self.has_lane(lane) && self.includes(self.column_of(lane)),
         }
+    }
+
+    pub(super) fn has_lane(self, lane: usize) -> bool {
+        self.scatter.is_none_or(|(lanes, _)| lane < lanes)
+    }
+
+    /// One comparison serves for both ends, since what lies to the left wraps around.
+    fn includes(self, column: u32) -> bool {
+        self.row_exists & (column.wrapping_sub(self.left) < self.width)
     }
 
     pub(super) fn column_of(self, lane: usize) -> u32 {
@@ -133,9 +154,9 @@ pub struct Spans<T> {
     pub(super) column_step: i32,
     pub(super) steps: u32,
     pub(super) batch: u32,
-    /// The columns before the first packed span: fewer than it has.
-    pub(super) head: u32,
-    /// How many of the team's packed spans come before this thread's first.
+    /// The width of the row.
+    pub(super) columns: u32,
+    /// This thread's place among those that take the fringe. Most lie beyond it.
     pub(super) place: u32,
 }
 
@@ -146,12 +167,12 @@ impl<T: Float> Spans<T> {
         self
     }
 
-    /// The same spans, whose addresses are worked out at each use in a loop. Ragged ones have many,
-    /// and the compiler would keep them all in registers.
+    /// The same spans, whose addresses are worked out where they are used. The compiler would
+    /// otherwise do that early, and keep them in registers throughout a loop.
     pub fn recomputed(mut self) -> Self {
+        self.first.column = unhoisted(self.first.column as u32) as i32;
         if self.is_ragged() {
-            self.first.column = unhoisted(self.first.column);
-            self.head = unhoisted(self.head as i32) as u32;
+            self.first.left = unhoisted(self.first.left);
         }
         self
     }
@@ -163,17 +184,30 @@ impl<T: Float> Spans<T> {
 
     /// Whether the row may have a fringe. It is the same for every thread.
     pub fn is_ragged(self) -> bool {
-        !self.first.aligned
+        self.first.fit != Fit::Aligned
     }
 
+    /// This thread's span of the fringe, if it has one.
     pub fn fringe(self) -> Option<Span<T>> {
-        let (lanes, columns) = (T::LANES as u32, self.first.columns);
-        let packed_columns = columns.saturating_sub(self.head) / lanes * lanes;
-        let column = (self.head + self.place) as i32 - lanes as i32;
+        let (lanes, packed) = (T::LANES as u32, self.first);
+        // A thread's first column lies left of the packed spans or right of them, its second right.
+        let skipped = if self.place < packed.left {
+            0
+        } else {
+            packed.width
+        };
+        let (column, distance) = (
+            self.place.wrapping_add(skipped),
+            lanes + packed.width - skipped,
+        );
+
         (self.is_ragged() && self.place < lanes).then(|| Span {
-            row_exists: self.first.row_exists,
-            slot_offset: self.steps.wrapping_mul(SLOT_STEP),
-            ..Span::scattered(column, columns, FRINGE_LANES, lanes + packed_columns)
+            row_exists: packed.row_exists,
+            slot_offset: self
+                .steps
+                .wrapping_mul(SLOT_STEP)
+                .wrapping_sub(closing_up(FRINGE_LANES as u32)),
+            ..Span::scattered(column as i32, self.columns, FRINGE_LANES, distance)
         })
     }
 

@@ -1,14 +1,15 @@
 //! Keeps rows on chip, so that device memory is read once however many passes a kernel makes.
 //!
 //! Each thread has slots of its own in shared memory, so no barrier guards them. They serve as
-//! registers that a loop can index, and that fill in the background.
+//! registers that a loop can index, and that fill in the background. For the fringe and for scalars
+//! a slot is only a word or two, and a warp packs those together.
 
 use super::{
-    Line, Row, Scalars, Source, Span, Spans, Team, fringe::Loaded, layout::SLOT_STEP,
-    span::FRINGE_LANES,
+    Line, Row, Scalars, Source, Span, Spans, Team,
+    layout::{SLOT_STEP, closing_up},
 };
 use crate::{
-    device::{Packet, Route, copy, shared},
+    device::{Packet, Route, WARP_SIZE, copy, shared, thread, warp},
     element::Float,
     vector::Vector,
 };
@@ -21,29 +22,29 @@ pub struct Stash<S> {
     first_slot: u32,
     /// Of one thread in one row.
     spans: u32,
-    loaded: Loaded,
 }
 
 impl<S: Source> Stash<S> {
     /// Room for a row in each of the team's stages.
     pub fn new(team: &Team, source: S) -> Self {
-        Self::with_room(team, source, team.layout.stages, false)
+        Self::with_room(team, source, false)
     }
 
-    fn with_room(team: &Team, source: S, rows: u32, constant: bool) -> Self {
+    fn with_room(team: &Team, source: S, constant: bool) -> Self {
         let on_chip = team.layout.on_chip;
         let spans = team.layout.framing.with_fringe(team.layout.steps);
-        let first_slot = team.allocate(u32::from(on_chip) * rows * spans * source.format().slots());
+        let slots = u32::from(on_chip) * spans * source.format().slots();
+        let first_slot = if constant {
+            team.allocate_kept(slots)
+        } else {
+            team.allocate_staged(slots)
+        };
         Self {
             source,
             on_chip,
             constant,
             first_slot,
             spans,
-            loaded: match team.layout.unrolling.rows {
-                true => Loaded::InRegisters(Default::default()),
-                false => Loaded::InSlot,
-            },
         }
     }
 
@@ -56,22 +57,17 @@ impl<S: Source> Stash<S> {
             } else {
                 Route::PastL1
             };
-            // SAFETY: the slots are this thread's, and the team waits before they are read.
-            let fetch = |line: Line, span| unsafe { line.fetch(span, held.slots(span), route) };
             let spans = if self.constant {
                 spans.recomputed()
             } else {
                 spans
             };
             let spans = spans.of(row);
-            held.line.with_alignment(spans, |line| {
-                spans.for_each_packed(|_| (), |span, ()| fetch(line, span))
-            });
-            if let Some(span) = spans.fringe() {
-                // SAFETY: as above.
-                unsafe {
-                    held.line
-                        .fetch_fringe(span, held.slots(span)[0], &self.loaded)
+            // SAFETY: the slots are this thread's, and the team waits before they are read.
+            unsafe {
+                held.line.fetch(spans, |span| held.slots(span), route);
+                if let Some(span) = spans.fringe() {
+                    held.line.fetch_fringe(span, held.slots(span)[0]);
                 }
             }
         }
@@ -88,14 +84,13 @@ impl<S: Source> Stash<S> {
 
     /// A row that [`Team::for_each_row`] has handed out.
     pub fn at(&self, row: Row) -> Held {
-        let stage = if self.constant { 0 } else { row.stage };
+        let stage_offset = if self.constant { 0 } else { row.stage_offset };
         let plane_bytes = u32::from(self.on_chip) * self.spans * SLOT_STEP;
         Held {
             line: self.source.line(row),
             on_chip: self.on_chip,
-            first_slot: self.first_slot + stage * self.source.format().slots() * plane_bytes,
+            first_slot: self.first_slot + stage_offset,
             plane_bytes,
-            loaded: self.loaded.bits(),
         }
     }
 }
@@ -103,7 +98,7 @@ impl<S: Source> Stash<S> {
 impl Stash<Line> {
     /// Room for a vector that is fetched with the first row and kept.
     pub fn kept(team: &Team, source: Line) -> Self {
-        Self::with_room(team, source, 1, true)
+        Self::with_room(team, source, true)
     }
 
     /// No room at all, for a vector that a thread reads once.
@@ -114,7 +109,6 @@ impl Stash<Line> {
             constant: true,
             first_slot: 0,
             spans: 0,
-            loaded: Loaded::InSlot,
         }
     }
 }
@@ -127,7 +121,6 @@ pub struct Held {
     pub(super) first_slot: u32,
     /// From a span's first slot to its second, if it is wide.
     plane_bytes: u32,
-    loaded: [u32; FRINGE_LANES],
 }
 
 impl Held {
@@ -145,9 +138,7 @@ impl Held {
             // SAFETY: the slots are this thread's, and the team has waited for them.
             unsafe {
                 match self.slots(span) {
-                    [slot, _] if span.is_scattered() => {
-                        self.line.fetched_fringe(span, slot, self.loaded)
-                    }
+                    [slot, _] if span.is_scattered() => self.line.fetched_fringe(span, slot),
                     slots if self.line.format().is_wide::<T>() => {
                         Vector::unpack_wide(|index| shared::load(slots[index]))
                     }
@@ -165,22 +156,29 @@ impl Held {
     }
 
     fn slots<T>(&self, span: Span<T>) -> [u32; 2] {
-        let first = self.first_slot + span.slot_offset;
+        let first = self.first_slot.wrapping_add(span.slot_offset);
         [first, first + self.plane_bytes]
     }
 }
 
 /// The same for one value a row. An ordinary load would queue behind the copies of later rows, and
 /// the thread would wait for all of them.
+///
+/// Only a team's first thread in each warp copies it. Copies from one address are served one by one.
 pub struct ScalarStash {
     source: Scalars,
     first_slot: u32,
+    /// From that thread's lane to this one's.
+    distance: u32,
 }
 
 impl ScalarStash {
     pub fn new(team: &Team, source: Scalars) -> Self {
-        let first_slot = team.allocate(u32::from(source.is_present()) * team.layout.stages);
-        Self { source, first_slot }
+        Self {
+            source,
+            first_slot: team.allocate_staged(source.is_present().into()) - closing_up(1),
+            distance: thread::thread_idx_x() % WARP_SIZE,
+        }
     }
 
     pub fn prefetch(&self, row: Row) {
@@ -188,21 +186,25 @@ impl ScalarStash {
     }
 
     pub fn fetch(&self, row: Row) {
-        if let Some(address) = self.source.address_of(row) {
+        if let Some(address) = self.own_address(row) {
             // SAFETY: the slot is this thread's, and the row has a value.
-            unsafe { copy::start_word(self.slot(row), address, true) }
+            unsafe { copy::start_word(self.first_slot + row.stage_offset, address, true) }
         }
     }
 
-    /// 0 if there is no such value.
+    /// 0 if there is no such value. The whole warp calls this.
     pub fn get(&self, row: Row) -> f32 {
-        self.source.address_of(row).map_or(0.0, |_| {
+        if !self.source.is_present() {
+            return 0.0;
+        }
+        let own = self.own_address(row).map_or(0, |_| {
             // SAFETY: the slot is this thread's.
-            f32::from_bits(unsafe { shared::load_word(self.slot(row)) })
-        })
+            unsafe { shared::load_word(self.first_slot + row.stage_offset) }
+        });
+        warp::shuffle_xor(f32::from_bits(own), self.distance)
     }
 
-    fn slot(&self, row: Row) -> u32 {
-        self.first_slot + row.stage * SLOT_STEP
+    fn own_address(&self, row: Row) -> Option<u64> {
+        self.source.address_of(row.only_if(self.distance == 0))
     }
 }

@@ -3,6 +3,7 @@
 use super::{
     Framing, Layout, Line, Row, Span, Spans,
     layout::{SLOT_BYTES, SLOT_STEP},
+    span::Fit,
 };
 use crate::{
     device::{WARP_SIZE, cluster, copy, grid, shared, thread},
@@ -16,17 +17,21 @@ use core::{cell::Cell, mem};
 pub struct Team {
     pub(super) layout: Layout,
     reducer: Reducer,
-    /// The slots of each thread that are in use.
-    allocated: Cell<u32>,
+    /// The slots of a thread that are in use: in each stage, and after the stages.
+    staged: Cell<u32>,
+    kept: Cell<u32>,
 }
 
 impl Team {
     pub fn new(layout: Layout) -> Self {
+        // SAFETY: the host launches the grid that the layout was made for.
+        unsafe { thread::assume_block_dim_x(layout.threads) };
         grid::launch_dependents();
         Self {
             layout,
             reducer: Reducer::new(layout.cluster),
-            allocated: Cell::new(0),
+            staged: Cell::new(0),
+            kept: Cell::new(0),
         }
     }
 
@@ -34,7 +39,12 @@ impl Team {
     /// started early first gets to `prefetch` the rows that it will begin with.
     pub fn start(&self, prefetch: impl Fn(Row)) {
         if cluster::index() < self.layout.early_clusters {
-            (0..self.layout.stages).for_each(|turn| prefetch(self.row(turn)));
+            let turns = if self.layout.unrolling.rows {
+                1
+            } else {
+                self.layout.early_turns
+            };
+            (0..turns).for_each(|turn| prefetch(self.row(turn)));
             self.reducer.wait_for_cluster();
         }
         grid::wait_for_producers();
@@ -62,13 +72,20 @@ impl Team {
         mut visit: impl FnMut(Row, S),
     ) {
         let Layout { stages, shape, .. } = self.layout;
-        let next_stage = |stage: u32| if stage + 1 < stages { stage + 1 } else { 0 };
+        let stage_bytes = self.layout.stage_slots * SLOT_STEP;
+        let next_stage = |offset: u32| {
+            if offset < (stages - 1) * stage_bytes {
+                offset + stage_bytes
+            } else {
+                0
+            }
+        };
         let (mut turn, mut stage, mut fetched, mut fetch_stage) = (0, 0, 0, 0);
         let mut upcoming = scalars(self.row(0));
         loop {
             while fetched < turn + stages {
                 fetch(Row {
-                    stage: fetch_stage,
+                    stage_offset: fetch_stage,
                     ..self.row(fetched)
                 });
                 copy::commit();
@@ -78,7 +95,7 @@ impl Team {
             let due = mem::replace(&mut upcoming, scalars(self.row(turn + 1)));
             visit(
                 Row {
-                    stage,
+                    stage_offset: stage,
                     ..self.row(turn)
                 },
                 due,
@@ -110,32 +127,40 @@ impl Team {
 
     /// This thread's spans, cut so that they are aligned in `leader`.
     pub fn spans<T: Float>(&self, leader: Line) -> Spans<T> {
-        let Layout {
-            shape,
-            steps,
-            framing,
-            ..
-        } = self.layout;
-        let lanes = T::LANES as u32;
-        let (head, spans_before) = match framing {
-            Framing::Shifted => {
-                let head_bytes = (leader.address as u32).wrapping_neg() % SLOT_BYTES;
-                let first_packed = (leader.address as u32).wrapping_add(head_bytes);
-                (
-                    head_bytes / T::BYTES as u32,
-                    (first_packed & (self.layout.boundary - 1)) / SLOT_BYTES,
-                )
-            }
-            _ => (0, 0),
+        let (layout, lanes) = (&self.layout, T::LANES as u32);
+        let (columns, address) = (layout.shape.columns, leader.address as u32);
+        let whole_spans = columns / lanes * lanes;
+        let (head_bytes, width) = match layout.framing {
+            Framing::Aligned => (0, columns),
+            Framing::Fixed => (0, whole_spans),
+            Framing::Shifted => (
+                SLOT_BYTES - address % SLOT_BYTES,
+                whole_spans.saturating_sub(lanes),
+            ),
         };
-        let place = cluster::rank() * steps * thread::block_dim_x() + thread::thread_idx_x();
-        let column = (head + place * lanes) as i32 - (spans_before * lanes) as i32;
+        let left = head_bytes / T::BYTES as u32;
+        // The order of an aligned row's sums must not depend on where its matrix was allocated.
+        let start = match layout.framing {
+            Framing::Aligned => leader.offset,
+            _ => address.wrapping_add(head_bytes),
+        };
+        let idle = (start & (layout.boundary - 1)) / SLOT_BYTES;
+        let place = cluster::rank() * layout.steps * thread::block_dim_x() + thread::thread_idx_x();
+        let column = (left + place * lanes) as i32 - (idle * lanes) as i32;
+        let fit = match layout.framing {
+            Framing::Aligned => Fit::Aligned,
+            _ => layout.unrolling.fit,
+        };
         Spans {
-            first: Span::packed(column, shape.columns, framing == Framing::Aligned),
+            first: Span {
+                left,
+                fit,
+                ..Span::packed(column, width)
+            },
             column_step: (thread::block_dim_x() * lanes) as i32,
-            steps,
-            batch: self.layout.unrolling.batch,
-            head,
+            steps: layout.steps,
+            batch: layout.unrolling.batch,
+            columns,
             place,
         }
     }
@@ -170,14 +195,28 @@ impl Team {
         thread::thread_idx_x() == 0 && cluster::rank() == 0
     }
 
-    /// Gives this thread `slots` more, and returns the address of the first.
-    pub(super) fn allocate(&self, slots: u32) -> u32 {
-        let block = shared::base()
+    /// Gives this thread `slots` more in each stage, and returns the address of the very first.
+    pub(super) fn allocate_staged(&self, slots: u32) -> u32 {
+        self.own_slot(self.staged.replace(self.staged.get() + slots))
+    }
+
+    /// The same for slots that serve all stages.
+    pub(super) fn allocate_kept(&self, slots: u32) -> u32 {
+        let taken = self.kept.replace(self.kept.get() + slots);
+        self.own_slot(self.layout.stages * self.layout.stage_slots + taken)
+    }
+
+    fn own_slot(&self, index: u32) -> u32 {
+        self.slots_of_block()
+            + slots_offset(thread_in_block(), self.layout.slots)
+            + index * SLOT_STEP
+    }
+
+    pub(super) fn slots_of_block(&self) -> u32 {
+        shared::base()
             + self
                 .layout
-                .scratch_bytes([thread::block_dim_x(), thread::block_dim_y()]);
-        let taken = self.allocated.replace(self.allocated.get() + slots);
-        block + slots_offset(thread_in_block(), self.layout.slots) + taken * SLOT_STEP
+                .scratch_bytes([thread::block_dim_x(), thread::block_dim_y()])
     }
 
     fn row_index(&self, turn: u32, team: u32) -> u32 {

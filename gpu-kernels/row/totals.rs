@@ -1,4 +1,4 @@
-//! Adds up the sums that a block's teams have taken down the same columns.
+//! Adds up vectors over the teams of a block, as a tree in shared memory.
 
 use super::{
     Team,
@@ -6,7 +6,7 @@ use super::{
     team::slots_offset,
 };
 use crate::{
-    device::{shared, thread},
+    device::{shared, thread, unhoisted},
     element::{F32, Float},
     reduce::thread_in_block,
     vector::Vector,
@@ -15,6 +15,8 @@ use core::array;
 
 /// Room in shared memory for some vectors of f32 from each thread.
 pub struct Totals {
+    /// In the block.
+    thread: u32,
     first_slot: u32,
     /// All the slots that a thread has, for any use.
     slots_each: u32,
@@ -26,12 +28,15 @@ pub struct Totals {
 
 impl Totals {
     /// The slots that one vector takes.
-    pub const SLOTS: u32 = 2;
+    const SLOTS: u32 = 2;
 
-    /// Room among the team's stashes, for a vector for each packed span.
-    pub fn new(team: &Team) -> Self {
+    /// In the place of the stashes, once no thread uses them.
+    pub(super) fn over_stashes(team: &Team) -> Self {
+        // Worked out anew, so that no register holds it during the rows.
+        let thread = unhoisted(thread_in_block());
         Self {
-            first_slot: team.allocate(Self::SLOTS * team.layout.steps),
+            thread,
+            first_slot: team.slots_of_block() + slots_offset(thread, team.layout.slots),
             slots_each: team.layout.slots,
             team: thread::thread_idx_y(),
             teams: thread::block_dim_y(),
@@ -44,6 +49,7 @@ impl Totals {
     pub fn alone(threads: u32) -> Self {
         let first_slot = shared::base() + slots_offset(thread_in_block(), Self::SLOTS);
         Self {
+            thread: thread_in_block(),
             first_slot,
             slots_each: Self::SLOTS,
             team: thread_in_block() >> threads.trailing_zeros(),
@@ -53,7 +59,7 @@ impl Totals {
     }
 
     pub fn place_in_team(&self) -> u32 {
-        thread_in_block() - self.team * self.threads
+        self.thread - self.team * self.threads
     }
 
     /// The shared memory that [`Self::alone`] takes.
@@ -76,7 +82,7 @@ impl Totals {
             }
             thread::sync_threads();
             if team + half < teams {
-                let theirs: [_; N] = self.published_by(thread_in_block() + half * self.threads);
+                let theirs: [_; N] = self.published_by(self.thread + half * self.threads);
                 sums = array::from_fn(|index| sums[index] + theirs[index]);
             }
             teams = half;
@@ -101,7 +107,7 @@ impl Totals {
     }
 
     fn published_by<T: Float, const N: usize>(&self, other: u32) -> [Vector<T>; N] {
-        let [ours, theirs] = [thread_in_block(), other].map(|of| slots_offset(of, self.slots_each));
+        let [ours, theirs] = [self.thread, other].map(|of| slots_offset(of, self.slots_each));
         let first_slot = self.first_slot - ours + theirs;
         array::from_fn(|index| {
             // SAFETY: the other thread wrote them before a barrier.

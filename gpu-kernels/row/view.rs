@@ -70,8 +70,9 @@ impl Rows {
     ///
     /// # Safety
     /// While a kernel has the view, every row of the kernel's shape is live memory in `format`, and
-    /// is aligned if the kernel's framing says so. If the kernel writes to it, its elements are
-    /// distinct from each other, and from those of any other view but at the same row and column.
+    /// is as aligned as the layout's `framing` and `in_step` say. If the kernel writes to it, its
+    /// elements are distinct from each other, and from those of any other view but at the same row
+    /// and column.
     pub unsafe fn new(
         address: u64,
         end: u64,
@@ -97,8 +98,10 @@ impl Rows {
     pub fn vector(&self) -> Line {
         Line {
             address: self.address,
+            offset: 0,
             end: self.end,
             stride: 1,
+            is_vector: true,
             format: self.format,
             alignment: Alignment::Elementwise,
         }
@@ -118,7 +121,9 @@ impl Source for Rows {
             .wrapping_add(in_slab);
         Line {
             address: self.address.wrapping_add_signed(offset),
+            offset: offset as u32,
             alignment: Alignment::Likely,
+            is_vector: false,
             ..self.vector()
         }
     }

@@ -70,9 +70,9 @@ impl<'a> Common<'a> {
         )?;
 
         let (matrices, vectors) = ([self.gradient], [self.class_weights.as_ref()]);
-        let (framing, _) = views::framing(self.logits, matrices, vectors, options.batch_invariant);
+        let cut = views::cut(self.logits, matrices, vectors, options.batch_invariant);
         Ok(Problem {
-            framing,
+            framing: cut.framing,
             is_heavy: softcap.is_some() || label_smoothing > 0.0 || self.class_weights.is_some(),
             ..Problem::new(task, dtype, shape.0, options)
         })

@@ -4,7 +4,7 @@ use super::{
     Kernels,
     checks::{self, CommonShape, F32, FLOATS},
     overlap::{Regions, Role},
-    views::{self, Views},
+    views::{self, Cut, Views},
 };
 use crate::{
     DType, LaunchOptions, Norm, Result, Rounding, Stream,
@@ -59,8 +59,8 @@ impl NormBackward {
         [self.dweight.as_ref(), self.dbias.as_ref()]
     }
 
-    /// Where the clusters leave their shares of dweight and of dbias, if they keep any. Row `i` has
-    /// the alignment of row `i` of dy, for which that cluster's spans were cut.
+    /// Where the clusters leave their shares of dweight and of dbias, if they keep any. Row `i` has the
+    /// alignment of row `i` of dy. A block that stores spans cut for that row relies on it unchecked.
     fn shares(&self, placement: &Placement, scratch: u64) -> [Option<Matrix>; 2] {
         let (rows, columns) = (placement.layout.clusters as usize, self.dy.columns);
         let (first, stride) = match placement.layout.framing {
@@ -125,13 +125,17 @@ impl Kernels for NormBackward {
 
         let matrices = [Some(&self.x), Some(&self.dx), self.dsum.as_ref()];
         let vectors = [self.weight.as_ref()];
-        let (framing, period) =
-            views::framing(&self.dy, matrices, vectors, self.options.batch_invariant);
+        let Cut {
+            framing,
+            period,
+            in_step,
+        } = views::cut(&self.dy, matrices, vectors, self.options.batch_invariant);
         let is_lean = self.is_lean(&shape.0, framing);
         let staged = [Some(self.x), Some(self.dy), self.dsum];
         Ok(Problem {
             framing,
             period,
+            in_step,
             block_limit: if is_lean {
                 MAX_BLOCK_THREADS
             } else {
@@ -142,6 +146,7 @@ impl Kernels for NormBackward {
             staged_slots: views::slots(dtype, staged.map(|matrix| Some(matrix?.dtype))),
             kept_slots: views::slots(dtype, [self.weight.map(|weight| weight.dtype)]),
             side_work: SideWork::new(self.dweight.is_some() || self.dbias.is_some(), true),
+            column_sums: self.sums().iter().flatten().count() as u32,
             ..Problem::new(Task::Backward(self.norm), dtype, shape.0, &self.options)
         })
     }

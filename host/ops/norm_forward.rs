@@ -4,7 +4,7 @@ use super::{
     Kernels,
     checks::{self, CommonShape, F32, FLOATS, INDICES},
     overlap::{Regions, Role},
-    views::{self, Views},
+    views::{self, Cut, Views},
 };
 use crate::{
     DType, Error, LaunchOptions, Norm, Result, Schedule, Stream,
@@ -180,12 +180,16 @@ impl Kernels for NormForward {
 
         let vectors = [self.weight.as_ref(), self.bias.as_ref()];
         let matrices = [Some(&self.y), self.residual.as_ref(), self.sum.as_ref()];
-        let (framing, period) =
-            views::framing(&self.x, matrices, vectors, self.options.batch_invariant);
+        let Cut {
+            framing,
+            period,
+            in_step,
+        } = views::cut(&self.x, matrices, vectors, self.options.batch_invariant);
         let dtype = self.x.dtype;
         Ok(Problem {
             framing,
             period,
+            in_step: in_step && !self.needs_gather(),
             column_stride: self.x.flattened().column_stride,
             schedule: if self.needs_gather() {
                 Schedule::Gather

@@ -148,24 +148,65 @@ fn is_aligned(lanes: usize, operand: &impl Operand) -> bool {
         }
 }
 
-/// How to cut rows into spans, and after how many rows the leader's alignment repeats.
+/// How rows are cut into spans. `Problem` explains the fields.
+pub struct Cut {
+    pub framing: Framing,
+    pub period: u32,
+    pub in_step: bool,
+}
+
 #[inline(always)]
-pub fn framing<const M: usize, const V: usize>(
+pub fn cut<const M: usize, const V: usize>(
     leader: &Matrix,
     matrices: [Option<&Matrix>; M],
     vectors: [Option<&Array>; V],
     batch_invariant: bool,
-) -> (Framing, u32) {
+) -> Cut {
     let lanes = 16 / leader.dtype.size();
     if is_aligned(lanes, leader) && all_aligned(lanes, matrices) && all_aligned(lanes, vectors) {
-        return (Framing::Aligned, 1);
+        return Cut {
+            framing: Framing::Aligned,
+            period: 1,
+            in_step: false,
+        };
     }
-    let leader = leader.flattened();
-    if batch_invariant || leader.column_stride != 1 || rows_start_aligned(lanes, &leader) {
-        (Framing::Fixed, 1)
-    } else {
-        let common_zeros = (leader.row_stride | lanes as i64).trailing_zeros();
-        (Framing::Shifted, lanes as u32 >> common_zeros)
+    ragged_cut(&leader.flattened(), &matrices, &vectors, batch_invariant)
+}
+
+fn ragged_cut(
+    leader: &Matrix,
+    matrices: &[Option<&Matrix>],
+    vectors: &[Option<&Array>],
+    batch_invariant: bool,
+) -> Cut {
+    let lanes = 16 / leader.dtype.size();
+    let starts_aligned = rows_start_aligned(lanes, leader);
+    let is_shifted = !(batch_invariant || leader.column_stride != 1 || starts_aligned);
+    let phase = |matrix: &Matrix| {
+        let matrix = matrix.flattened();
+        let first = (matrix.address / matrix.dtype.size() as u64) as i64;
+        let is_simple = (matrix.slabs, matrix.column_stride) == (1, 1);
+        is_simple.then(|| [first, matrix.row_stride].map(|elements| elements & (lanes as i64 - 1)))
+    };
+    let in_step = (is_shifted || starts_aligned)
+        && phase(leader).is_some()
+        && matrices
+            .iter()
+            .flatten()
+            .all(|matrix| phase(matrix) == phase(leader))
+        && vectors
+            .iter()
+            .flatten()
+            .all(|vector| vector.address.is_multiple_of(16));
+    let common_zeros = (leader.row_stride | lanes as i64).trailing_zeros();
+    let (framing, period) = match is_shifted {
+        true => (Framing::Shifted, lanes as u32 >> common_zeros),
+        false => (Framing::Fixed, 1),
+    };
+    Cut {
+        framing,
+        period,
+        in_step,
     }
 }
 

@@ -47,6 +47,8 @@ fn whatever_the_batch(problem: &Problem) -> Problem {
     let mut problem = Problem {
         framing: Framing::Fixed,
         period: 1,
+        in_step: false,
+        column_sums: problem.column_sums.min(1),
         ..*problem
     };
     problem.shape.rows = 1 << 20;
@@ -119,15 +121,18 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             ..
         } = *self.problem;
         let is_loss = matches!(task, Task::Loss { .. } | Task::LossBackward { .. });
+        let is_plain = self.problem.is_plain_forward();
+        let eighths = if is_plain { 6 } else { 7 };
         let is_light = matches!(task, Task::Forward(_)) && !is_heavy;
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
             12800.. if framing == Framing::Shifted && is_loss => (10, 4608),
             1024.. if framing == Framing::Shifted && is_loss => (10, 1600),
-            16..=640 if framing == Framing::Shifted && self.fills(4) => (4, 3072),
+            16..1024 if framing == Framing::Shifted && self.fills(4, eighths) => (4, 3072),
             16.. if framing == Framing::Shifted => (6, 3072),
             ..=8 => (2, 2048),
-            ..=256 if is_light && self.fills(2) => (2, 2048),
+            13..16 if is_light => (2, 2048),
+            ..=256 if is_light && self.fills(2, 7) => (2, 2048),
             9..=512 => (4, 2048),
             ..=2048 if is_light => (4, 2048),
             ..4096 if is_light => (4, 1024),
@@ -146,10 +151,10 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             128
         };
         // A plain forward has so little else to do that all its blocks would only crowd the memory.
-        let is_streaming = is_light
+        let is_streaming = is_plain
             && (257..=2048).contains(&self.spans)
-            && (framing, self.problem.staged_slots, self.schedule)
-                == (Framing::Aligned, 1, Schedule::Tiled);
+            && (framing, self.schedule) == (Framing::Aligned, Schedule::Tiled)
+            && self.problem.kept_slots <= 1;
         let mut clusters = self.clusters_from(self.spans.div_ceil(block_spans).min(most));
         clusters.find_map(|cluster| {
             let recipe = Recipe::one_turn(self.schedule, steps, cluster);
@@ -178,9 +183,9 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         (self.legal)(recipe(USUAL_CLUSTER)).unwrap_or_else(|| recipe(1).plan(self.problem))
     }
 
-    /// Whether a team with this many spans for each of its threads has few to spare.
-    fn fills(&self, spans_each: u32) -> bool {
-        8 * self.spans >= 7 * spans_each * team_threads(self.spans.div_ceil(spans_each))
+    /// Whether a team with this many spans for each of its threads uses so many `eighths` of them.
+    fn fills(&self, spans_each: u32, eighths: u32) -> bool {
+        8 * self.spans >= eighths * spans_each * team_threads(self.spans.div_ceil(spans_each))
     }
 
     /// The cluster sizes from `least` up, then the smaller ones for a device that lacks those.

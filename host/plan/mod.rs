@@ -2,11 +2,13 @@
 
 mod candidates;
 mod default;
+mod early;
 mod latency;
 mod placement;
 mod problem;
 mod recent;
 mod recipe;
+mod sharing;
 mod strips;
 mod summing;
 

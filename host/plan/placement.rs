@@ -1,21 +1,19 @@
 //! Checks a plan against a problem and a device, and works out the launch that it stands for.
 
 use super::{
-    Plan, Problem, SideWork, Strips, Task, latency,
+    Plan, Problem, SideWork, Strips, Task, early, latency,
     problem::{MAX_BLOCK_THREADS, ROOMY_BLOCK_THREADS},
+    sharing,
 };
 use crate::{Architecture, DeviceInfo, Norm, Schedule};
 use gpu_kernels::{
     device::{MAX_PENDING_GROUPS, WARP_SIZE},
     entry::Grid,
-    row::{BAND_ROWS, Framing, LINE_BYTES, Layout, Totals, Unrolling},
+    row::{BAND_ROWS, FRINGE_THREADS, Framing, Layout, NARROW_STEPS, Unrolling},
 };
 
 pub const MAX_STAGES: u32 = MAX_PENDING_GROUPS + 1;
 const MAX_RESIDENT_BLOCKS: u32 = 16;
-pub const SECTOR_BYTES: u32 = 32;
-/// For each multiprocessor. It is about what an H100 reads in the 1.5 us between two kernels.
-const EARLY_BYTES: u64 = 36 << 10;
 /// With up to this many, a small block can sum a strip of columns in about the time of a row.
 const FEW_ROWS: u32 = 1024;
 /// As many as fit at the 192 registers of a backward with four spans a thread.
@@ -29,6 +27,8 @@ pub struct Placement {
     pub plan: Plan,
     pub layout: Layout,
     pub grid: Grid,
+    /// Whether kept spans are aligned in all the rows that they serve.
+    pub rows_line_up: bool,
     /// Whether the main kernel does the problem's side work.
     pub fused: bool,
     /// A backward's sums down the columns, in a kernel of their own.
@@ -60,18 +60,22 @@ impl Placement {
         }
         let mut layout = Layout {
             shape: problem.shape,
+            threads: plan.threads,
             cluster: plan.cluster,
             clusters: 0,
             inverse_columns: 1.0 / problem.shape.columns as f32,
             steps,
             boundary: 0,
             slots: slots(problem, plan, steps, problem.framing),
+            stage_slots: stage_slots(problem, plan, steps, problem.framing),
             stages: plan.stages.max(1),
             early_clusters: 0,
+            early_turns: 1,
             one_turn: false,
             on_chip: plan.stages > 0,
             interleaved: false,
             framing: problem.framing,
+            in_step: false,
             unrolling: Unrolling::NONE,
         };
 
@@ -112,16 +116,17 @@ impl Placement {
         } else {
             grid_limit / plan.cluster
         };
-        layout.boundary = boundary(problem, plan, steps, limit);
-        (layout.clusters, layout.interleaved) =
-            share_out_rows(problem, plan, layout.boundary, limit);
+        layout.boundary = sharing::boundary(problem, plan, &layout, limit);
+        let rows_line_up = sharing::share_out_rows(problem, plan, limit, &mut layout);
+        layout.in_step = rows_line_up && problem.in_step;
         layout.one_turn = layout.clusters * plan.teams >= problem.shape.rows;
         // Blocks that started early would wait on the multiprocessors that a margin leaves free.
         let dependent = plan.dependent_launch
             && device.architecture != Architecture::Sm80
             && problem.sm_margin == 0;
         if dependent {
-            layout.early_clusters = early_clusters(problem, plan, &layout, resident, device);
+            layout.early_clusters = early::clusters(problem, plan, &layout, resident, device);
+            layout.early_turns = early::turns(problem, plan, &layout);
         }
         let grid = Grid {
             blocks: layout.clusters * plan.cluster,
@@ -135,15 +140,18 @@ impl Placement {
             plan,
             layout,
             grid,
+            rows_line_up,
             fused,
             sums_alone: Strips::none(grid),
             sums_beside: None,
             grid_limit,
         };
         if let Task::Backward(_) = problem.task {
-            let shares = fused.then_some(layout.clusters);
             let side_grid = |blocks, block, bytes| placement.side_grid(blocks, block, bytes);
-            placement.sums_alone = Strips::alone(problem, shares, device, side_grid);
+            placement.sums_alone = match fused {
+                true => Strips::over_shares(problem, layout.clusters, device, side_grid),
+                false => Strips::over_rows(problem, device, side_grid),
+            };
             let is_small =
                 latency::is_bound(problem, device) && (1..=FEW_ROWS).contains(&problem.shape.rows);
             let has_room = is_small && !fused && layout.one_turn;
@@ -213,81 +221,53 @@ fn widened(plan: Plan, threads: u32) -> Plan {
 }
 
 /// Whether the main kernel does the side work. A looping plan has no room for it.
-fn fuses(problem: &Problem, plan: Plan) -> bool {
+pub(super) fn fuses(problem: &Problem, plan: Plan) -> bool {
     problem.side_work == SideWork::Fusable && !plan.second_pass && plan.stages > 0
 }
 
-fn keeps_sums(problem: &Problem, plan: Plan) -> bool {
+pub(super) fn keeps_sums(problem: &Problem, plan: Plan) -> bool {
     matches!(problem.task, Task::Backward(_)) && fuses(problem, plan)
 }
 
 /// The spans of each thread.
 fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
     let needed = problem.spans().div_ceil(plan.threads * plan.cluster);
+    let is_narrow = problem.is_plain_forward()
+        && problem.in_step
+        && (plan.threads, plan.cluster) == (FRINGE_THREADS, 1);
     match needed {
         _ if keeps_sums(problem, plan) && needed <= problem.most_steps => Ok(needed.max(2)),
         _ if keeps_sums(problem, plan) => Err("its threads have too many columns to keep the sums"),
         1 => Ok(1),
+        // The entry for narrow rows takes one at a time. Saving half of them is worth the spare span.
+        2 if is_narrow
+            && problem.framing == Framing::Shifted
+            && problem.spans() - 1 == FRINGE_THREADS =>
+        {
+            Ok(1)
+        }
+        ..=NARROW_STEPS if is_narrow => Ok(needed),
         // The fastest entries take spans two or four at a time, and a spare one costs little.
         _ => Ok(needed.next_multiple_of(2)),
     }
 }
 
-/// Where shifted spans start: at as wide a boundary as the team has spare spans for, up to a line.
-/// Kept spans must suit all the rows of a block, which limits them to a sector. Even that takes a
-/// grid with a multiple of twice the period, and is not worth many idle multiprocessors.
-fn boundary(problem: &Problem, plan: Plan, steps: u32, cluster_limit: u32) -> u32 {
-    let spare = steps * plan.threads * plan.cluster - problem.spans();
-    let usable = |period| u64::from(cluster_limit / period * period);
-    let widest = match problem.keeps_spans(plan.schedule) {
-        _ if problem.framing != Framing::Shifted => 16,
-        true if 16 * usable(2 * problem.period) >= 15 * usable(problem.period).max(1) => {
-            SECTOR_BYTES
-        }
-        true => 16,
-        false => LINE_BYTES,
-    };
-    16 << (spare + 1).min(widest / 16).ilog2()
-}
-
-/// The clusters that read into L2 while the previous kernel ends. They should fill the gap that it
-/// leaves in the memory's work, and no more: what comes after them then only queues behind it.
-fn early_clusters(
-    problem: &Problem,
-    plan: Plan,
-    layout: &Layout,
-    resident: u32,
-    device: &DeviceInfo,
-) -> u32 {
-    let row_bytes = 16 * u64::from(problem.spans()) * u64::from(problem.staged_slots);
-    let cluster_bytes = row_bytes * u64::from(plan.teams * layout.stages);
-    let affordable = (EARLY_BYTES * u64::from(device.multiprocessors)).div_ceil(cluster_bytes);
-    let at_once = if layout.one_turn && layout.clusters <= resident {
-        resident
-    } else {
-        (3 * resident).div_ceil(4)
-    };
-    match layout.one_turn {
-        true => affordable.min(at_once.into()) as u32,
-        // These keep that much in flight all along.
-        false => at_once,
-    }
-}
-
 /// The slots of shared memory that the kernel takes in each thread.
 fn slots(problem: &Problem, plan: Plan, steps: u32, framing: Framing) -> u32 {
-    let kept =
-        u32::from(problem.keeps_spans(plan.schedule) && plan.stages > 0) * problem.kept_slots;
-    let sums = u32::from(keeps_sums(problem, plan)) * Totals::SLOTS * steps;
+    let keeps = problem.keeps_spans(plan.schedule) && plan.stages > 0;
+    let kept = u32::from(keeps) * problem.kept_slots * framing.with_fringe(steps);
+    let staged = stage_slots(problem, plan, steps, framing).saturating_mul(plan.stages.max(1));
+    staged.saturating_add(kept)
+}
+
+/// Those of one stage.
+fn stage_slots(problem: &Problem, plan: Plan, steps: u32, framing: Framing) -> u32 {
     let statistics = match problem.task {
         Task::Backward(Norm::Rms) => 1,
         Task::Backward(Norm::Layer) => 2,
         _ => 0,
     };
-    let rows = framing
-        .with_fringe(steps)
-        .saturating_mul(plan.stages * problem.staged_slots + kept);
-    rows.saturating_add(sums + statistics * plan.stages.max(1))
+    u32::from(plan.stages > 0) * problem.staged_slots * framing.with_fringe(steps) + statistics
 }
 
 /// The threads that a multiprocessor has registers for, in the entries that matter.
@@ -326,23 +306,4 @@ fn residency(
         }
         _ => Err("that many blocks do not fit on a multiprocessor"),
     }
-}
-
-/// The number of clusters, and whether their rows are interleaved.
-fn share_out_rows(problem: &Problem, plan: Plan, boundary: u32, limit: u32) -> (u32, bool) {
-    let wanted = problem.shape.rows.div_ceil(plan.teams).max(1);
-    // As few as take no more turns, so that none is left to run its last turn alone.
-    let clusters = wanted.div_ceil(wanted.div_ceil(limit));
-    let period = problem.period * boundary / 16;
-    let has_one_row = clusters >= problem.shape.rows;
-    if period == 1 || period > limit || has_one_row || !problem.keeps_spans(plan.schedule) {
-        return (clusters, false);
-    }
-    // Then all the rows of a block have the alignment that its spans were cut for.
-    (
-        clusters
-            .next_multiple_of(period)
-            .min(limit / period * period),
-        true,
-    )
 }

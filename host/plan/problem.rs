@@ -45,6 +45,8 @@ pub struct Problem {
     pub framing: Framing,
     /// Rows this far apart have the same alignment. It matters to kernels that keep their spans.
     pub period: u32,
+    /// As `Layout::in_step`, for spans that are cut to suit their own row.
+    pub in_step: bool,
     /// Of the input, in elements. Only a gather has one other than 1.
     pub column_stride: i64,
     /// The 16-byte slots of shared memory that a span takes: in each stage, and for the weight
@@ -59,6 +61,8 @@ pub struct Problem {
     /// options of a backward or a loss.
     pub is_heavy: bool,
     pub side_work: SideWork,
+    /// How many of dweight and dbias a backward has.
+    pub column_sums: u32,
     /// The schedule that was asked for or is needed, else `Auto`.
     pub schedule: Schedule,
     pub batch_invariant: bool,
@@ -75,6 +79,7 @@ impl Problem {
             shape,
             framing: Framing::Aligned,
             period: 1,
+            in_step: false,
             column_stride: 1,
             staged_slots: 1,
             kept_slots: 0,
@@ -82,6 +87,7 @@ impl Problem {
             most_steps: 2,
             is_heavy: false,
             side_work: SideWork::None,
+            column_sums: 0,
             schedule: Schedule::Auto,
             batch_invariant: options.batch_invariant,
             sm_margin: options.sm_margin,
@@ -93,9 +99,24 @@ impl Problem {
         16 / self.dtype.size() as u32
     }
 
-    /// The most packed spans that a row can have, and at least 1.
+    /// The whole spans that a row has room for, and at least 1. A shifted row leaves one spare.
     pub fn spans(&self) -> u32 {
         (self.shape.columns / self.lanes()).max(1)
+    }
+
+    /// Rows this far apart start at the same place between two multiples of `boundary`.
+    pub fn period_at(&self, boundary: u32) -> u32 {
+        match self.framing {
+            Framing::Shifted => self.period * boundary / 16,
+            // It takes the rows to have no gaps, which can only cost speed.
+            Framing::Aligned if self.spans() % 2 == 1 => boundary / 16,
+            _ => 1,
+        }
+    }
+
+    /// An RMSNorm with no residual or FP8.
+    pub fn is_plain_forward(&self) -> bool {
+        matches!(self.task, Task::Forward(_)) && !self.is_heavy && self.staged_slots == 1
     }
 
     /// The fewest threads that a team can have.
@@ -149,6 +170,7 @@ impl fmt::Display for Problem {
                 },
             framing,
             period,
+            in_step: _,
             column_stride,
             staged_slots,
             kept_slots,
@@ -156,6 +178,7 @@ impl fmt::Display for Problem {
             most_steps: _,
             is_heavy,
             side_work,
+            column_sums: _,
             schedule,
             batch_invariant,
             sm_margin,

@@ -32,33 +32,55 @@ impl Strips {
         }
     }
 
-    /// In a launch of their own, over the rows of x or else over this many `shares`: strips as wide
-    /// as still gives every multiprocessor one, and a thread for every few rows.
-    pub(super) fn alone(
+    /// In a launch of their own, over the rows of x: strips as wide as still gives every
+    /// multiprocessor one, and a thread for every few rows.
+    pub(super) fn over_rows(
         problem: &Problem,
-        shares: Option<u32>,
         device: &DeviceInfo,
         grid: impl Fn(u32, [u32; 2], u32) -> Grid,
     ) -> Self {
-        let (rows, most_threads, widest) = match shares {
-            Some(shares) => (shares, SHARES_BLOCK_THREADS, 64),
-            None => (problem.shape.rows, MAX_BLOCK_THREADS, 16),
-        };
         let spans = spans(problem);
         let across = spans
             .div_ceil(device.multiprocessors)
             .next_power_of_two()
-            .clamp(2, widest);
-        let down = rows
-            .div_ceil(ROWS_IN_FLIGHT)
-            .next_power_of_two()
-            .min(most_threads);
-        let threads = (across * down).clamp(WARP_SIZE, most_threads);
-        let grid = grid(
-            spans.div_ceil(across),
-            [threads, 1],
-            Totals::bytes_alone(threads),
+            .clamp(2, 16);
+        let threads = (across * down(problem.shape.rows)).clamp(WARP_SIZE, MAX_BLOCK_THREADS);
+        Self::alone(across, spans.div_ceil(across), threads, grid)
+    }
+
+    /// The same over rows of `shares`, with blocks for each sum. The strips are narrower if a thread
+    /// would otherwise wait for memory many times.
+    pub(super) fn over_shares(
+        problem: &Problem,
+        shares: u32,
+        device: &DeviceInfo,
+        grid: impl Fn(u32, [u32; 2], u32) -> Grid,
+    ) -> Self {
+        let (spans, down) = (
+            problem.shape.columns.div_ceil(problem.lanes()),
+            down(shares),
         );
+        let widest = (2 * SHARES_BLOCK_THREADS / down).clamp(2, 64);
+        let across = spans
+            .div_ceil(device.multiprocessors)
+            .next_power_of_two()
+            .clamp(2, widest);
+        let threads = (across * down).clamp(WARP_SIZE, SHARES_BLOCK_THREADS);
+        Self::alone(
+            across,
+            problem.column_sums * spans.div_ceil(across),
+            threads,
+            grid,
+        )
+    }
+
+    fn alone(
+        across: u32,
+        blocks: u32,
+        threads: u32,
+        grid: impl Fn(u32, [u32; 2], u32) -> Grid,
+    ) -> Self {
+        let grid = grid(blocks, [threads, 1], Totals::bytes_alone(threads));
         Self {
             across,
             blocks: grid.blocks,
@@ -86,6 +108,13 @@ impl Strips {
             grid,
         }
     }
+}
+
+/// The threads that would ask for all these rows at once, if a block has that many.
+fn down(rows: u32) -> u32 {
+    rows.div_ceil(ROWS_IN_FLIGHT)
+        .min(MAX_BLOCK_THREADS)
+        .next_power_of_two()
 }
 
 fn spans(problem: &Problem) -> u32 {

@@ -14,8 +14,8 @@ pub unsafe fn start(slot: u32, source: u64, wanted: bool, route: Route) {
     unsafe {
         match route {
             Route::PastL1 => asm!(
-                "cp.async.cg.shared.global [{}], [{}], 16, {};",
-                in(reg32) slot, in(reg64) source, in(reg32) bytes,
+                "cp.async.cg.shared.global.L2::cache_hint [{}], [{}], 16, {}, {};",
+                in(reg32) whole(slot), in(reg64) source, in(reg32) bytes, in(reg64) evict_last(),
             ),
             Route::ThroughL1 => asm!(
                 "cp.async.ca.shared.global [{}], [{}], 16, {};",
@@ -23,6 +23,17 @@ pub unsafe fn start(slot: u32, source: u64, wanted: bool, route: Route) {
             ),
         }
     }
+}
+
+/// A policy for L2, under which an H100 streams about 1% faster. docs/design.md has the measurements.
+fn evict_last() -> u64 {
+    compute!("createpolicy.fractional.L2::evict_last.b64 {}, 1.0;" -> reg64)
+}
+
+/// The same address, in a form that is not a sum. Before CUDA 13.4, the assembler may fold a sum
+/// into a copy that has a policy, and the result is an illegal instruction.
+fn whole(slot: u32) -> u32 {
+    slot & (u32::MAX >> 1)
 }
 
 /// The same for one word, through L1.

@@ -14,20 +14,22 @@ pub unsafe fn load<const BYTES: usize>(address: u64) -> Packet {
     // SAFETY: see the module.
     unsafe {
         match BYTES {
-            1 => asm!("ld.global.u8 {}, [{}];", out(reg32) a, in(reg64) address, options(readonly)),
+            1 => {
+                asm!("ld.global.u8 {}, [{}];", lateout(reg32) a, in(reg64) address, options(readonly))
+            }
             2 => {
-                asm!("ld.global.u16 {}, [{}];", out(reg32) a, in(reg64) address, options(readonly))
+                asm!("ld.global.u16 {}, [{}];", lateout(reg32) a, in(reg64) address, options(readonly))
             }
             4 => {
-                asm!("ld.global.u32 {}, [{}];", out(reg32) a, in(reg64) address, options(readonly))
+                asm!("ld.global.u32 {}, [{}];", lateout(reg32) a, in(reg64) address, options(readonly))
             }
             8 => asm!(
                 "ld.global.v2.u32 {{{}, {}}}, [{}];",
-                out(reg32) a, out(reg32) b, in(reg64) address, options(readonly),
+                lateout(reg32) a, lateout(reg32) b, in(reg64) address, options(readonly),
             ),
             _ => asm!(
                 "ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}];",
-                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address,
+                lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d, in(reg64) address,
                 options(readonly),
             ),
         }
@@ -62,9 +64,10 @@ pub unsafe fn atomic_max(address: u64, value: i32) {
     unsafe { asm!("red.global.max.s32 [{}], {};", in(reg64) address, in(reg32) value) }
 }
 
-/// Asks for a line to be brought into L2. All writes pass through L2, so this cannot make a later
-/// load stale, and it is allowed before `grid::wait_for_producers`.
+/// Asks for a line to be brought into L2, with the policy of the copy that will read it. All writes
+/// pass through L2, so this cannot make a later load stale, and it is allowed before
+/// `grid::wait_for_producers`.
 pub fn prefetch(address: u64) {
     // SAFETY: a prefetch never faults, and changes no value.
-    unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address) }
+    unsafe { asm!("prefetch.global.L2::evict_last [{}];", in(reg64) address) }
 }

@@ -10,7 +10,7 @@ macro_rules! compute {
         // SAFETY: the instruction reads its operands and writes its result, nothing else.
         unsafe {
             core::arch::asm!(
-                $instruction, out($class) result, $(in($operand_class) $operand,)*
+                $instruction, lateout($class) result, $(in($operand_class) $operand,)*
                 options(pure, nomem, nostack),
             );
         }
@@ -32,7 +32,7 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 
 /// Rust has no attribute for this, so it leaves a comment that the build turns into a directive.
 /// A limit between 64 and 128 only leaves room for a dependent launch, so sm_80 gets 128.
-/// 65 is for an entry that needs more than 64 only there, to convert to FP8.
+/// 65 means 64 on sm_90, for an entry that needs more on sm_80 alone.
 pub fn limit_registers<const COUNT: u32>() {
     const fn for_target(count: u32) -> u32 {
         match count {
@@ -46,13 +46,19 @@ pub fn limit_registers<const COUNT: u32>() {
 }
 
 /// The same value, but the compiler will not move what is computed from it out of a loop.
-pub fn unhoisted(value: i32) -> i32 {
+pub fn unhoisted(value: u32) -> u32 {
     let result;
     // SAFETY: it copies a register.
     unsafe {
-        core::arch::asm!("mov.u32 {}, {};", out(reg32) result, in(reg32) value, options(nomem, nostack))
+        core::arch::asm!("mov.u32 {}, {};", lateout(reg32) result, in(reg32) value, options(nomem, nostack))
     }
     result
+}
+
+/// The same address, but the compiler will not rearrange the sum that made it. Constants that are
+/// added afterwards then go into the instructions that use it.
+pub fn settled(address: u64) -> u64 {
+    compute!("mov.u64 {}, {};" -> reg64, reg64 address)
 }
 
 /// Where a thread is, and the barrier of its block.
@@ -75,6 +81,15 @@ pub mod thread {
         block_dim_y = _block_dim_y;
         block_idx_x = _block_idx_x;
         grid_dim_x = _grid_dim_x;
+    }
+
+    /// Lets the compiler use a constant in place of [`block_dim_x`].
+    ///
+    /// # Safety
+    /// It is the block's width.
+    pub unsafe fn assume_block_dim_x(threads: u32) {
+        // SAFETY: the caller vouches for it.
+        unsafe { core::hint::assert_unchecked(block_dim_x() == threads) }
     }
 
     /// Waits for every thread of the block, and makes their writes visible to each other.

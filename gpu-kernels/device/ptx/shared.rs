@@ -19,7 +19,7 @@ pub unsafe fn load(address: u32) -> Packet {
     unsafe {
         asm!(
             "ld.shared.v4.u32 {{{}, {}, {}, {}}}, [{}];",
-            out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) address,
+            lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d, in(reg32) address,
             options(readonly),
         );
     }
@@ -40,7 +40,7 @@ pub unsafe fn load_word(address: u32) -> u32 {
     let word;
     // SAFETY: see the module.
     unsafe {
-        asm!("ld.shared.u32 {}, [{}];", out(reg32) word, in(reg32) address, options(readonly));
+        asm!("ld.shared.u32 {}, [{}];", lateout(reg32) word, in(reg32) address, options(readonly));
     }
     word
 }

@@ -7,8 +7,12 @@ mod machine;
 use machine::machine;
 pub use machine::{Machine, Position, with_machine};
 
-pub fn unhoisted(value: i32) -> i32 {
+pub fn unhoisted(value: u32) -> u32 {
     value
+}
+
+pub fn settled(address: u64) -> u64 {
+    address
 }
 
 pub mod thread {
@@ -36,6 +40,10 @@ pub mod thread {
 
     pub fn grid_dim_x() -> u32 {
         machine().position().blocks
+    }
+
+    pub unsafe fn assume_block_dim_x(threads: u32) {
+        assert_eq!(block_dim_x(), threads);
     }
 
     pub fn sync_threads() {
@@ -178,7 +186,9 @@ pub mod copy {
     use super::machine;
 
     pub unsafe fn start(slot: u32, source: u64, wanted: bool, _: crate::device::Route) {
-        machine().start_copy(slot, 4, wanted.then_some(source));
+        // The machine reports a misaligned source, which is a fault even if it is not wanted.
+        let is_checked = wanted || !source.is_multiple_of(16);
+        machine().start_copy(slot, 4, is_checked.then_some(source));
     }
 
     pub unsafe fn start_word(word: u32, source: u64, wanted: bool) {

@@ -32,6 +32,10 @@ pub fn add(table: &mut Table) {
     fused_transposes(table);
     longer_sums(table);
     narrow_teams(table);
+    narrow_rows(table);
+    out_of_step(table);
+    rows_past_the_end(table);
+    wide_grids(table);
     sums_first(table);
 }
 
@@ -70,6 +74,75 @@ fn narrow_teams(table: &mut Table) {
     for kind in Kind::ALL {
         let case = Case::usual(kind, Bf16, 21, 29).set(|it| it.plan = Steps(4));
         table.add(Size::Small, "common/narrow-teams", case);
+    }
+}
+
+/// Every remainder of a width, where a warp has several rows and a block every alignment.
+fn narrow_rows(table: &mut Table) {
+    let margin = table.device.info().multiprocessors - 2;
+    for (columns, dtype) in (65..=73).zip([Bf16, F16].into_iter().cycle()) {
+        for kind in Kind::ALL {
+            let plan = match kind {
+                Kind::Backward(_) => KeptSums(2),
+                _ => Steps(2),
+            };
+            let case = Case::usual(kind, dtype, 83, columns).set(|it| it.plan = plan);
+            table.add(Size::Small, "common/narrow-rows", case.clone());
+            table.add(
+                Size::Small,
+                "common/narrow-rows-in-turns",
+                case.set(|it| it.options.sm_margin = margin),
+            );
+        }
+    }
+}
+
+/// One operand that is not aligned where the others are must keep a call from the entries in step.
+fn out_of_step(table: &mut Table) {
+    for dtype in [F16, Bf16] {
+        for role in [X, Weight] {
+            let shifted = |kind, columns| Case::usual(kind, dtype, 19, columns).shifted(role, 3);
+            let [forward, backward] = [Kind::Forward(Norm::Rms), Kind::Backward(Norm::Rms)];
+            for (case, plan) in [
+                (shifted(forward, RAGGED), Steps(2)),
+                (shifted(backward, RAGGED), KeptSums(2)),
+                (shifted(backward, 371), KeptSums(3)),
+            ] {
+                table.add(
+                    Size::Small,
+                    &format!("common/out-of-step-{role:?}"),
+                    case.set(|it| it.plan = plan),
+                );
+            }
+        }
+    }
+}
+
+/// One turn of three blocks with four teams. The rows that they fetch ahead do not exist, but their
+/// addresses must still be aligned.
+fn rows_past_the_end(table: &mut Table) {
+    let case =
+        Case::usual(Kind::Backward(Norm::Rms), Bf16, 11, RAGGED).set(|it| it.plan = KeptSums(2));
+    table.add(Size::Small, "common/rows-past-the-end", case);
+}
+
+/// Enough blocks to give each rows of one alignment, over several turns. Rows of 488 and 1000
+/// columns are aligned, but only every other one starts on a sector.
+fn wide_grids(table: &mut Table) {
+    let margin = table.device.info().multiprocessors.saturating_sub(8);
+    for norm in [Norm::Rms, Norm::Layer] {
+        for (columns, plan) in [
+            (492, Cluster(2)),
+            (488, Cluster(2)),
+            (996, KeptSums(2)),
+            (1000, KeptSums(2)),
+        ] {
+            let case = Case::usual(Kind::Backward(norm), Bf16, 70, columns)
+                .set(|it| it.options.sm_margin = margin);
+            for case in table.take_routes(&case, &[(Auto, plan)]) {
+                table.add(Size::Small, "common/wide-grids", case);
+            }
+        }
     }
 }
 
