@@ -29,8 +29,10 @@ entries! {
         rms_tiled_narrow: [F16, Bf16] registers 40 = |a| a.ragged().narrow().usual_weight(Native);
         rms_tiled_ragged_x4: [F16, Bf16] = |a| a.ragged().in_step().batch(4).usual_weight(Native);
         rms_tiled_ragged_x2: [F16, Bf16] = |a| a.ragged().in_step().batch(2).usual_weight(Native);
-        rms_tiled_ragged_fp8: [F16, Bf16] = |a| a.ragged().in_step().batch(2).fp8();
-        rms_tiled_ragged_residual: [F16, Bf16] = |a| a.ragged().in_step().batch(2).weight(Native).residual(Native);
+        rms_tiled_ragged_fp8_x2: [F16, Bf16] = |a| a.ragged().in_step().batch(2).fp8();
+        rms_tiled_ragged_fp8: [F16, Bf16] = |a| a.ragged().fp8();
+        rms_tiled_ragged_residual_x2: [F16, Bf16] = |a| a.ragged().in_step().batch(2).weight(Native).residual(Native);
+        rms_tiled_ragged_residual: [F16, Bf16] = |a| a.ragged().weight(Native).residual(Native);
         rms_tiled_ragged: [F32, F16, Bf16] = |a| a.ragged();
         rms_tiled: [F32, F16, Bf16] registers 128 = |a| a.any().one_stage();
     }

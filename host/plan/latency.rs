@@ -80,7 +80,7 @@ fn has_one_turn_entry(problem: &Problem) -> bool {
     let is_plain = matches!(problem.task, Task::Forward(_)) && !problem.is_heavy;
     let has_usual_operands = (problem.lanes(), problem.kept_slots) == (8, 1)
         && problem.shape.slabs == Slabs::ONE
-        && (problem.framing == Framing::Aligned || problem.staged_slots == 1);
+        && (problem.framing == Framing::Aligned || (problem.in_step && problem.staged_slots == 1));
     is_plain && has_usual_operands && problem.schedule == Schedule::Auto
 }
 

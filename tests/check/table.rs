@@ -2,9 +2,9 @@
 
 use rowfuse::{
     Architecture::{self, *},
-    Device, Error,
+    DType, Device, Error, Norm,
     check::{
-        Case, Runner, Size,
+        Case, Kind, PlanChoice, Role, Runner, Size,
         proofs::{Outcome, PROOFS},
         random_case, table,
     },
@@ -41,6 +41,22 @@ fn sm_90_passes_on_the_simulator() {
 #[test]
 fn sm_80_passes_on_the_simulator() {
     run_on_simulator(Sm80, Size::Medium);
+}
+
+/// The general entry gives the same results, and can take twice as long.
+#[test]
+fn a_common_ragged_forward_has_an_entry_of_its_own() {
+    let device = Device::simulator(Sm90, 0);
+    let usual = Case::usual(Kind::Forward(Norm::Rms), DType::Bf16, 2, 491);
+    let residual = usual.clone().with(&[Role::Residual, Role::Sum]);
+    for case in [usual.clone(), residual, usual.quantized(DType::E4M3)] {
+        for steps in [1, 2, 4] {
+            let case = case.clone().set(|it| it.plan = PlanChoice::Steps(steps));
+            let reached = Runner::default().run(&device, &[case]).unwrap().reached;
+            let is_ragged = |entry: &&str| entry.starts_with("rms_tiled_ragged");
+            assert!(reached.iter().any(is_ragged), "{steps} steps: {reached:?}");
+        }
+    }
 }
 
 #[test]
