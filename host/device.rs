@@ -163,6 +163,29 @@ impl Device {
         )
     }
 
+    /// A device of this size that only notes its launches.
+    #[doc(hidden)]
+    pub fn dry_run(architecture: Architecture, shared_bytes: u32, clusters: [u32; 17]) -> Self {
+        let simulator = simulator::Simulator::new(0);
+        let (mut gpu, mut info) = crate::backend::sim::SimulatedGpu::open(simulator, architecture);
+        gpu.log = Some(Default::default());
+        (info.multiprocessors, info.resident_clusters) = (clusters[1], clusters);
+        (info.shared_per_multiprocessor, info.shared_per_block) =
+            (shared_bytes, shared_bytes - 1024);
+        Self::new(Backend::Sim(gpu), info)
+    }
+
+    /// The launches of a dry run since the last call.
+    #[doc(hidden)]
+    pub fn take_launches(&self) -> Vec<String> {
+        match self.backend() {
+            Backend::Sim(crate::backend::sim::SimulatedGpu { log: Some(log), .. }) => {
+                std::mem::take(&mut log.lock().unwrap())
+            }
+            _ => Vec::new(),
+        }
+    }
+
     fn simulate(simulator: simulator::Simulator, architecture: Architecture) -> Self {
         let (gpu, info) = crate::backend::sim::SimulatedGpu::open(simulator, architecture);
         Self::new(Backend::Sim(gpu), info)

@@ -13,6 +13,8 @@ const REGISTERS: u32 = 65536;
 pub struct SimulatedGpu {
     simulator: Simulator,
     launched: Box<[AtomicBool]>,
+    /// In a dry run, what would have been launched.
+    pub log: Option<std::sync::Mutex<Vec<String>>>,
 }
 
 impl SimulatedGpu {
@@ -46,6 +48,7 @@ impl SimulatedGpu {
             Self {
                 simulator,
                 launched,
+                log: None,
             },
             info,
         )
@@ -105,6 +108,18 @@ impl SimulatedGpu {
                 entry: entry.name,
                 fault,
             });
+        }
+        if let Some(log) = &self.log {
+            let [x, y] = grid.block;
+            log.lock().unwrap().push(format!(
+                "{} <<<{}/{}, {x}x{y}, {}{}>>>",
+                entry.name,
+                grid.blocks,
+                grid.cluster,
+                grid.shared_bytes,
+                if grid.dependent { ", early" } else { "" }
+            ));
+            return Ok(());
         }
         let launched = self.simulator.launch(grid, &|| (entry.body)(args));
         launched.map_err(stopped(entry.name))

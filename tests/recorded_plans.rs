@@ -1,0 +1,221 @@
+//! The plan, workspace, entries and grids of a sweep of calls, against a record of them.
+//!
+//! After a change that is meant, `ROWFUSE_RECORD=tests/data/launches.txt` writes the record anew.
+//! With `ROWFUSE_RECORD_EVERY=1` it has the whole sweep, to compare two commits.
+#![cfg(feature = "sim")]
+
+use rowfuse::{
+    Architecture, DType, DType::*, Device, LaunchOptions, Norm, Reduction, Rounding, Schedule,
+    Stream, raw::*,
+};
+use std::{env, fmt::Write, fs};
+
+/// The record has one of this many calls. It is prime, so that it keeps some of every sort.
+const EVERY: usize = 53;
+
+const ROWS: [usize; 7] = [1, 29, 128, 1024, 8191, 8192, 262_144];
+const COLUMNS: [usize; 26] = [
+    8, 64, 65, 77, 96, 128, 257, 512, 768, 769, 1000, 1024, 1600, 2048, 3840, 4096, 4097, 5120,
+    8192, 12288, 17389, 32768, 50257, 65536, 128_256, 262_144,
+];
+
+fn devices() -> [(&'static str, Device); 2] {
+    let hopper = [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7];
+    let ampere = std::array::from_fn(|size| 108 * u32::from(size == 1));
+    [
+        (
+            "h100",
+            Device::dry_run(Architecture::Sm90, 228 << 10, hopper),
+        ),
+        (
+            "a100",
+            Device::dry_run(Architecture::Sm80, 164 << 10, ampere),
+        ),
+    ]
+}
+
+/// Hands out operands that are far apart.
+struct Operands {
+    dtype: DType,
+    rows: usize,
+    columns: usize,
+    made: u64,
+}
+
+impl Operands {
+    fn array(&mut self, dtype: DType, len: usize) -> Array {
+        self.made += 1;
+        Array::new(self.made << 44, dtype, len)
+    }
+
+    fn matrix(&mut self, dtype: DType) -> Matrix {
+        Matrix::new(self.array(dtype, 0).address, dtype, self.rows, self.columns)
+    }
+
+    fn options(words: &str) -> LaunchOptions {
+        let mut options = LaunchOptions::default();
+        options.batch_invariant = words.contains("invariant");
+        options.sm_margin = 12 * u32::from(words.contains("margin"));
+        if words.contains("persistent") {
+            options.schedule = Schedule::Persistent;
+        }
+        options
+    }
+
+    fn forward(&mut self, words: &str) -> NormForward {
+        let (has, dtype) = (|word| words.contains(word), self.dtype);
+        let norm = if has("layer") { Norm::Layer } else { Norm::Rms };
+        let y = self.matrix(if has("fp8") { E4M3 } else { dtype });
+        let mut call = NormForward::new(norm, self.matrix(dtype), y, 1e-6);
+        let vector = if has("wide") { F32 } else { dtype };
+        call.weight = (!has("bare")).then(|| self.array(vector, self.columns));
+        call.bias = has("bias").then(|| self.array(vector, self.columns));
+        call.residual = has("residual").then(|| self.matrix(vector));
+        call.sum = has("residual").then(|| self.matrix(vector));
+        call.rstd = Some(self.array(F32, self.rows));
+        call.row_indices = has("indexed").then(|| self.array(I64, self.rows));
+        call.scale = has("fp8-one").then(|| self.array(F32, 1));
+        call.row_scale_inv = has("fp8-row").then(|| self.array(F32, self.rows));
+        let flipped = Matrix::new(self.matrix(E4M3).address, E4M3, self.columns, self.rows);
+        call.transposed = has("transposed").then_some(flipped);
+        if has("llama") {
+            call.rounding = Rounding::Llama;
+        }
+        if has("slabs") {
+            let stride = 3 * (self.columns * self.rows.div_ceil(32)) as i64;
+            call.x.rows = self.rows.div_ceil(32);
+            call.x = call.x.with_slabs(self.rows / call.x.rows, stride);
+        }
+        call.x.address += u64::from(has("shifted")) * dtype.size() as u64;
+        call.options = Self::options(words);
+        call
+    }
+
+    fn backward(&mut self, words: &str) -> NormBackward {
+        let (has, dtype) = (|word| words.contains(word), self.dtype);
+        let norm = if has("layer") { Norm::Layer } else { Norm::Rms };
+        let stream = if has("stream") { F32 } else { dtype };
+        let [x, dy, dx] = [stream, dtype, stream].map(|dtype| self.matrix(dtype));
+        let mut call = NormBackward::new(norm, x, dy, self.array(F32, self.rows), dx);
+        let vector = if has("wide") { F32 } else { dtype };
+        call.mean = has("layer").then(|| self.array(F32, self.rows));
+        call.weight = Some(self.array(vector, self.columns));
+        call.dweight = (!has("frozen")).then(|| self.array(vector, self.columns));
+        call.dbias = has("bias").then(|| self.array(vector, self.columns));
+        call.dsum = has("dsum").then(|| self.matrix(stream));
+        if has("llama") {
+            call.rounding = Rounding::Llama;
+        }
+        if has("in-place") {
+            call.dx = call.dy;
+        }
+        call.workspace = Some(self.array(U8, 1 << 40));
+        call.options = Self::options(words);
+        call
+    }
+
+    fn loss(&mut self, words: &str) -> CrossEntropy {
+        let has = |word| words.contains(word);
+        let (logits, targets) = (self.matrix(self.dtype), self.array(I64, self.rows));
+        let losses = if has("rows") { self.rows } else { 1 };
+        let mut call = CrossEntropy::new(logits, targets, self.array(F32, losses));
+        if has("rows") {
+            call.loss_options.reduction = Reduction::None;
+        }
+        call.loss_options.softcap = has("softcap").then_some(30.0);
+        call.gradient = has("gradient").then(|| self.matrix(self.dtype));
+        call.workspace = Some(self.array(U8, 1 << 40));
+        call.options = Self::options(words);
+        call
+    }
+
+    fn loss_backward(&mut self, words: &str) -> CrossEntropyBackward {
+        let [logits, gradient] = [(); 2].map(|()| self.matrix(self.dtype));
+        let [targets, lse] = [I64, F32].map(|dtype| self.array(dtype, self.rows));
+        let mut call = CrossEntropyBackward::new(logits, targets, lse, gradient);
+        call.upstream = Some(self.array(F32, 1));
+        call.holds_unit_gradient = words.contains("held");
+        call.workspace = Some(self.array(U8, 1 << 40));
+        call
+    }
+}
+
+type Make = fn(&mut Operands, &str) -> Box<dyn Operation>;
+
+/// Each operation, with its sorts of call.
+const CALLS: [(&str, Make, &str); 4] = [
+    (
+        "forward",
+        |operands, words| Box::new(operands.forward(words)),
+        "usual bare wide llama bias residual residual,wide residual,llama fp8-one fp8-row \
+         fp8-one,transposed indexed slabs shifted persistent invariant margin layer,bare \
+         layer,bias layer,bias,residual layer,fp8-one,transposed",
+    ),
+    (
+        "backward",
+        |operands, words| Box::new(operands.backward(words)),
+        "usual frozen wide llama bias dsum dsum,stream in-place invariant margin layer layer,bias \
+         layer,bias,wide layer,bias,dsum",
+    ),
+    (
+        "loss",
+        |operands, words| Box::new(operands.loss(words)),
+        "alone rows gradient gradient,softcap gradient,margin gradient,invariant",
+    ),
+    (
+        "loss-backward",
+        |operands, words| Box::new(operands.loss_backward(words)),
+        "usual held",
+    ),
+];
+
+fn describe(call: &dyn Operation, device: &Device) -> rowfuse::Result<String> {
+    let (plan, workspace) = (call.plan(device)?, call.workspace_bytes(device)?);
+    // SAFETY: a dry run touches no memory.
+    unsafe { call.launch(&Stream::new(device)?) }?;
+    let launches = device.take_launches().join(" ");
+    Ok(format!("{plan} | {workspace} | {launches}"))
+}
+
+fn sweep(every: usize) -> String {
+    let shapes = || ROWS.iter().flat_map(|&m| COLUMNS.map(|n| (m, n)));
+    let (mut text, mut count) = (String::new(), 0);
+    for (card, device) in devices() {
+        for (name, make, sorts) in CALLS {
+            for words in sorts.split_whitespace() {
+                for dtype in [Bf16, F16, F32] {
+                    for (rows, columns) in shapes() {
+                        count += 1;
+                        if count % every != 0 {
+                            continue;
+                        }
+                        let mut operands = Operands {
+                            dtype,
+                            rows,
+                            columns,
+                            made: 0,
+                        };
+                        let outcome = describe(&*make(&mut operands, words), &device);
+                        let outcome = outcome.unwrap_or_else(|error| error.to_string());
+                        let call = format!("{card} {name} {words} {dtype} {rows}x{columns}");
+                        writeln!(text, "{call}: {outcome}").unwrap();
+                    }
+                }
+            }
+        }
+    }
+    text
+}
+
+#[test]
+fn calls_launch_what_the_record_says() {
+    if let Some(path) = env::var_os("ROWFUSE_RECORD") {
+        let every = env::var("ROWFUSE_RECORD_EVERY").map_or(EVERY, |text| text.parse().unwrap());
+        return fs::write(path, sweep(every)).unwrap();
+    }
+    let (found, recorded) = (sweep(EVERY), include_str!("data/launches.txt"));
+    for (found, recorded) in found.lines().zip(recorded.lines()) {
+        assert_eq!(found, recorded);
+    }
+    assert_eq!(found.lines().count(), recorded.lines().count());
+}
