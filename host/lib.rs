@@ -38,47 +38,73 @@
 //! - `cli` builds the `rowfuse` program.
 #![warn(missing_docs)]
 
-mod backend;
-mod buffer;
-mod device;
-mod dtype;
-mod error;
+mod catalog;
+mod named;
 mod ops;
-mod options;
-mod plan;
-pub mod raw;
 mod safe;
-mod stream;
-pub mod tune;
+#[cfg(feature = "cli")]
+#[allow(missing_docs)]
+mod spec;
+#[cfg(feature = "cli")]
+#[allow(missing_docs)]
+mod tools;
 
-// These serve the `rowfuse` program and this package's tests, and may change in any release.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod bench;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod check;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod guide;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod reference;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod results;
-#[doc(hidden)]
-pub mod timing;
+pub use catalog::safe::*;
+pub use rowfuse_ops::{LaunchOptions, Plan, Schedule};
+pub use rowfuse_runtime::{
+    Architecture, Buffer, DType, Device, DeviceInfo, E4M3, E5M2, Element, Error, Layout, Result,
+    Stream, View, ViewMut, bf16, f16,
+};
+pub use safe::Call;
 
-pub use buffer::Buffer;
-pub use device::{Architecture, Device, DeviceInfo};
-pub use dtype::{DType, E4M3, E5M2, Element};
-pub use error::{Error, Result};
-pub use half::{bf16, f16};
-pub use options::{LaunchOptions, LossOptions, Norm, Reduction, Rounding, Schedule};
-pub use plan::Plan;
-pub use safe::*;
-pub use stream::Stream;
+pub mod raw {
+    //! The unsafe interface, on raw device addresses, for frameworks that own their memory.
+    //!
+    //! An operation is a struct: `new` takes what it must have, and the public fields hold the rest.
+    //! [`Operation::launch`] checks all that can be checked without touching device memory.
+    //!
+    //! An output may be the very same memory as an input where its field says so. It may also
+    //! interleave with other operands that have the same strides, as slices of a QKV buffer do. Any
+    //! other overlap is an error.
+
+    pub use crate::catalog::raw::*;
+    pub use rowfuse_ops::Operation;
+    pub use rowfuse_runtime::{Array, Matrix};
+}
+
+pub mod tune {
+    //! Autotuning: time the legal [`Plan`](crate::Plan)s of an operation, and remember the fastest.
+    //!
+    //! Nothing is tuned unless you ask. Put the plan in the operation's options before you size its
+    //! workspace, since plans differ in how much they need.
+    //!
+    //! ```no_run
+    //! use rowfuse::{Buffer, DType, Device, Norm, Stream, bf16, tune::Tuner};
+    //! use rowfuse::raw::{Matrix, NormForward, Operation};
+    //!
+    //! let stream = Stream::new(&Device::cuda(0)?)?;
+    //! let buffer = Buffer::<bf16>::zeros(&stream, 8192 * 4096)?;
+    //! let x = Matrix::new(buffer.as_raw().address, DType::Bf16, 8192, 4096);
+    //! let mut forward = NormForward::new(Norm::Rms, x, x, 1e-6);
+    //!
+    //! forward.options.plan = Some(Tuner::new().plan(&forward, &stream)?);
+    //! // SAFETY: `buffer` outlives the kernel, and nothing else uses it.
+    //! unsafe { forward.launch(&stream)? };
+    //! stream.synchronize()?;
+    //! # Ok::<(), rowfuse::Error>(())
+    //! ```
+
+    pub use rowfuse_ops::tune::*;
+}
+
+// These serve the Python package, the program, the tests and the examples, and may change in any release.
+#[doc(hidden)]
+pub use rowfuse_runtime::timing;
+#[doc(hidden)]
+pub use {catalog::operations, named::Named};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use {
+    spec::reference,
+    tools::{bench, check, cli, guide, results},
+};

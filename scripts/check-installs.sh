@@ -2,7 +2,7 @@
 # Proves each way of getting rowfuse with cargo, by running its main job outside the checkout, where
 # neither .cargo/config.toml nor rust-toolchain.toml applies. It needs no GPU.
 #
-# Usage: scripts/check-installs.sh [git] [package] [dependency]     (default: all three)
+# Usage: scripts/check-installs.sh [git] [package] [dependency] [toolkit]     (default: all)
 #
 # Set CARGO_TARGET_DIR to keep the builds for the next run.
 set -euo pipefail
@@ -38,16 +38,16 @@ check_package() {
     rm -f "$CARGO_TARGET_DIR"/package/*.crate
     # Cargo's own verification would reuse an earlier run's crates of the same version.
     cargo package --workspace --no-verify --locked --manifest-path "$repository/Cargo.toml"
-    local name patches=()
-    for name in gpu-kernels simulator host; do
+    local name
+    mkdir -p crates/.cargo
+    for name in host {gpu,tool}-kernels rowfuse-{builder,device,ops,rows,runtime,simulator}; do
         mkdir -p "crates/$name"
         tar -xmzf "$CARGO_TARGET_DIR/package/$name"-[0-9]*.crate -C "crates/$name" --strip-components 1
-    done
-    # The crates are on no registry, so they are told where to find each other.
-    for name in gpu-kernels simulator; do
-        patches+=(--config "patch.crates-io.$name.path='$scratch/crates/$name'")
-    done
-    cargo run "${patches[@]}" --manifest-path crates/host/Cargo.toml -- "${bench[@]}"
+        # The crates are on no registry, so they are told where to find each other.
+        printf '%s = { path = "%s" }\n' "$name" "$scratch/crates/$name"
+    done | grep -v '^host ' | cat <(echo '[patch.crates-io]') - > crates/.cargo/config.toml
+    # The GPU's own cargo runs in the cache, and so finds the same patches.
+    (cd crates/host && ROWFUSE_BUILD_CACHE=$scratch/crates/cache cargo run -- "${bench[@]}")
 }
 
 check_dependency() {
@@ -69,10 +69,17 @@ MANIFEST
     cargo run --manifest-path user/Cargo.toml --features sim
 }
 
-(($#)) || set -- git package dependency
+check_toolkit() {
+    cp -r "$repository/examples/own-kernel" .
+    sed -i "s|path = \"../../crates/[a-z]*\"|git = \"file://$repository\"|" own-kernel/Cargo.toml
+    cargo test --manifest-path own-kernel/Cargo.toml
+    ROWFUSE_GPU_CLIPPY=1 cargo clippy --manifest-path own-kernel/Cargo.toml --workspace --all-targets -- -D warnings
+}
+
+(($#)) || set -- git package dependency toolkit
 for way in "$@"; do
     if ! declare -F "check_$way" > /dev/null; then
-        echo "error: '$way' is not one of git, package and dependency" >&2
+        echo "error: '$way' is not one of git, package, dependency and toolkit" >&2
         exit 2
     fi
 done

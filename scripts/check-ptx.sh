@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Assembles every entry of both architectures with ptxas. It fails on what would slow a kernel down
-# without making it wrong: a stack frame, a spill, a panic path, or a lost 16-byte access.
+# without making it wrong: a stack frame, a spill, a panic path, a call, or a lost 16-byte access.
 # It also fails on a barrier that the compiler has copied, which would hang one, and on a copy that
 # some drivers would miscompile.
 # It needs ptxas (conda-forge's cuda-nvcc-tools has it), and no GPU.
@@ -46,13 +46,14 @@ faults() {
     [[ $usage == "0 bytes stack frame"* ]] || fault "a stack frame ($usage)"
     [[ $usage == *", 0 bytes spill stores, 0 bytes spill loads"* ]] || fault "a spill ($usage)"
     if grep -qw trap "$file"; then fault "a panic path"; fi
+    if grep -q '^\.func\|^\.visible \.func' "$file"; then fault "a call that is not inlined"; fi
 
     # The compiler must not copy a barrier into both arms of a branch, and these tempt it to. They have
     # one barrier in the reduction, one after the rows, two in each of two merges, and one for the table.
     if [[ $entry == rms_backward_@(ragged|in_step)_* && $(grep -c 'bar\.sync' "$file") != 7 ]]; then
         fault "a copied barrier"
     fi
-    # A copy with a cache policy must take its slot from a mask. `whole` in device/ptx/copy.rs says why.
+    # A copy with a cache policy must take its slot from a mask. `whole` in crates/device/copy.rs says why.
     awk -F '[][, \t]+' '
         { sub(/^[ \t]+/, "") }
         $1 == "and.b32" { masked[$2] = 1 }
@@ -115,6 +116,7 @@ self_check() {
     expect "a stack frame" "s/bar.sync 0;/& $indexed_array/"
     expect "a spill" "s/maxnreg 255/maxnreg 32/"
     expect "a panic path" "s/ret;/trap;/"
+    expect "a call that is not inlined" 's/^.address_size 64/&\n.func helper() { ret; }/'
     expect "no 16-byte load" 's/ld.global.v4(.*), %c[0-9]+, %d[0-9]+/ld.global.v2\1/'
     expect "no 16-byte store" "$halve_stores"
     expect "" "$halve_stores" specimen_fp8_bf16
@@ -127,7 +129,7 @@ self_check() {
     expect "ptxas refuses it" "s/ret;/nonsense;/"
 }
 
-# Builds the library, and prints the folder where its build script leaves the modules. Asking for
+# Builds the program, and prints the folders where the build scripts leave the modules. Asking for
 # an example gives the dependencies the features that they have in `cargo test`, whose work is reused.
 built_modules() {
     cd "$(dirname "$0")/.."
@@ -144,18 +146,16 @@ trap 'rm -rf "$scratch"' EXIT
 self_check
 
 if [[ ${1:-} == --in ]]; then
-    folder=${2:?--in needs a folder}
+    folders=("${2:?--in needs a folder}")
     shift 2
 else
-    folder=$(built_modules)
+    mapfile -t folders < <(built_modules)
 fi
-files=("$folder"/{sm_80,sm_90}/"${1:-}"*.ptx)
-for file in "${files[@]}"; do
-    if [[ ! -f $file ]]; then
-        echo "error: no entry matches $file" >&2
-        exit 2
-    fi
-done
+mapfile -t files < <(find "${folders[@]:?the build failed}" -path "*/sm_*/${1:-}*.ptx" -size +0)
+if ((${#files[@]} == 0)); then
+    echo "error: no entry in ${folders[*]} starts with '${1:-}'" >&2
+    exit 2
+fi
 
 export scratch
 export -f faults narrow reads_nothing

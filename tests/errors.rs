@@ -5,8 +5,8 @@ use rowfuse::{
     Architecture,
     DType::{self, *},
     Device, Error, Norm, Plan, Reduction, Schedule,
-    check::{Call, Case, Kind, PlanChoice, Role::*, Tester},
-    raw::{Array, Matrix, NormForward},
+    check::{Call, Case, Kind, PlanChoice, Role, Tester, kind, kinds},
+    raw::{Array, CrossEntropy, CrossEntropyBackward, Matrix, NormBackward, NormForward},
 };
 use std::cell::OnceCell;
 
@@ -19,7 +19,7 @@ fn refuses(case: &Case, kind: &str, argument: &str, spoil: impl Fn(&mut Call)) {
     let mut tester = Tester::new(&Device::simulator(Architecture::Sm90, 0)).unwrap();
     let outcome = OnceCell::new();
     let untouched = tester.check_untouched(case, &|call, stream| {
-        let mut call = *call;
+        let mut call = call.clone();
         spoil(&mut call);
         // SAFETY: the simulator checks every access.
         outcome.set(unsafe { call.launch(stream) }).unwrap();
@@ -50,9 +50,9 @@ fn refuses(case: &Case, kind: &str, argument: &str, spoil: impl Fn(&mut Call)) {
 /// `Variant "argument": |operation| change;` for each way to spoil a case.
 macro_rules! refused {
     ($case:expr, $call:ident { $($kind:ident $argument:literal: |$it:ident| $spoil:expr;)+ }) => {$(
-        refuses(&$case, stringify!($kind), $argument, |call| match call {
-            Call::$call($it) => $spoil,
-            _ => unreachable!(),
+        refuses(&$case, stringify!($kind), $argument, |call| {
+            let $it: &mut $call = call.as_concrete_mut();
+            $spoil
         });
     )+};
 }
@@ -81,32 +81,30 @@ impl<T: Operand> Operand for Option<T> {
     }
 }
 
-/// Spoils each operand in every way that any operand can be spoilt. `$leader` sets the shape.
-macro_rules! every_operand {
-    ($case:expr, $call:ident, $leader:ident, inputs: $($input:ident)*, outputs: $($output:ident)*) => {
-        every_operand!(@address $case, $call, $leader $($input)* $($output)*);
-        every_operand!(@length $case, $call, $($input)* $($output)*);
-        $(every_operand!(@one $case, $call, Overlap $output |it| {
-            *it.$output.parts().0 = it.$leader.address + 8
-        });)*
+/// Spoils an operand in every way that any operand can be spoilt.
+fn spoil_operand(case: &Case, role: Role) {
+    let (index, declared) = case.declaration(role);
+    let (leader, _) = case.declaration(case.kind.input_and_output().0);
+    let refuses = |kind, change: fn(&mut Matrix, u64)| {
+        refuses(case, kind, role, |call| {
+            let [mut matrix, leader] = [index, leader].map(|at| call.operands()[at].1.unwrap());
+            change(&mut matrix, leader.address);
+            call.put_operand(index, matrix);
+        });
     };
-    (@address $case:expr, $call:ident, $($field:ident)*) => {$(
-        every_operand!(@one $case, $call, Null $field |it| *it.$field.parts().0 = 0);
-        every_operand!(@one $case, $call, DType $field |it| *it.$field.parts().1 = U8);
-        if !$case.has(Transposed) || !["y", "transposed"].contains(&stringify!($field)) {
-            every_operand!(@one $case, $call, Misaligned $field |it| *it.$field.parts().0 += 1);
-        }
-    )*};
-    (@length $case:expr, $call:ident, $($field:ident)*) => {$(
-        every_operand!(@one $case, $call, Shape $field |it| *it.$field.parts().2 += 1);
-        every_operand!(@one $case, $call, Shape $field |it| *it.$field.parts().2 -= 1);
-    )*};
-    (@one $case:expr, $call:ident, $kind:ident $field:ident |$it:ident| $spoil:expr) => {
-        refuses(&$case, stringify!($kind), stringify!($field), |call| match call {
-            Call::$call($it) => $spoil,
-            _ => unreachable!(),
-        })
-    };
+    refuses("Null", |it, _| it.address = 0);
+    refuses("DType", |it, _| it.dtype = U8);
+    if case.shape(role).dtype.size() > 1 {
+        refuses("Misaligned", |it, _| it.address += 1);
+    }
+    // These two give the shape.
+    if !declared.is_leader && role != "row_indices" {
+        refuses("Shape", |it, _| it.columns += 1);
+        refuses("Shape", |it, _| it.columns -= 1);
+    }
+    if declared.is_output() {
+        refuses("Overlap", |it, leader| it.address = leader + 8);
+    }
 }
 
 fn full(kind: Kind) -> Case {
@@ -114,50 +112,46 @@ fn full(kind: Kind) -> Case {
 }
 
 fn forward() -> Case {
-    full(Kind::Forward(Norm::Layer))
+    full(kind("layer-fwd"))
 }
 
 fn fp8() -> Case {
-    forward().quantized(E4M3).with(&[Transposed])
+    forward()
+        .typed("y", E4M3)
+        .with(&["scale", "scale_inv", "amax"])
+        .with(&["transposed"])
 }
 
 fn backward() -> Case {
-    full(Kind::Backward(Norm::Layer))
+    full(kind("layer-bwd"))
+}
+
+fn indexed(dtype: DType, source_rows: usize) -> Case {
+    let case = forward().typed("row_indices", dtype);
+    case.set(|it| it.source_rows = Some(source_rows))
 }
 
 #[test]
 fn the_unspoilt_calls_are_right() {
     let mut tester = Tester::new(&Device::simulator(Architecture::Sm90, 0)).unwrap();
-    for case in Kind::ALL.map(full).iter().chain([&fp8()]) {
-        tester.check(case).unwrap();
+    for case in kinds().into_iter().map(full).chain([fp8()]) {
+        tester.check(&case).unwrap();
     }
 }
 
 #[test]
-fn every_operand_of_the_forward_is_checked() {
-    every_operand!(forward(), Forward, x, inputs: weight bias residual, outputs: y sum mean rstd);
-    every_operand!(fp8(), Forward, x, inputs: scale, outputs: y scale_inv amax transposed);
-    let by_row = forward().quantized_by_row(E5M2);
-    every_operand!(by_row, Forward, x, inputs: , outputs: row_scale_inv);
-    every_operand!(@address forward().indexed(I32, 4), Forward, row_indices);
-}
-
-#[test]
-fn every_operand_of_the_backward_is_checked() {
-    every_operand!(backward(), Backward, dy, inputs: x rstd mean weight dsum, outputs: dx dweight dbias);
-}
-
-#[test]
-fn every_operand_of_cross_entropy_is_checked() {
-    every_operand!(full(Kind::CrossEntropy), CrossEntropy, logits,
-        inputs: targets class_weights upstream, outputs: loss lse gradient bad_target);
-    every_operand!(full(Kind::CrossEntropyBackward), CrossEntropyBackward, logits,
-        inputs: targets lse class_weights upstream, outputs: gradient);
+fn every_operand_of_every_operation_is_checked() {
+    let by_row = forward().typed("y", E5M2).with(&["row_scale_inv"]);
+    for case in kinds().into_iter().map(full).chain([fp8(), by_row]) {
+        let roles = case.roles().into_iter().filter(|&role| role != "workspace");
+        roles.for_each(|role| spoil_operand(&case, role));
+    }
+    spoil_operand(&indexed(I32, 4), "row_indices");
 }
 
 #[test]
 fn bad_values_of_the_forward_are_refused() {
-    refused!(forward(), Forward {
+    refused!(forward(), NormForward {
         Invalid "eps": |it| it.eps = -1e-6;
         Invalid "eps": |it| it.eps = f32::NAN;
         Invalid "eps": |it| it.eps = f32::INFINITY;
@@ -179,7 +173,7 @@ fn bad_shapes_and_strides_are_refused() {
     let gather_by = |it: &mut NormForward, schedule| {
         (it.x.column_stride, it.options.schedule) = (0, schedule);
     };
-    refused!(forward(), Forward {
+    refused!(forward(), NormForward {
         Shape "x": |it| it.x.columns = 0;
         Shape "x": |it| it.x.columns = usize::MAX;
         Shape "x": |it| it.x.rows = 1 << 40;
@@ -193,7 +187,7 @@ fn bad_shapes_and_strides_are_refused() {
         Invalid "schedule": |it| gather_by(it, Schedule::Tiled);
         Invalid "schedule": |it| gather_by(it, Schedule::Persistent);
     });
-    refused!(forward().indexed(I64, 4), Forward {
+    refused!(indexed(I64, 4), NormForward {
         Invalid "row_indices": |it| it.x.rows = 0;
         Shape "y": |it| *it.row_indices.parts().2 -= 1;
     });
@@ -201,7 +195,7 @@ fn bad_shapes_and_strides_are_refused() {
 
 #[test]
 fn overlaps_other_than_in_place_are_refused() {
-    refused!(forward(), Forward {
+    refused!(forward(), NormForward {
         Overlap "y": |it| it.y.row_stride = 0;
         Overlap "y": |it| it.y.row_stride = COLUMNS as i64 - 1;
         Overlap "y": |it| it.y.address = it.x.address + 2 * (ROWS * COLUMNS - 1) as u64;
@@ -211,26 +205,26 @@ fn overlaps_other_than_in_place_are_refused() {
         Overlap "rstd": |it| it.rstd = it.mean;
         Overlap "weight": |it| *it.weight.parts().0 = it.y.address;
     });
-    refused!(forward().indexed(I64, ROWS), Forward {
+    refused!(indexed(I64, ROWS), NormForward {
         Overlap "y": |it| it.y = it.x;
     });
-    refused!(fp8(), Forward {
+    refused!(fp8(), NormForward {
         Overlap "y": |it| it.y.address = it.x.address;
         Overlap "transposed": |it| *it.transposed.parts().0 = it.y.address;
         Overlap "scale_inv": |it| it.scale_inv = it.scale;
     });
-    refused!(backward(), Backward {
+    refused!(backward(), NormBackward {
         Overlap "dweight": |it| it.dweight = it.weight;
         Overlap "dbias": |it| it.dbias = it.dweight;
     });
-    refused!(full(Kind::CrossEntropyBackward), CrossEntropyBackward {
+    refused!(full(kind("ce-bwd")), CrossEntropyBackward {
         Overlap "gradient": |it| (it.gradient, it.holds_unit_gradient) = (it.logits, true);
     });
 }
 
 #[test]
 fn fp8_arguments_must_go_together() {
-    refused!(fp8(), Forward {
+    refused!(fp8(), NormForward {
         Missing "scale": |it| it.scale = None;
         Invalid "scale": |it| it.row_scale_inv = it.rstd.take();
         Invalid "transposed": |it| it.y.dtype = Bf16;
@@ -238,7 +232,7 @@ fn fp8_arguments_must_go_together() {
         Shape "transposed": |it| it.transposed = Some(it.y);
     });
     let not_fp8 = |it: &mut NormForward| (it.y.dtype, it.transposed) = (Bf16, None);
-    refused!(fp8(), Forward {
+    refused!(fp8(), NormForward {
         Invalid "scale": |it| not_fp8(it);
         Invalid "amax": |it| { not_fp8(it); (it.scale, it.scale_inv) = (None, None) };
     });
@@ -246,7 +240,7 @@ fn fp8_arguments_must_go_together() {
 
 #[test]
 fn bad_values_of_the_backward_are_refused() {
-    refused!(backward(), Backward {
+    refused!(backward(), NormBackward {
         Missing "mean": |it| it.mean = None;
         Invalid "mean": |it| it.norm = Norm::Rms;
         Invalid "weight_offset": |it| it.weight_offset = f32::INFINITY;
@@ -258,7 +252,7 @@ fn bad_values_of_the_backward_are_refused() {
 
 #[test]
 fn bad_values_of_cross_entropy_are_refused() {
-    refused!(full(Kind::CrossEntropy), CrossEntropy {
+    refused!(full(kind("ce-fwd")), CrossEntropy {
         Invalid "label_smoothing": |it| it.loss_options.label_smoothing = -0.1;
         Invalid "label_smoothing": |it| it.loss_options.label_smoothing = 1.1;
         Invalid "label_smoothing": |it| it.loss_options.label_smoothing = f32::NAN;
@@ -274,7 +268,7 @@ fn bad_values_of_cross_entropy_are_refused() {
         DType "targets": |it| it.targets.dtype = F32;
         DType "gradient": |it| *it.gradient.parts().1 = F32;
     });
-    refused!(full(Kind::CrossEntropyBackward), CrossEntropyBackward {
+    refused!(full(kind("ce-bwd")), CrossEntropyBackward {
         Invalid "softcap": |it| it.loss_options.softcap = Some(f32::NAN);
     });
 }
@@ -292,14 +286,10 @@ fn a_bad_workspace_is_refused() {
             })
         };
     }
-    let with_shares = backward().set(|case| case.plan = PlanChoice::KeptSums(2));
-    workspace_of!(with_shares, Backward, dy);
-    workspace_of!(full(Kind::CrossEntropy), CrossEntropy, logits);
-    workspace_of!(
-        full(Kind::CrossEntropyBackward),
-        CrossEntropyBackward,
-        logits
-    );
+    let with_partial_sums = backward().set(|case| case.plan = PlanChoice::KeptSums(2));
+    workspace_of!(with_partial_sums, NormBackward, dy);
+    workspace_of!(full(kind("ce-fwd")), CrossEntropy, logits);
+    workspace_of!(full(kind("ce-bwd")), CrossEntropyBackward, logits);
 }
 
 #[test]
@@ -317,17 +307,17 @@ fn a_bad_plan_or_margin_is_refused() {
         |plan| plan.stages = u32::MAX,
         |plan| plan.blocks_per_multiprocessor = u32::MAX,
     ];
-    for case in Kind::ALL.map(full) {
+    for case in kinds().into_iter().map(full) {
         for spoil in spoilers {
             refuses(&case, "Invalid", "plan", |call| {
                 let mut plan = call.plan(&device).unwrap();
                 spoil(&mut plan);
-                call.options().plan = Some(plan);
+                call.options_mut().plan = Some(plan);
             });
         }
         for margin in [device.info().multiprocessors, u32::MAX] {
             refuses(&case, "Invalid", "sm_margin", |call| {
-                call.options().sm_margin = margin
+                call.options_mut().sm_margin = margin
             });
         }
     }

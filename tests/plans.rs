@@ -4,8 +4,8 @@
 use rowfuse::{
     Architecture,
     DType::*,
-    Device, Norm, Plan, Schedule,
-    check::{Case, Kind, Layout, Role::*, Tester},
+    Device, Plan, Schedule,
+    check::{Case, Strides, Tester, kind},
 };
 
 /// Checks the case with a changed default plan.
@@ -14,10 +14,10 @@ fn runs_with(case: Case, change: impl Fn(&mut Plan)) {
     let outcome = Tester::new(&device)
         .unwrap()
         .check_with(&case, &|call, stream| {
-            let mut call = *call;
+            let mut call = call.clone();
             let mut plan = call.plan(&device)?;
             change(&mut plan);
-            call.options().plan = Some(plan);
+            call.options_mut().plan = Some(plan);
             assert_eq!(call.plan(&device)?, plan);
             // SAFETY: the simulator checks every access.
             unsafe { call.launch(stream) }
@@ -26,7 +26,7 @@ fn runs_with(case: Case, change: impl Fn(&mut Plan)) {
 }
 
 fn forward(rows: usize, columns: usize) -> Case {
-    Case::usual(Kind::Forward(Norm::Rms), Bf16, rows, columns)
+    Case::usual(kind("rms-fwd"), Bf16, rows, columns)
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn too_few_threads_for_the_ends_of_a_row() {
 /// Some of these rows are aligned in a call of their own.
 #[test]
 fn few_threads_keep_a_sum_invariant() {
-    let case = Case::usual(Kind::Forward(Norm::Rms), F32, 17, 128).laid_out(X, Layout::rows(129));
+    let case = Case::usual(kind("rms-fwd"), F32, 17, 128).laid_out("x", Strides::rows(129));
     let case = case.set(|it| {
         it.options.batch_invariant = true;
         it.excerpts = (0..17).map(|row| row..row + 1).collect();
@@ -55,7 +55,7 @@ fn few_threads_keep_a_sum_invariant() {
 
 #[test]
 fn too_many_stages_for_the_ends_of_a_row() {
-    let case = forward(40, 8191).with(&[Residual]).typed(Residual, F32);
+    let case = forward(40, 8191).with(&["residual"]).typed("residual", F32);
     runs_with(case, |plan| {
         (plan.schedule, plan.stages, plan.blocks_per_multiprocessor) = (Schedule::Persistent, 4, 1);
         (plan.threads, plan.teams, plan.cluster) = (512, 1, 1);

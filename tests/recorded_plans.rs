@@ -22,15 +22,15 @@ const COLUMNS: [usize; 26] = [
 fn devices() -> [(&'static str, Device); 2] {
     let hopper = [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7];
     let ampere = std::array::from_fn(|size| 108 * u32::from(size == 1));
+    let device = |architecture, shared_bytes, clusters: [u32; 17]| {
+        let mut info = Device::simulator(architecture, 0).info().clone();
+        (info.multiprocessors, info.resident_clusters) = (clusters[1], clusters);
+        info.shared_per_multiprocessor = shared_bytes;
+        Device::dry_run(info)
+    };
     [
-        (
-            "h100",
-            Device::dry_run(Architecture::Sm90, 228 << 10, hopper),
-        ),
-        (
-            "a100",
-            Device::dry_run(Architecture::Sm80, 164 << 10, ampere),
-        ),
+        ("h100", device(Architecture::Sm90, 228 << 10, hopper)),
+        ("a100", device(Architecture::Sm80, 164 << 10, ampere)),
     ]
 }
 
@@ -173,7 +173,15 @@ fn describe(call: &dyn Operation, device: &Device) -> rowfuse::Result<String> {
     let (plan, workspace) = (call.plan(device)?, call.workspace_bytes(device)?);
     // SAFETY: a dry run touches no memory.
     unsafe { call.launch(&Stream::new(device)?) }?;
-    let launches = device.take_launches().join(" ");
+    let launches = device.take_launches().into_iter().map(|(entry, grid)| {
+        let (blocks, threads, bytes) = (grid.blocks.x, grid.threads, grid.shared_bytes);
+        let (cluster, early) = (grid.cluster, if grid.dependent { ", early" } else { "" });
+        format!(
+            "{entry} <<<{blocks}/{cluster}, {}x{}, {bytes}{early}>>>",
+            threads.x, threads.y
+        )
+    });
+    let launches = launches.collect::<Vec<_>>().join(" ");
     Ok(format!("{plan} | {workspace} | {launches}"))
 }
 
@@ -218,4 +226,28 @@ fn calls_launch_what_the_record_says() {
         assert_eq!(found, recorded);
     }
     assert_eq!(found.lines().count(), recorded.lines().count());
+}
+
+/// The estimates of rival plans lie close together, so a small change of a constant can cost 15%.
+#[test]
+fn the_backward_gets_plans_that_measured_well() {
+    let [(_, h100), _] = devices();
+    for (rows, columns, expected) in [
+        (4096, 1024, "6x32 stages=3 blocks=1"),
+        (8192, 2048, "6x64 cluster=2 stages=3 blocks=1"),
+        (8192, 4096, "16x32 cluster=8 stages=2 blocks=1"),
+        (16384, 4096, "16x32 cluster=8 stages=2 blocks=1"),
+        (8192, 8192, "8x32 cluster=8 stages=2 blocks=1"),
+        (256, 65536, "2x128 cluster=16 stages=3 blocks=1"),
+        (465117, 129, "64x8 stages=2 blocks=1"),
+        (1035, 17389, "1x384 cluster=2"),
+    ] {
+        let matrix = |slot: u64| Matrix::new(slot << 32, DType::Bf16, rows, columns);
+        let rstd = Array::new(4 << 32, DType::F32, rows);
+        let mut backward = NormBackward::new(Norm::Rms, matrix(1), matrix(2), rstd, matrix(3));
+        backward.weight = Some(Array::new(5 << 32, DType::Bf16, columns));
+        backward.dweight = Some(Array::new(6 << 32, DType::Bf16, columns));
+        let plan = backward.plan(&h100).unwrap().to_string();
+        assert!(plan.contains(expected), "{rows}x{columns}: {plan}");
+    }
 }

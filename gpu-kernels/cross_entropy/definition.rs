@@ -1,18 +1,16 @@
 //! The formulas of the loss and its gradient, with every option.
 
-use crate::{
-    device::math,
-    element::Float,
-    row::{Held, Indices, Rows, Scalars, Shape, Source, Span},
+use rowfuse_device::math;
+use rowfuse_rows::{
+    Domain, Float, Held, Indices, PerColumn, Scalars, Span, Vector,
     softmax::{Softmax, exp},
-    vector::Vector,
 };
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Definition {
     pub targets: Indices,
-    pub class_weights: Rows,
+    pub class_weights: PerColumn,
     /// What `totals::count` found. The first is absent unless the loss is a mean, and the second
     /// unless it is smoothed over weighted classes.
     pub denominator: Scalars,
@@ -33,12 +31,12 @@ pub enum Target {
 
 impl Definition {
     /// What a value of `targets` means. A row that does not exist has none, and counts as ignored.
-    pub fn target<T: Float>(&self, shape: &Shape, index: Option<i64>) -> Target {
+    pub fn target<T: Float>(&self, domain: &Domain, index: Option<i64>) -> Target {
         match index.filter(|index| *index != self.ignore_index) {
             None => Target::Ignored,
-            Some(index) if index as u64 >= shape.columns.into() => Target::OutOfRange,
+            Some(index) if index as u64 >= domain.columns().into() => Target::OutOfRange,
             Some(index) => {
-                let weight = self.class_weights.vector().get::<T>(shape, index as u32);
+                let weight = self.class_weights.line().get::<T>(domain, index as u32);
                 Target::Class {
                     index: index as u32,
                     weight: weight.unwrap_or(1.0),
@@ -59,7 +57,7 @@ impl Definition {
     /// The weights of a span's classes, and 0 outside the row.
     pub fn weights<T: Float>(&self, span: Span<T>) -> Vector<T> {
         let weights = match self.class_weights.is_present() {
-            true => self.class_weights.vector().load(span),
+            true => self.class_weights.line().load(span),
             false => Vector::splat(1.0),
         };
         span.masked(weights, 0.0)
@@ -69,7 +67,7 @@ impl Definition {
     /// `logit - max` over all classes.
     pub fn loss(
         &self,
-        shape: &Shape,
+        domain: &Domain,
         softmax: Softmax,
         weight: f32,
         logit: f32,
@@ -78,7 +76,7 @@ impl Definition {
         let log_sum = softmax.log_sum();
         let mut loss = weight * (softmax.max - logit + log_sum);
         if self.smoothing != 0.0 {
-            let uniform = (self.weight_sum(shape) * log_sum - spread) / shape.columns as f32;
+            let uniform = (self.weight_sum(domain) * log_sum - spread) / domain.columns() as f32;
             loss = (1.0 - self.smoothing) * loss + self.smoothing * uniform;
         }
         if self.z_loss != 0.0 {
@@ -90,20 +88,20 @@ impl Definition {
     /// The gradient of a row's loss times `scale`, as a function of the capped logits.
     pub fn gradient<T: Float>(
         &self,
-        shape: &Shape,
+        domain: &Domain,
         softmax: Softmax,
         target: Target,
         scale: f32,
-    ) -> impl Fn(Span<T>, Vector<T>) -> Vector<T> {
+    ) -> impl Fn(Span<T>, Vector<T>) -> Vector<T> + use<'_, T> {
         let (class, weight) = match target {
             Target::Class { index, weight } => (index, weight),
             _ => (0, f32::NAN),
         };
         let on_target = (1.0 - self.smoothing) * weight;
-        let on_each = self.smoothing / shape.columns as f32;
+        let on_each = self.smoothing / domain.columns() as f32;
         let mut on_softmax = on_target;
         if self.smoothing != 0.0 {
-            on_softmax += on_each * self.weight_sum(shape);
+            on_softmax += on_each * self.weight_sum(domain);
         }
         if self.z_loss != 0.0 {
             on_softmax += 2.0 * self.z_loss * (softmax.max + softmax.log_sum());
@@ -129,10 +127,10 @@ impl Definition {
         }
     }
 
-    fn weight_sum(&self, shape: &Shape) -> f32 {
+    fn weight_sum(&self, domain: &Domain) -> f32 {
         self.class_weight_sum
             .get_single()
-            .unwrap_or(shape.columns as f32)
+            .unwrap_or(domain.columns() as f32)
     }
 
     fn inverse_cap(&self) -> f32 {

@@ -4,6 +4,7 @@
 //! its finished gradient, and `totals::sum_losses` adds the losses. The host never waits.
 
 mod definition;
+pub mod entries;
 pub mod rows;
 pub mod totals;
 

@@ -1,17 +1,16 @@
 //! The kernels that pass over the logits.
 
 use super::{Definition, definition::Target};
-use crate::{
-    element::Float,
-    reduce::{Reduction, Sum},
-    row::{Held, Layout, Row, Rows, Scalars, Source, Spans, Stash, Team},
+use rowfuse_rows::{
+    Float, Held, Row, Rows, Scalars, Source, Spans, Stash, Team, Tiling,
+    reduce::{Combine, Sum},
     softmax::Softmax,
 };
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
-    pub layout: Layout,
+    pub tiling: Tiling,
     pub definition: Definition,
     pub logits: Rows,
     pub gradient: Rows,
@@ -26,7 +25,7 @@ pub struct Args {
 
 /// Each row's loss and, if it is wanted, its gradient.
 pub fn forward<T: Float>(args: &Args) {
-    let team = Team::new(args.layout);
+    let team = Team::new(args.tiling);
     let stash = Stash::new(&team, args.logits);
     let spans = |row| team.spans::<T>(args.logits.line(row)).of(row);
     team.start(|row| stash.prefetch(spans(row), row));
@@ -48,7 +47,7 @@ pub fn forward<T: Float>(args: &Args) {
 
 /// The gradient alone, from the log-sum-exp that the forward stored.
 pub fn backward<T: Float>(args: &Args) {
-    let team = Team::new(args.layout);
+    let team = Team::new(args.tiling);
     let stash = Stash::new(&team, args.logits);
     let spans = |row| team.spans::<T>(args.logits.line(row)).of(row);
     team.start(|_| {});
@@ -110,7 +109,8 @@ impl RowScalars {
     fn target_and_scale<T: Float>(&self, args: &Args) -> (Target, f32) {
         let scale = self.upstream.unwrap_or(1.0) / self.denominator.unwrap_or(1.0);
         (
-            args.definition.target::<T>(&args.layout.shape, self.target),
+            args.definition
+                .target::<T>(&args.tiling.domain(), self.target),
             scale,
         )
     }
@@ -137,7 +137,7 @@ fn store_loss<T: Float>(
     match target {
         Target::Class { index, weight } => {
             if let Some(logit) = spans.find(index, |span| definition.capped(logits, span)) {
-                let loss = definition.loss(&args.layout.shape, softmax, weight, logit, spread);
+                let loss = definition.loss(&args.tiling.domain(), softmax, weight, logit, spread);
                 args.losses.set(row, loss);
             }
         }
@@ -164,7 +164,7 @@ fn store_gradient<T: Float>(
 ) {
     let gradient = args
         .definition
-        .gradient(&args.layout.shape, softmax, target, scale);
+        .gradient(&args.tiling.domain(), softmax, target, scale);
     spans.for_each(|span| {
         let logits = args.definition.capped(logits, span);
         args.gradient.line(row).store(span, gradient(span, logits));

@@ -1,17 +1,16 @@
 //! The sums over all rows. One block takes each, in a fixed order.
 
 use super::{Definition, definition::Target};
-use crate::{
-    device::{grid, thread},
-    element::Float,
+use rowfuse_device::{grid, thread};
+use rowfuse_rows::{
+    Domain, Float, Scalars,
     reduce::{self, Sum},
-    row::{Scalars, Shape},
 };
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
-    pub shape: Shape,
+    pub domain: Domain,
     pub definition: Definition,
     pub losses: Scalars,
     pub total_loss: Scalars,
@@ -23,12 +22,12 @@ pub fn count<T: Float>(args: &Args) {
     grid::launch_dependents();
     grid::wait_for_producers();
     let Args {
-        shape, definition, ..
+        domain, definition, ..
     } = args;
     if definition.denominator.is_present() {
         let target =
-            |index| definition.target::<T>(shape, definition.targets.get(shape.row(index)));
-        let total = sum(shape.rows, |index| match target(index) {
+            |index| definition.target::<T>(domain, definition.targets.get(domain.row(index)));
+        let total = sum(domain.rows(), |index| match target(index) {
             Target::Class { weight, .. } => weight,
             _ => 0.0,
         });
@@ -36,9 +35,9 @@ pub fn count<T: Float>(args: &Args) {
         store(definition.denominator, if is_excused { 1.0 } else { total });
     }
     if definition.class_weight_sum.is_present() {
-        let weights = definition.class_weights.vector();
-        let total = sum(shape.columns, |class| {
-            weights.get::<T>(shape, class).unwrap_or(0.0)
+        let weights = definition.class_weights.line();
+        let total = sum(domain.columns(), |class| {
+            weights.get::<T>(domain, class).unwrap_or(0.0)
         });
         store(definition.class_weight_sum, total);
     }
@@ -48,8 +47,8 @@ pub fn sum_losses(args: &Args) {
     grid::launch_dependents();
     grid::wait_for_producers();
     let denominator = args.definition.denominator.get_single().unwrap_or(1.0);
-    let loss = |index| args.losses.get(args.shape.row(index)).unwrap_or(0.0);
-    store(args.total_loss, sum(args.shape.rows, loss) / denominator);
+    let loss = |index| args.losses.get(args.domain.row(index)).unwrap_or(0.0);
+    store(args.total_loss, sum(args.domain.rows(), loss) / denominator);
 }
 
 /// `term` is also called for a few indices from `count` on, where it must give 0.
@@ -62,7 +61,8 @@ fn sum(count: u32, term: impl Fn(u32) -> f32) -> f32 {
         own += (a + b) + (c + d);
         index += 4 * step;
     }
-    reduce::over_block(Sum([own])).0[0]
+    // SAFETY: the host gives these kernels the scratch.
+    unsafe { reduce::over_block_unchecked(Sum([own])) }.0[0]
 }
 
 fn store(destination: Scalars, value: f32) {

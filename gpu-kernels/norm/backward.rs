@@ -4,20 +4,14 @@ use super::{
     Norm, Rounding, Statistics,
     column_sums::{self, FromRows, Sums},
 };
-use crate::{
-    device::cluster,
-    element::Float,
-    reduce::Reduction,
-    row::{
-        Layout, Line, OwnSums, Row, Rows, ScalarStash, Scalars, Shape, Source, Span, Spans, Stash,
-        Team,
-    },
-    vector::Vector,
-};
 use core::array::from_fn;
+use rowfuse_rows::{
+    Float, Line, OwnSums, Partials, PerColumn, Row, Rows, ScalarStash, Scalars, Source, Span,
+    Spans, Stash, Team, Tiling, Vector, reduce::Combine,
+};
 
 /// What the forward saw and measured, and the gradient of its output.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Saved {
     pub x: Rows,
@@ -30,48 +24,48 @@ pub struct Saved {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
-    pub layout: Layout,
+    pub tiling: Tiling,
     pub saved: Saved,
-    pub weight: Rows,
+    pub weight: PerColumn,
     pub dsum: Rows,
     pub dx: Rows,
-    /// One row of f32 for each cluster, which `column_sums` then adds up.
-    pub dweight_shares: Rows,
-    pub dbias_shares: Rows,
+    /// `column_sums` then adds these up.
+    pub dweight_partials: Partials,
+    pub dbias_partials: Partials,
     /// What the grid's last blocks do in [`dx_only`], if any.
     pub sums: Sums,
     pub weight_offset: f32,
 }
 
-/// dx, and the cluster's share of dweight and dbias. A thread has the same columns in every row,
+/// dx, and the cluster's part of dweight and dbias. A thread has the same columns in every row,
 /// so it keeps their sums in registers: up to 32 for each of its `STEPS` spans.
 pub fn with_sums<T: Float, N: Norm, const STEPS: usize>(args: &Args) {
-    let team = Team::new(args.layout);
+    let team = Team::new(args.tiling);
     let inputs = Inputs::<T>::new::<N>(&team, args, team.summing_spans(args.saved.dy));
-    let zero = Shares {
+    let zero = Terms {
         dweight: Vector::splat(0.0),
         dbias: Vector::splat(0.0),
     };
-    let (mut shares, mut fringe_shares) = ([zero; STEPS], zero);
+    let (mut sums, mut fringe_sums) = ([zero; STEPS], zero);
 
     team.start(|row| inputs.prefetch(row));
     let fetch = |row| inputs.fetch(row);
     team.for_each_row(fetch, |row| {
         let (spans, statistics) = (inputs.spans.of(row), inputs.statistics(row));
         let mut moments = N::Moments::IDENTITY;
-        let mut take = |span, shares: &mut Shares<T>| {
+        let mut take = |span, sums: &mut Terms<T>| {
             let normalized = statistics.normalize(inputs.x.at(row).read(span));
             let dy = inputs.dy.at(row).read(span);
             let gradient = dy * inputs.weight(row, span);
             moments = moments.combine(N::moments(normalized, gradient));
             let weighted = args.saved.rounding.before_weight(normalized);
-            shares.dweight = dy.mul_add(weighted, shares.dweight);
-            shares.dbias = shares.dbias + dy;
+            sums.dweight = dy.mul_add(weighted, sums.dweight);
+            sums.dbias = sums.dbias + dy;
             (span, normalized, gradient)
         };
         let packed = spans.packed::<STEPS>();
-        let packed: [_; STEPS] = from_fn(|step| take(packed[step], &mut shares[step]));
-        let fringe = spans.fringe().map(|span| take(span, &mut fringe_shares));
+        let packed: [_; STEPS] = from_fn(|step| take(packed[step], &mut sums[step]));
+        let fringe = spans.fringe().map(|span| take(span, &mut fringe_sums));
 
         let cancelled = N::cancelled(&team, team.combine(moments));
         let store_dx = |line: Line, (span, normalized, gradient)| {
@@ -87,28 +81,25 @@ pub fn with_sums<T: Float, N: Norm, const STEPS: usize>(args: &Args) {
         }
     });
 
-    let row = Shape::new(args.layout.clusters, args.layout.shape.columns).row(cluster::index());
-    let store = |destination: Rows, sum: fn(Shares<T>) -> Vector<T>| {
-        if destination.is_present() {
-            let own = OwnSums {
-                packed: shares.map(sum),
-                fringe: sum(fringe_shares),
-            };
-            team.store_block_sums(inputs.spans, own, destination.line(row));
-        }
+    let store = |partials, sum: fn(Terms<T>) -> Vector<T>| {
+        let own = OwnSums {
+            packed: sums.map(sum),
+            fringe: sum(fringe_sums),
+        };
+        team.store_block_sums(inputs.spans, own, partials);
     };
-    store(args.dweight_shares, |shares| shares.dweight);
-    store(args.dbias_shares, |shares| shares.dbias);
+    store(args.dweight_partials, |sums| sums.dweight);
+    store(args.dbias_partials, |sums| sums.dbias);
 }
 
 /// dx alone, for rows of any width. In a small problem, further blocks sum down the columns
 /// meanwhile, which saves a launch.
 pub fn dx_only<T: Float, N: Norm>(args: &Args) {
     let Args { sums, saved, .. } = *args;
-    if sums.own_block().is_some() {
+    if sums.strips.has_this_block() {
         return column_sums::from_rows::<T>(&FromRows { sums, saved });
     }
-    let team = Team::new(args.layout);
+    let team = Team::new(args.tiling);
     let inputs = Inputs::<T>::new::<N>(&team, args, team.spans(args.saved.dy.line(team.row(0))));
 
     team.start(|row| {
@@ -136,7 +127,7 @@ pub fn dx_only<T: Float, N: Norm>(args: &Args) {
 
 /// One span's sums down the rows that its thread has seen.
 #[derive(Clone, Copy)]
-struct Shares<T> {
+struct Terms<T> {
     dweight: Vector<T>,
     dbias: Vector<T>,
 }
@@ -160,7 +151,7 @@ impl<T: Float> Inputs<T> {
             x: Stash::new(team, saved.x),
             dy: Stash::new(team, saved.dy),
             dsum: Stash::new(team, args.dsum),
-            weight: Stash::kept(team, args.weight.vector()),
+            weight: Stash::kept(team, args.weight.line()),
             weight_offset: args.weight_offset,
             mean: ScalarStash::new(
                 team,

@@ -1,39 +1,37 @@
 //! The forward of a norm, in its three schedules.
 
 use super::{Norm, Rounding, fp8};
-use crate::{
-    element::Float,
-    row::{Format, Gather, Layout, Line, Row, Rows, Scalars, Source, Span, Spans, Stash, Team},
-    transpose,
-    vector::Vector,
+use rowfuse_rows::{
+    Bands, Float, Format, Gathered, Line, PerColumn, Row, Rows, Scalars, Source, Span, Spans,
+    Stash, Team, Tiling, Vector,
 };
 
 /// What most calls use comes first, so that it takes few lines of the constant cache.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Args {
-    pub layout: Layout,
+    pub tiling: Tiling,
     pub eps: f32,
     pub weight_offset: f32,
     pub rounding: Rounding,
     pub x: Rows,
-    pub weight: Rows,
+    pub weight: PerColumn,
     pub y: Rows,
     pub rstd: Scalars,
     pub mean: Scalars,
-    pub bias: Rows,
+    pub bias: PerColumn,
     pub residual: Rows,
     pub sum: Rows,
-    /// How the gather schedule finds the rows of x.
-    pub gather: Gather,
+    /// The gather schedule has this in place of `x`.
+    pub gathered: Gathered,
     pub fp8: fp8::Args,
     /// For a tiled launch whose blocks each have one band of rows.
-    pub transposed: Rows,
+    pub transposed: Bands,
 }
 
 /// A team for each row. Rows are cut to their own alignment, and the weight comes from the cache.
 pub fn tiled<T: Float, N: Norm>(args: &Args) {
-    let team = Team::new(args.layout);
+    let team = Team::new(args.tiling);
     let inputs = Inputs::new(&team, args, args.x, Stash::through_cache);
     let spans = |row| team.spans::<T>(args.x.line(row));
     team.start(|row| inputs.prefetch(&team, args, spans(row), row));
@@ -43,20 +41,18 @@ pub fn tiled<T: Float, N: Norm>(args: &Args) {
 /// As `tiled`, with x at computed addresses. Those may depend on the previous kernel's output, so
 /// nothing can be prefetched.
 pub fn gather<T: Float, N: Norm>(args: &Args) {
-    let team = Team::new(args.layout);
-    let x = args.gather.from(args.x);
+    let team = Team::new(args.tiling);
+    let x = args.gathered;
     let inputs = Inputs::new(&team, args, x, Stash::through_cache);
     let spans = |row| team.spans::<T>(x.line(row));
     team.start(|_| {});
-    normalize_rows::<T, N>(&team, args, &inputs, spans, |row| {
-        args.gather.source_row(row).is_some()
-    });
+    normalize_rows::<T, N>(&team, args, &inputs, spans, |row| x.has(row));
 }
 
 /// Each team takes many rows and fetches them ahead. Its spans stay the same, so it keeps the
 /// weight on chip.
 pub fn persistent<T: Float, N: Norm>(args: &Args) {
-    let team = Team::new(args.layout);
+    let team = Team::new(args.tiling);
     let inputs = Inputs::new(&team, args, args.x, |vector| Stash::kept(&team, vector));
     let spans = team.spans::<T>(args.x.line(team.row(0)));
     team.start(|row| inputs.prefetch(&team, args, spans, row));
@@ -98,15 +94,13 @@ fn normalize_rows<T: Float, N: Norm>(
                 inputs.x.at(row).replace(span, output.bytes(y));
             }
         });
-        if args.transposed.is_present() {
-            transpose::store_band(team, &inputs.x.at(row), &args.layout.shape, args.transposed);
-        }
+        args.transposed.store(team, &inputs.x.at(row));
         if team.is_leader() {
             args.mean.set(row, statistics.mean);
             args.rstd.set(row, statistics.rstd);
         }
     });
-    output.finish();
+    output.finish(team);
 }
 
 struct Inputs<X> {
@@ -121,8 +115,8 @@ impl<X: Source> Inputs<X> {
         Self {
             x: Stash::new(team, x),
             residual: Stash::new(team, args.residual),
-            weight: stash_vector(args.weight.vector()),
-            bias: stash_vector(args.bias.vector()),
+            weight: stash_vector(args.weight.line()),
+            bias: stash_vector(args.bias.line()),
         }
     }
 

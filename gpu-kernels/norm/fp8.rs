@@ -1,11 +1,10 @@
 //! The forward's output stage, which scales and measures y on its way to FP8.
 
-use crate::{
-    device::{Packet, thread},
-    element::{E4m3, E5m2, Float},
-    reduce::{self, Max, Reduction},
-    row::{Format, Row, Rows, Scalars, Source, Span, Spans, Team},
-    vector::Vector,
+use rowfuse_device::{Packet, thread};
+use rowfuse_rows::{
+    Float, Format, Row, Rows, Scalars, Source, Span, Spans, Team, Vector,
+    element::{E4m3, E5m2},
+    reduce::{Combine, MaxMagnitude},
 };
 
 /// The least dynamic scale. It keeps a row of zeros from dividing by 0.
@@ -26,7 +25,7 @@ pub struct Output {
     y: Rows,
     args: Args,
     scale: f32,
-    amax: Max,
+    amax: MaxMagnitude,
 }
 
 impl Output {
@@ -35,7 +34,7 @@ impl Output {
             y,
             args,
             scale: 1.0,
-            amax: Max::IDENTITY,
+            amax: MaxMagnitude::IDENTITY,
         };
         if output.largest_value().is_some() {
             output.scale = args.scale.get_single().unwrap_or(1.0);
@@ -54,7 +53,7 @@ impl Output {
         if let Some(largest) = self.largest_value()
             && self.args.row_scale_inv.is_present()
         {
-            let Max(amax) = team.reduce(spans, |span| magnitude(span, y(span)));
+            let MaxMagnitude(amax) = team.reduce(spans, |span| magnitude(span, y(span)));
             let scale_inv = (amax / largest).max(SMALLEST_SCALE_INV);
             self.scale = 1.0 / scale_inv;
             if team.is_leader() {
@@ -74,17 +73,17 @@ impl Output {
 
     /// What [`Self::store`] writes for an FP8 y.
     pub fn bytes<T: Float>(&self, y: Vector<T>) -> Packet {
-        self.y.vector().fp8_bytes(y * self.scale)
+        self.y.format().fp8_bytes(y * self.scale)
     }
 
-    pub fn finish(self) {
+    pub fn finish(self, team: &Team) {
         if self.largest_value().is_none() {
             return;
         }
         let is_first_thread = thread::thread_idx_x() == 0 && thread::thread_idx_y() == 0;
         if self.args.amax.is_present() {
             // Atomics on one address queue up, so a block makes only one.
-            let Max(amax) = reduce::over_block(self.amax);
+            let MaxMagnitude(amax) = team.combine_over_block(self.amax);
             if is_first_thread && amax > 0.0 {
                 self.args.amax.raise_bits(amax.to_bits());
             }
@@ -103,6 +102,6 @@ impl Output {
     }
 }
 
-fn magnitude<T: Float>(span: Span<T>, y: Vector<T>) -> Max {
-    Max(span.masked(y, 0.0).map(f32::abs).max())
+fn magnitude<T: Float>(span: Span<T>, y: Vector<T>) -> MaxMagnitude {
+    MaxMagnitude(span.masked(y, 0.0).map(f32::abs).max())
 }

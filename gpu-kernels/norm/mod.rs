@@ -3,6 +3,8 @@
 
 pub mod backward;
 pub mod column_sums;
+pub mod entries;
+mod forms;
 pub mod forward;
 pub mod fp8;
 mod layer;
@@ -11,18 +13,13 @@ mod rms;
 pub use layer::Layer;
 pub use rms::Rms;
 
-use crate::{
-    element::Float,
-    reduce::Reduction,
-    row::{Span, Spans, Team},
-    vector::Vector,
-};
+use rowfuse_rows::{Float, Span, Spans, Team, Vector, reduce::Combine};
 
 pub trait Norm {
     /// Whether the mean is subtracted.
     const CENTRED: bool;
     /// The sums over a row that its backward needs.
-    type Moments: Reduction;
+    type Moments: Combine;
 
     /// Measures a row. Lanes outside it are 0 in `x`.
     fn statistics<T: Float>(

@@ -1,13 +1,8 @@
 //! RMSNorm: `x / sqrt(mean(x^2) + eps)`.
 
 use super::{Norm, Projection, Statistics};
-use crate::{
-    device::math::rsqrt,
-    element::Float,
-    reduce::Sum,
-    row::{Span, Spans, Team},
-    vector::Vector,
-};
+use rowfuse_device::math::rsqrt;
+use rowfuse_rows::{Float, Span, Spans, Team, Vector, reduce::Sum};
 
 pub struct Rms;
 

@@ -1,22 +1,19 @@
-//! What the four operations share.
+//! What every operation's builder has.
 
-use super::{View, ViewMut};
-use crate::raw::{Array, Matrix, Operation};
-use crate::{Device, Element, Error, Plan, Result, Stream};
+use rowfuse_ops::{Operation, Plan};
+use rowfuse_runtime::{Array, Device, Element, Error, Matrix, Result, Stream, View};
 
-/// An operation, with its operands borrowed for `'a`. It is built as a
-/// [`NormForward`](super::NormForward), a [`NormBackward`](super::NormBackward), a
-/// [`CrossEntropy`](super::CrossEntropy) or a
-/// [`CrossEntropyBackward`](super::CrossEntropyBackward).
+/// An operation, with its operands borrowed for `'a`. Each has an alias with its own `new`, such as
+/// [`NormForward`](crate::NormForward).
 ///
 /// Building one never fails and never allocates. A bad argument is reported by the methods that
 /// return a `Result`.
 #[derive(Debug)]
 #[must_use = "nothing runs until `launch` is called"]
 pub struct Call<'a, Op> {
-    /// All of its operands have passed through `operands`.
-    pub(super) raw: Op,
-    pub(super) operands: Operands<'a>,
+    /// All of its operands have passed through `borrows`.
+    pub(crate) raw: Op,
+    pub(crate) borrows: Borrows<'a>,
 }
 
 impl<Op: Operation> Call<'_, Op> {
@@ -27,7 +24,7 @@ impl<Op: Operation> Call<'_, Op> {
     /// Synchronise this one before you use the buffers on another.
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         let raw = self.as_raw()?;
-        if stream.device() != self.operands.device {
+        if stream.device() != self.borrows.device {
             let reason = "it belongs to another device than the operands";
             return Err(Error::invalid("stream", reason));
         }
@@ -40,17 +37,17 @@ impl<Op: Operation> Call<'_, Op> {
 
     /// The bytes of workspace that the operation needs, with its present operands and options.
     pub fn workspace_bytes(&self) -> Result<usize> {
-        self.as_raw()?.workspace_bytes(self.operands.device)
+        self.as_raw()?.workspace_bytes(self.borrows.device)
     }
 
     /// The plan that [`launch`](Self::launch) would use.
     pub fn plan(&self) -> Result<Plan> {
-        self.as_raw()?.plan(self.operands.device)
+        self.as_raw()?.plan(self.borrows.device)
     }
 
     /// The same operation in the raw interface, which is what the [tuner](crate::tune) takes.
     pub fn as_raw(&self) -> Result<&Op> {
-        match self.operands.first_error {
+        match self.borrows.first_error {
             Some((argument, reason)) => Err(Error::invalid(argument, reason)),
             None => Ok(&self.raw),
         }
@@ -59,49 +56,59 @@ impl<Op: Operation> Call<'_, Op> {
 
 /// Turns views into raw operands, and remembers the first that is unfit.
 #[derive(Debug)]
-pub(super) struct Operands<'a> {
+pub(crate) struct Borrows<'a> {
     device: &'a Device,
     /// The argument and the reason. With nothing to drop, a builder is cheap to move.
     first_error: Option<(&'static str, &'static str)>,
 }
 
-impl<'a> Operands<'a> {
-    /// For an operation on the device of its first operand.
-    pub fn beside<T>(first: &View<'a, T>) -> Self {
+impl<'a> Borrows<'a> {
+    /// `device` is that of the first operand.
+    pub fn on(device: &'a Device) -> Self {
         Self {
-            device: first.device,
+            device,
             first_error: None,
         }
     }
 
+    /// An output must come from a `ViewMut`.
     #[inline(always)]
-    pub fn matrix<T>(&mut self, argument: &'static str, view: View<'a, T>) -> Matrix {
-        if view.device != self.device {
+    pub fn add<T: Element, R: Raw>(
+        &mut self,
+        argument: &'static str,
+        view: impl Into<View<'a, T>>,
+    ) -> R {
+        let view = view.into();
+        if view.device() != self.device {
             self.refuse(argument, "it is on another device than the first operand");
         }
-        view.matrix
-    }
-
-    #[inline(always)]
-    pub fn matrix_mut<T>(&mut self, argument: &'static str, view: ViewMut<'a, T>) -> Matrix {
-        self.matrix(argument, view.0)
-    }
-
-    #[inline(always)]
-    pub fn array<T: Element>(&mut self, argument: &'static str, view: View<'a, T>) -> Array {
-        self.matrix(argument, view);
-        view.as_array().unwrap_or_else(|| {
+        R::of(&view).unwrap_or_else(|stand_in| {
             self.refuse(argument, "its elements must be consecutive");
-            Array::new(0, T::DTYPE, 0)
+            stand_in
         })
-    }
-
-    #[inline(always)]
-    pub fn array_mut<T: Element>(&mut self, argument: &'static str, view: ViewMut<'a, T>) -> Array {
-        self.array(argument, view.0)
     }
 
     fn refuse(&mut self, argument: &'static str, reason: &'static str) {
         self.first_error.get_or_insert((argument, reason));
+    }
+}
+
+/// An operand of the raw interface.
+pub(crate) trait Raw: Sized {
+    /// The error is an empty operand, for a view that cannot be one of these.
+    fn of<T: Element>(view: &View<T>) -> Result<Self, Self>;
+}
+
+impl Raw for Matrix {
+    #[inline(always)]
+    fn of<T: Element>(view: &View<T>) -> Result<Self, Self> {
+        Ok(view.as_raw())
+    }
+}
+
+impl Raw for Array {
+    #[inline(always)]
+    fn of<T: Element>(view: &View<T>) -> Result<Self, Self> {
+        view.as_array().ok_or(Self::new(0, T::DTYPE, 0))
     }
 }

@@ -2,8 +2,9 @@
 
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use rowfuse::{
-    Architecture, DType, Device, Norm, Reduction, Schedule,
-    check::{Case, FLOATS, Kind, Role::*, Tester, random_case_within},
+    Architecture, DType, Device, Schedule,
+    check::{Case, FLOATS, Tester, kind, kinds, random_case_within},
+    raw::{CrossEntropy, NormForward},
 };
 
 /// The same cases on every run, with no file of past failures.
@@ -53,13 +54,13 @@ proptest! {
     #[test]
     fn a_batch_invariant_row_has_the_same_bits_in_any_batch(
         device in simulators(),
-        (kind, dtype, schedule) in (select(&Kind::ALL[..]), select(&FLOATS[..]), schedules()),
+        (kind, dtype, schedule) in (select(kinds()), select(&FLOATS[..]), schedules()),
         (before, rows, after) in (0..20_usize, 1..4_usize, 0..20_usize),
         columns in 1..700_usize,
     ) {
-        let mut case = Case::usual(kind, dtype, before + rows + after, columns).scheduled(schedule);
+        let usual = Case::usual(kind, dtype, before + rows + after, columns);
+        let mut case = kind.row_by_row(usual).scheduled(schedule);
         case.options.batch_invariant = true;
-        case.loss.reduction = Reduction::Sum;
         case.excerpts.push(before..before + rows);
         check(&device, &case)?;
     }
@@ -71,11 +72,11 @@ proptest! {
         magnitude in prop_oneof![1e-4..1.0_f64, 1.0..6e4_f64],
         columns in 1..3000_usize,
     ) {
-        let case = Case::new(Kind::Forward(Norm::Rms), dtype, 2, columns)
+        let case = Case::new(kind("rms-fwd"), dtype, 2, columns)
             .scheduled(schedule)
-            .set(|case| case.eps = 0.0)
-            .holding(X, [magnitude, -magnitude, magnitude])
-            .giving_exactly(Y, [1.0, -1.0, 1.0]);
+            .setting(|it: &mut NormForward| it.eps = 0.0)
+            .holding("x", [magnitude, -magnitude, magnitude])
+            .giving_exactly("y", [1.0, -1.0, 1.0]);
         check(&device, &case)?;
     }
 
@@ -87,11 +88,11 @@ proptest! {
         smoothing in 0.0..1.0_f32,
         classes in 1..3000_usize,
     ) {
-        let case = Case::new(Kind::CrossEntropy, dtype, 2, classes)
-            .set(|case| case.loss.label_smoothing = smoothing)
-            .holding(Logits, logit)
-            .holding(Targets, (classes / 2) as f64)
-            .giving(Loss, (classes as f64).ln());
+        let case = Case::new(kind("ce-fwd"), dtype, 2, classes)
+            .setting(|it: &mut CrossEntropy| it.loss_options.label_smoothing = smoothing)
+            .holding("logits", logit)
+            .holding("targets", (classes / 2) as f64)
+            .giving("loss", (classes as f64).ln());
         check(&device, &case)?;
     }
 }

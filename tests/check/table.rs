@@ -2,9 +2,9 @@
 
 use rowfuse::{
     Architecture::{self, *},
-    DType, Device, Error, Norm,
+    DType, Device, Error,
     check::{
-        Case, Kind, PlanChoice, Role, Runner, Size,
+        Case, PlanChoice, Runner, Size, kind,
         proofs::{Outcome, PROOFS},
         random_case, table,
     },
@@ -47,9 +47,15 @@ fn sm_80_passes_on_the_simulator() {
 #[test]
 fn a_common_ragged_forward_has_an_entry_of_its_own() {
     let device = Device::simulator(Sm90, 0);
-    let usual = Case::usual(Kind::Forward(Norm::Rms), DType::Bf16, 2, 491);
-    let residual = usual.clone().with(&[Role::Residual, Role::Sum]);
-    for case in [usual.clone(), residual, usual.quantized(DType::E4M3)] {
+    let usual = Case::usual(kind("rms-fwd"), DType::Bf16, 2, 491);
+    let residual = usual.clone().with(&["residual", "sum"]);
+    for case in [
+        usual.clone(),
+        residual,
+        usual
+            .typed("y", DType::E4M3)
+            .with(&["scale", "scale_inv", "amax"]),
+    ] {
         for steps in [1, 2, 4] {
             let case = case.clone().set(|it| it.plan = PlanChoice::Steps(steps));
             let reached = Runner::default().run(&device, &[case]).unwrap().reached;

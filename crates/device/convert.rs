@@ -1,0 +1,60 @@
+//! Conversions between f32 and the narrow types, two at a time. They round to nearest even.
+
+#[cfg(not(target_arch = "nvptx64"))]
+use half::{bf16, f16};
+
+/// The value of an f16.
+pub fn f16_to_f32(bits: u16) -> f32 {
+    either!(
+        gpu: compute!("cvt.f32.f16 {}, {};" -> reg32, reg16 bits),
+        host: f16::from_bits(bits).to_f32(),
+    )
+}
+
+/// Two f16 in a word.
+pub fn f16_pair(low: f32, high: f32) -> u32 {
+    either!(
+        gpu: compute!("cvt.rn.f16x2.f32 {}, {}, {};" -> reg32, reg32 high, reg32 low),
+        host: bytemuck::cast([low, high].map(|value| f16::from_f32(value).to_bits())),
+    )
+}
+
+/// Two bf16 in a word.
+pub fn bf16_pair(low: f32, high: f32) -> u32 {
+    either!(
+        gpu: compute!("cvt.rn.bf16x2.f32 {}, {}, {};" -> reg32, reg32 high, reg32 low),
+        host: bytemuck::cast([low, high].map(|value| bf16::from_f32(value).to_bits())),
+    )
+}
+
+/// Two FP8 E4M3. It saturates at 448, and keeps NaN.
+pub fn e4m3_pair(low: f32, high: f32) -> u16 {
+    cfg_select! {
+        target_feature = "sm_89" => {
+            compute!("cvt.rn.satfinite.e4m3x2.f32 {}, {}, {};" -> reg16, reg32 high, reg32 low)
+        }
+        _ => { crate::soft_fp8::e4m3_pair(low, high) }
+    }
+}
+
+/// Two FP8 E5M2. It saturates at 57344, and keeps NaN.
+pub fn e5m2_pair(low: f32, high: f32) -> u16 {
+    cfg_select! {
+        target_feature = "sm_89" => {
+            compute!("cvt.rn.satfinite.e5m2x2.f32 {}, {}, {};" -> reg16, reg32 high, reg32 low)
+        }
+        _ => { crate::soft_fp8::e5m2_pair(low, high) }
+    }
+}
+
+/// Picks four of the eight bytes of `low` and `high`, one for each hexadecimal digit of `selector`.
+/// The digits are from 0 to 7.
+pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
+    either!(
+        gpu: compute!("prmt.b32 {}, {}, {}, {};" -> reg32, reg32 low, reg32 high, reg32 selector),
+        host: {
+            let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
+            u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(selector >> shift) as usize & 7]))
+        },
+    )
+}

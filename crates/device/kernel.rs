@@ -1,0 +1,84 @@
+//! Makes a function a PTX entry on the GPU, and a typed `Kernel` on the host.
+
+/// Declares kernels. On the GPU each is an entry with the function's name. On the host that name is
+/// a static [`Kernel`](crate::Kernel), which holds the PTX, and the body for the simulator.
+///
+/// A parameter is a [`Slice`](crate::Slice), a [`SliceMut`](crate::SliceMut), or any plain
+/// (`bytemuck::Pod`) value. A launch with other types does not compile:
+///
+/// ```compile_fail,E0277
+/// # use rowfuse_device::{SliceMut, kernel};
+/// # use rowfuse_runtime::*;
+/// kernel! {
+///     fn fill(out: SliceMut<f32>, value: f32) {
+///         out.set(0, value);
+///     }
+/// }
+///
+/// # fn launch(stream: Stream, mut floats: Buffer<f32>) -> Result<()> {
+/// stream.launch(&fill, Grid::new(1, 1), (&mut floats, 7_u32))
+/// # }
+/// ```
+#[macro_export]
+macro_rules! kernel {
+    ($(
+        $(#[$attribute:meta])*
+        $visibility:vis fn $name:ident($($parameter:ident: $type:ty),+ $(,)?) $body:block
+    )+) => {$(
+        #[cfg(target_arch = "nvptx64")]
+        $(#[$attribute])*
+        #[unsafe(no_mangle)]
+        pub extern "ptx-kernel" fn $name($($parameter: $type),+) $body
+
+        #[cfg(not(target_arch = "nvptx64"))]
+        $(#[$attribute])*
+        #[allow(non_upper_case_globals)]
+        $visibility static $name: $crate::Kernel<($($type,)+)> = {
+            fn body(&($($parameter,)+): &($($type,)+)) $body
+            let module = $crate::module!(stringify!($name), None);
+            // SAFETY: the entry above has the same name, parameters and body.
+            unsafe { $crate::Kernel::new(module, $crate::if_simulated!(body)) }
+        };
+    )+};
+}
+
+/// The `Module` that the builder has left for an entry. With no builder it has no PTX.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! module {
+    ($name:expr, $registers:expr) => {{
+        #[allow(unexpected_cfgs)]
+        const PTX: [&str; $crate::TARGETS.len()] = cfg_select! {
+            rowfuse_ptx => {[
+                include_str!(concat!(env!("OUT_DIR"), "/sm_80/", $name, ".ptx")),
+                include_str!(concat!(env!("OUT_DIR"), "/sm_90/", $name, ".ptx")),
+            ]}
+            _ => { [""; _] }
+        };
+        $crate::Module {
+            name: $name,
+            ptx: PTX,
+            registers: $registers,
+        }
+    }};
+}
+
+/// The body for the simulator. It is this crate's feature that counts, not the caller's.
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! if_simulated {
+    ($body:expr) => {
+        Some($body as _)
+    };
+}
+
+/// The body is still checked, but no code is made of it.
+#[cfg(not(feature = "sim"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! if_simulated {
+    ($body:expr) => {
+        if false { Some($body as _) } else { None }
+    };
+}

@@ -1,0 +1,52 @@
+//! The arithmetic that `core` lacks. The approximations are within two units in the last place.
+
+/// `a * b + c`, rounded once. Rust never fuses the two by itself.
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    either!(
+        gpu: compute!("fma.rn.f32 {}, {}, {}, {};" -> reg32, reg32 a, reg32 b, reg32 c),
+        host: a.mul_add(b, c),
+    )
+}
+
+/// The square root, rounded to nearest.
+pub fn sqrt(value: f32) -> f32 {
+    either!(gpu: compute!("sqrt.rn.f32 {}, {};" -> reg32, reg32 value), host: value.sqrt())
+}
+
+/// About `1 / sqrt(value)`.
+pub fn rsqrt(value: f32) -> f32 {
+    either!(
+        gpu: compute!("rsqrt.approx.f32 {}, {};" -> reg32, reg32 value),
+        host: f64::from(value).sqrt().recip() as f32,
+    )
+}
+
+/// About `2^value`. Results below the smallest normal number become 0.
+pub fn exp2(value: f32) -> f32 {
+    either!(
+        gpu: compute!("ex2.approx.ftz.f32 {}, {};" -> reg32, reg32 value),
+        host: flush_to_zero(value.exp2()),
+    )
+}
+
+/// About `log2(value)`. Near 1, the error is absolute: up to 2^-22.
+pub fn log2(value: f32) -> f32 {
+    either!(gpu: compute!("lg2.approx.f32 {}, {};" -> reg32, reg32 value), host: value.log2())
+}
+
+/// About `1 / value`, with subnormal numbers taken as 0.
+pub fn reciprocal(value: f32) -> f32 {
+    either!(
+        gpu: compute!("rcp.approx.ftz.f32 {}, {};" -> reg32, reg32 value),
+        host: flush_to_zero(flush_to_zero(value).recip()),
+    )
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+fn flush_to_zero(value: f32) -> f32 {
+    if value.is_subnormal() {
+        0.0 * value
+    } else {
+        value
+    }
+}

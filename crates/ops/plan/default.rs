@@ -1,0 +1,209 @@
+//! The plan that an operation gets unless it brings its own.
+//!
+//! `latency` plans small problems, and `summing` most kernels that sum down the columns. Any other gets the first legal recipe
+//! of a list. The thresholds are the winners of sweeps on an H100;
+//! `rowfuse bench --autotune -v` repeats one.
+
+use super::{
+    MAX_BLOCK_THREADS, Placement, Plan, Problem, SideWork, Work, latency,
+    recipe::{CLUSTERS, Recipe, USUAL_CLUSTER, team_threads},
+    summing,
+};
+use crate::Schedule;
+use rowfuse_rows::Framing;
+use rowfuse_runtime::DeviceInfo;
+
+/// What keeps the memory busy, for each multiprocessor.
+const BYTES_IN_FLIGHT: u32 = 48 << 10;
+
+pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
+    let problem = &if problem.batch_invariant {
+        whatever_the_batch(problem)
+    } else {
+        *problem
+    };
+    let legal =
+        |recipe: Recipe| Some(Placement::exactly(problem, recipe.plan(problem), device)?.plan);
+    let schedule = match problem.schedule {
+        Schedule::Auto => Schedule::Tiled,
+        schedule => schedule,
+    };
+    let planner = Planner {
+        problem,
+        device,
+        schedule,
+        spans: problem.roomy_spans(schedule),
+        legal,
+    };
+    let on_chip = planner
+        .fused()
+        .or_else(|| latency::plan(problem, device, schedule))
+        .or_else(|| planner.persistent())
+        .or_else(|| planner.one_turn());
+    on_chip.unwrap_or_else(|| planner.looping())
+}
+
+/// The problem with nothing left in it that depends on the number of rows, or on where they lie.
+fn whatever_the_batch(problem: &Problem) -> Problem {
+    let mut problem = Problem {
+        framing: Framing::Fixed,
+        period: 1,
+        in_step: false,
+        ..*problem
+    };
+    problem.shape.rows = 1 << 20;
+    if let SideWork::ColumnSums { count, .. } = &mut problem.profile.side_work {
+        *count = 1;
+    }
+    problem
+}
+
+struct Planner<'a, F> {
+    problem: &'a Problem,
+    device: &'a DeviceInfo,
+    schedule: Schedule,
+    spans: u32,
+    legal: F,
+}
+
+impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
+    /// The main kernel does the side work too.
+    fn fused(&self) -> Option<Plan> {
+        match self.problem.profile.side_work {
+            SideWork::Transpose { is_fusable: true } => self.transposing(),
+            SideWork::ColumnSums { .. } => self.summing(),
+            _ => None,
+        }
+    }
+
+    /// Up to rows of 32 KB, beyond which a band leaves no room for a second block.
+    fn transposing(&self) -> Option<Plan> {
+        let (threads, most) = match self.spans {
+            _ if latency::is_bound(self.problem, self.device) => return None,
+            ..=128 => (16, USUAL_CLUSTER),
+            129..=1024 => (8, USUAL_CLUSTER),
+            1025..=1536 => (16, USUAL_CLUSTER),
+            1537..=2048 => (16, 16),
+            _ => return None,
+        };
+        let cluster = self.spans.div_ceil(64).next_power_of_two().min(most);
+        (self.legal)(Recipe::transposing(self.problem, threads, cluster))
+    }
+
+    /// A small problem reads its rows twice instead, and needs no workspace.
+    fn summing(&self) -> Option<Plan> {
+        if latency::is_bound(self.problem, self.device) {
+            return None;
+        }
+        let plans = summing::rated_plans(self.problem, self.device);
+        plans
+            .min_by(|(one, _), (other, _)| one.total_cmp(other))
+            .map(|(_, plan)| plan)
+    }
+
+    /// Where that was asked for, or where a grid of one turn would not serve: with a margin it has
+    /// too few blocks, and blocks that only find that they have nothing to do still take time.
+    fn persistent(&self) -> Option<Plan> {
+        let is_better = self.problem.sm_margin > 0 || self.problem.profile.is_often_idle;
+        if self.schedule != Schedule::Persistent && !is_better {
+            return None;
+        }
+        let mut clusters = self.clusters_from(self.spans.div_ceil(2048));
+        clusters.find_map(|cluster| self.with_fewer_stages(Recipe::persistent(4, cluster)))
+    }
+
+    /// More steps spread the cost of a thread's set-up and reduction, and fewer keep a warp's
+    /// accesses together. The more a kernel computes for each byte, the more steps it wants.
+    fn one_turn(&self) -> Option<Plan> {
+        let Problem {
+            profile,
+            framing,
+            sm_margin,
+            ..
+        } = *self.problem;
+        let is_exponential = profile.work == Work::Exponential;
+        let is_plain = self.problem.is_plain();
+        let eighths = if is_plain { 6 } else { 7 };
+        let is_light = profile.work == Work::Light;
+        // The steps, and the spans that one block takes before a row is spread over a cluster.
+        let (steps, block_spans) = match self.spans {
+            12800.. if framing == Framing::Shifted && is_exponential => (10, 4608),
+            1024.. if framing == Framing::Shifted && is_exponential => (10, 1600),
+            16..1024 if framing == Framing::Shifted && self.fills(4, eighths) => (4, 3072),
+            16.. if framing == Framing::Shifted => (6, 3072),
+            ..=8 => (2, 2048),
+            13..16 if is_light => (2, 2048),
+            ..=256 if is_light && self.fills(2, 7) => (2, 2048),
+            9..=512 => (4, 2048),
+            ..=2048 if is_light => (4, 2048),
+            ..4096 if is_light => (4, 1024),
+            513..=2048 => (8, 2048),
+            16384.. if !is_exponential => (8, 4096),
+            _ => (8, 1024),
+        };
+        let most = if is_exponential || self.spans > 4096 * USUAL_CLUSTER {
+            16
+        } else {
+            USUAL_CLUSTER
+        };
+        let block_threads = if sm_margin > 0 {
+            MAX_BLOCK_THREADS
+        } else {
+            128
+        };
+        // A plain kernel has so little else to do that all its blocks would only crowd the memory.
+        let is_streaming = is_plain
+            && (257..=2048).contains(&self.spans)
+            && (framing, self.schedule) == (Framing::Aligned, Schedule::Tiled)
+            && self.problem.kept_slots <= 1;
+        let mut clusters = self.clusters_from(self.spans.div_ceil(block_spans).min(most));
+        clusters.find_map(|cluster| {
+            let recipe = Recipe::one_turn(self.schedule, steps, cluster);
+            let wanted = Recipe {
+                block_threads,
+                ..recipe
+            };
+            let limited = (is_streaming && cluster == 1).then(|| Recipe {
+                blocks_per_multiprocessor: BYTES_IN_FLIGHT
+                    .div_ceil(16 * self.spans * wanted.plan(self.problem).teams),
+                ..wanted
+            });
+            limited
+                .into_iter()
+                .chain([wanted, recipe])
+                .find_map(&self.legal)
+        })
+    }
+
+    /// Always legal.
+    fn looping(&self) -> Plan {
+        let recipe = |cluster| Recipe {
+            stages: 0,
+            ..Recipe::one_turn(self.schedule, 4, cluster)
+        };
+        (self.legal)(recipe(USUAL_CLUSTER)).unwrap_or_else(|| recipe(1).plan(self.problem))
+    }
+
+    /// Whether a team with this many spans for each of its threads uses so many `eighths` of them.
+    fn fills(&self, spans_each: u32, eighths: u32) -> bool {
+        8 * self.spans >= eighths * spans_each * team_threads(self.spans.div_ceil(spans_each))
+    }
+
+    /// The cluster sizes from `least` up, then the smaller ones for a device that lacks those.
+    fn clusters_from(&self, least: u32) -> impl Iterator<Item = u32> {
+        let larger = CLUSTERS.into_iter().filter(move |size| *size >= least);
+        larger.chain(CLUSTERS.into_iter().rev().filter(move |size| *size < least))
+    }
+
+    /// Gives up a stage, and then half of the teams, where shared memory is short.
+    fn with_fewer_stages(&self, recipe: Recipe) -> Option<Plan> {
+        let smaller = [(1, recipe.stages), (1, 2), (2, 2), (2, 1)];
+        smaller.into_iter().find_map(|(share, stages)| {
+            (self.legal)(Recipe {
+                stages,
+                block_threads: recipe.block_threads / share,
+                ..recipe
+            })
+        })
+    }
+}

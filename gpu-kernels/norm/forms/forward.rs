@@ -1,0 +1,140 @@
+use super::NO_OFFSET;
+use crate::norm::{Rounding, forward::Args};
+use rowfuse_rows::{
+    ForRows, Form, Format, Format::*, RowForm, Scalars, Specialiser, Transposition,
+};
+
+/// A format of `None` may be any.
+#[derive(Clone, Copy)]
+pub struct Forward {
+    rows: RowForm,
+    /// For the gather schedule: whether the rows of x have no gaps.
+    gathers: Option<bool>,
+    weight: Option<Format>,
+    bias: Option<Format>,
+    /// Of both the residual and the sum.
+    residual: Option<Format>,
+    y: Option<Format>,
+    /// No offset, and one rounding.
+    usual: bool,
+    one_scale: bool,
+    transposes: bool,
+}
+
+/// What holds for every call.
+pub fn any() -> Forward {
+    Forward {
+        rows: RowForm::ANY.in_order(),
+        gathers: None,
+        weight: None,
+        bias: None,
+        residual: None,
+        y: None,
+        usual: false,
+        one_scale: false,
+        transposes: false,
+    }
+}
+
+/// No bias or residual, and y in the element type.
+pub fn bare() -> Forward {
+    any().bias(Absent).residual(Absent).output(Native)
+}
+
+/// `bare`, aligned and in one slab.
+pub fn plain() -> Forward {
+    bare().aligned().one_slab()
+}
+
+/// As `plain`, but not aligned, and a team for each row.
+pub fn ragged() -> Forward {
+    bare().unaligned().one_slab().one_turn()
+}
+
+impl Forward {
+    pub fn weight(mut self, format: Format) -> Self {
+        self.weight = Some(format);
+        self
+    }
+
+    /// A weight that has no offset, and one rounding.
+    pub fn usual_weight(mut self, format: Format) -> Self {
+        self.usual = true;
+        self.weight(format)
+    }
+
+    pub fn bias(mut self, format: Format) -> Self {
+        self.bias = Some(format);
+        self
+    }
+
+    pub fn residual(mut self, format: Format) -> Self {
+        self.residual = Some(format);
+        self
+    }
+
+    pub fn output(mut self, format: Format) -> Self {
+        self.y = Some(format);
+        self
+    }
+
+    /// To E4M3, with one scale for all rows.
+    pub fn fp8(mut self) -> Self {
+        self.one_scale = true;
+        self.usual_weight(Native).output(E4m3)
+    }
+
+    pub fn transposing(mut self) -> Self {
+        self.transposes = true;
+        self
+    }
+
+    pub fn gathering(mut self) -> Self {
+        self.gathers = Some(false);
+        self
+    }
+
+    pub fn gathering_dense_rows(mut self) -> Self {
+        self.gathers = Some(true);
+        self
+    }
+}
+
+impl ForRows for Forward {
+    fn rows(&mut self) -> &mut RowForm {
+        &mut self.rows
+    }
+}
+
+impl Form<Args> for Forward {
+    #[inline(always)]
+    fn apply(self, args: &mut Args, entry: &mut Specialiser) {
+        entry.tiling(&mut args.tiling, self.rows);
+        match self.gathers {
+            Some(dense) => entry.gathered(&mut args.gathered, dense),
+            None => entry.format(&mut args.x, Native),
+        }
+        entry.vector_format(&mut args.weight, self.weight);
+        entry.vector_format(&mut args.bias, self.bias);
+        entry.format(&mut args.residual, self.residual);
+        entry.format(&mut args.sum, self.residual);
+        entry.format(&mut args.y, self.y);
+        entry.bands(&mut args.transposed, self.transposes);
+        if self.usual {
+            entry.fix(&mut args.weight_offset, NO_OFFSET);
+            entry.fix(&mut args.rounding, Rounding::Single);
+        }
+        if self.one_scale {
+            entry.fix(&mut args.fp8.row_scale_inv, Scalars::ABSENT);
+        }
+    }
+}
+
+pub struct AlignedBytes;
+
+impl Form<Transposition> for AlignedBytes {
+    #[inline(always)]
+    fn apply(self, args: &mut Transposition, entry: &mut Specialiser) {
+        entry.aligned_transposition(args);
+    }
+}

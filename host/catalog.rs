@@ -1,0 +1,45 @@
+//! The list of operations, and all that is made from it.
+
+/// Each folder of `ops` has `raw` and `safe`, whose public items become the API, `OPERATIONS`, and with
+/// the feature `cli` also `spec::KINDS`.
+macro_rules! catalog {
+    ($($folder:ident,)+) => {
+        pub mod raw {
+            $(pub use crate::ops::$folder::raw::*;)+
+        }
+
+        pub mod safe {
+            $(pub use crate::ops::$folder::safe::*;)+
+        }
+
+        /// Every operation.
+        pub fn operations() -> impl Iterator<Item = &'static crate::Named> {
+            [$(crate::ops::$folder::OPERATIONS),+].into_iter().flatten()
+        }
+
+        /// What `check` and `bench` know of each.
+        #[cfg(feature = "cli")]
+        pub fn kinds() -> Vec<crate::spec::Kind> {
+            [$(crate::ops::$folder::spec::KINDS),+].concat()
+        }
+    };
+}
+
+/// The PTX of every entry. That of a folder with several operations comes several times.
+#[cfg(feature = "cli")]
+pub fn library_modules() -> impl Iterator<Item = &'static rowfuse_device::Module> {
+    let tables = operations().flat_map(|operation| operation.modules);
+    tables.copied().flatten().copied()
+}
+
+/// The kind of this name. It panics if there is none.
+#[cfg(feature = "cli")]
+pub fn kind(name: &str) -> crate::spec::Kind {
+    let found = kinds().into_iter().find(|kind| kind.name() == name);
+    found.expect(name)
+}
+
+catalog! {
+    norm,
+    cross_entropy,
+}

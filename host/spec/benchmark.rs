@@ -1,0 +1,117 @@
+//! How an operation describes one kind of cell of `rowfuse bench`.
+
+use super::{Case, unfused::Unfused};
+use rowfuse_ops::Schedule;
+use rowfuse_runtime::DType;
+
+/// A value of `--kinds`. The bytes that it must move follow from its calls' operands.
+#[derive(Clone, Copy, Debug)]
+pub struct Benchmark {
+    pub name: &'static str,
+    /// Its value of `--kernel`, then the other spellings of that.
+    pub family: &'static [&'static str],
+    pub times_forward: bool,
+    pub times_backward: bool,
+    pub calls: fn(&Setting) -> Calls,
+    /// The schedule that is part of its name.
+    pub schedule: Option<Schedule>,
+    /// The operations for a row of so many columns, where a count is defined.
+    pub flops: Option<fn(usize) -> usize>,
+    pub baseline: Option<&'static Unfused>,
+}
+
+impl Benchmark {
+    pub const fn forward(
+        name: &'static str,
+        family: &'static [&'static str],
+        calls: fn(&Setting) -> Calls,
+    ) -> Self {
+        Self {
+            name,
+            family,
+            times_forward: true,
+            times_backward: false,
+            calls,
+            schedule: None,
+            flops: None,
+            baseline: None,
+        }
+    }
+
+    pub const fn backward(
+        name: &'static str,
+        family: &'static [&'static str],
+        calls: fn(&Setting) -> Calls,
+    ) -> Self {
+        Self {
+            times_forward: false,
+            times_backward: true,
+            ..Self::forward(name, family, calls)
+        }
+    }
+}
+
+impl PartialEq for Benchmark {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+/// The calls of a cell. Operands of one name and size are one buffer in all of them.
+pub struct Calls {
+    /// Made once and not timed, such as the forward that gives a backward its statistics.
+    pub setup: Option<Case>,
+    pub timed: Vec<Case>,
+}
+
+impl Calls {
+    pub fn of(timed: Case) -> Self {
+        Self {
+            setup: None,
+            timed: vec![timed],
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Case> {
+        self.setup.iter().chain(&self.timed)
+    }
+}
+
+/// What a suite and the flags ask of a cell. An operation ignores what it has no use for.
+#[derive(Clone, Copy, Debug)]
+pub struct Setting {
+    pub dtype: DType,
+    pub rows: usize,
+    pub columns: usize,
+    pub quant: Quant,
+    pub recipe: Recipe,
+}
+
+/// The form of a forward's output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Quant {
+    None,
+    Fp8,
+    /// FP8, and a transposed copy of it.
+    #[value(name = "fp8_t", alias = "fp8t")]
+    Fp8Transposed,
+}
+
+/// What all the calls of a suite share.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Recipe {
+    pub eps: f32,
+    pub parameters: Parameters,
+    pub rounds_before_weight: bool,
+    /// Whether a forward stores its statistics, though no backward follows.
+    pub stores_statistics: bool,
+}
+
+/// Whether there are weights, and in what type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Parameters {
+    Absent,
+    LikeX,
+    F32,
+}
