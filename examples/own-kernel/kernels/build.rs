@@ -1,0 +1,3 @@
+fn main() {
+    rowfuse_builder::build();
+}

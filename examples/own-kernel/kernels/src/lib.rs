@@ -1,0 +1,7 @@
+//! Compiled twice: to PTX by `build.rs`, and for the host, which launches or simulates the kernels.
+#![no_std]
+
+pub mod checksum;
+pub mod softmax;
+pub mod transpose;
+pub mod vector;
