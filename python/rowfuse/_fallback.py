@@ -81,7 +81,7 @@ def cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None, settings: LossSettings
 ) -> Tensor:
     """The classes are dimension 1, or the only one."""
-    reduction, ignore_index, label_smoothing, z_loss, softcap = settings
+    reduction, ignore_index, label_smoothing, z_loss, softcap = settings[:5]
     if z_loss or softcap is not None or (weight is not None and weight.dtype != input.dtype):
         input = input.to(accumulator(input.dtype))
         weight = None if weight is None else weight.to(input.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _fallback, _native
-from ._norm import checked
+from ._norm_call import checked, kernels_take
 from ._routing import DEVICE_TYPES, needs_gradient, route
 from ._settings import NormSettings, Rounding
 from ._tensors import check_is_tensor, check_scalar, dense_like, or_empty
@@ -37,6 +37,8 @@ def rms_norm_fp8(
     residual: Tensor | None = None,
     weight_offset: float = 0.0,
     rounding: Rounding = "single",
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
 ) -> Fp8Output:
     """`rms_norm`, scaled and rounded to FP8 with saturation. Only `sum` carries a gradient.
 
@@ -48,16 +50,28 @@ def rms_norm_fp8(
     """
     check_is_tensor("input", input)
     weight, bias, residual, settings = checked(
-        False, input, normalized_shape, weight, bias, eps, residual, weight_offset, rounding
+        False,
+        input,
+        normalized_shape,
+        weight,
+        bias,
+        eps,
+        residual,
+        weight_offset,
+        rounding,
+        batch_invariant,
+        sm_margin,
     )
     if dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
         raise TypeError(f"`dtype` is {dtype}, but must be float8_e4m3fn or float8_e5m2")
     for name, scalar in (("scale", scale), ("amax", amax)):
         if scalar is not None:
             check_scalar(name, scalar, torch.float32)
+    if scale is None and 0 in normalized_shape:
+        raise ValueError("`input` has empty rows, and no scale can be found for them: give `scale`")
 
     tensors = input, weight, bias, residual, scale, amax
-    chosen = "torch" if 0 in normalized_shape else route(*tensors)
+    chosen = route(*tensors) if kernels_take(normalized_shape, settings.eps) else "torch"
     with torch.no_grad():
         if chosen == "operator":
             data, scale_inv, columns, total = norm_fp8(*tensors, dtype, transposed, *settings)
@@ -144,9 +158,13 @@ def norm_fp8(
     eps: float,
     weight_offset: float,
     llama_rounding: bool,
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The fields of `Fp8Output`."""
-    settings = NormSettings(centred, row_dims, eps, weight_offset, llama_rounding)
+    settings = NormSettings(
+        centred, row_dims, eps, weight_offset, llama_rounding, batch_invariant, sm_margin
+    )
     out = _launch(x, weight, bias, residual, scale, amax, dtype, transposed, settings)
     return out.data, out.scale_inv, or_empty(out.transposed, x), or_empty(out.sum, x)
 

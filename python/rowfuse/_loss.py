@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import _reduction
 
-from . import _fallback, _loss_autograd, _native
-from ._loss_autograd import GradientPlan
+from . import _fallback, _loss_autograd, _loss_eager, _native
+from ._loss_eager import GradientPlan
 from ._routing import needs_gradient, route
-from ._settings import LossSettings
+from ._settings import LossSettings, check_number, check_sm_margin
 from ._tensors import check_is_tensor, check_scalar, check_shape, companion
 
 
@@ -27,6 +27,8 @@ def cross_entropy(
     softcap: float | None = None,
     inplace: bool = False,
     bad_target: Tensor | None = None,
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, with further keywords.
 
@@ -38,11 +40,19 @@ def cross_entropy(
         softcap: Replaces each logit by `softcap * tanh(logit / softcap)` first.
         inplace: Lets the backward write the gradient over `input`.
         bad_target: One int32 that is set to 1 if a target is out of range, and never cleared.
+        batch_invariant: Makes the bits of a row's result independent of the other rows.
+        sm_margin: The number of multiprocessors to leave free for other kernels.
     """
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
-    settings = LossSettings(reduction, ignore_index, label_smoothing, z_loss, softcap)
+    settings = LossSettings(
+        reduction, ignore_index, label_smoothing, z_loss, softcap, batch_invariant, sm_margin
+    )
     loss = wide_loss(input, target, weight, settings, "inplace" if inplace else "early", bad_target)
+    return in_pytorchs_dtype(loss, input, target)
+
+
+def in_pytorchs_dtype(loss: Tensor, input: Tensor, target: Tensor) -> Tensor:
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
         return loss
     if target.is_floating_point():
@@ -57,8 +67,12 @@ def wide_loss(
     settings: LossSettings,
     plan: GradientPlan,
     bad_target: Tensor | None = None,
+    host_flag: int | None = None,
 ) -> Tensor:
-    """The loss before it is rounded to the input's dtype: the kernels give float32."""
+    """The loss before it is rounded to the input's dtype: the kernels give float32.
+
+    `host_flag` is the address of an int32 in pinned memory. A direct call sets it as `bad_target`.
+    """
     _check_settings(settings)
     class_dim = _check_tensors(input, target)
     if weight is not None:
@@ -70,6 +84,9 @@ def wide_loss(
     has_indices = target.dtype in (torch.int64, torch.int32)
     if not has_indices or input.shape[class_dim] == 0 or needs_gradient(weight):
         chosen = "torch"
+    if not settings.label_smoothing >= 0:
+        # Whether that is an error or no smoothing is PyTorch's to say.
+        chosen = "torch"
     if chosen != "direct" and has_indices and bad_target is not None:
         outside = (target < 0) | (target >= input.shape[class_dim])
         bad_target.masked_fill_((outside & (target != settings.ignore_index)).any(), 1)
@@ -78,24 +95,34 @@ def wide_loss(
 
     logits = input.movedim(1, -1) if input.dim() > 2 else input
     loss: Tensor
+    flag = host_flag if bad_target is None else bad_target
     if chosen == "operator":
+        if plan == "independent" and needs_gradient(logits) and not torch.compiler.is_compiling():
+            logits = logits.clone()
         loss, _ = _loss_autograd.cross_entropy(logits, target, weight, *settings)
     elif needs_gradient(logits):
-        loss = _loss_autograd.direct(logits, target, weight, bad_target, settings, plan)
+        loss = _loss_eager.record(logits, target, weight, flag, settings, plan)
     else:
         loss = _loss_autograd.new_loss(logits, settings.reduction)
-        _native.cross_entropy(settings, logits, target, weight, loss, None, None, bad_target)
+        _native.cross_entropy(settings, logits, target, weight, loss, None, None, flag)
     if chosen == "direct" and bad_target is not None:
         torch.autograd.graph.increment_version(bad_target)
     return loss
 
 
 def _check_settings(settings: LossSettings) -> None:
-    reduction, _, label_smoothing, z_loss, softcap = settings
+    reduction, ignore_index, label_smoothing, z_loss, softcap, _, sm_margin = settings
+    check_number("ignore_index", ignore_index, whole=True)
+    check_number("label_smoothing", label_smoothing)
+    check_number("z_loss", z_loss)
+    check_number("softcap", 1 if softcap is None else softcap)
+    check_sm_margin(sm_margin)
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"`reduction` is {reduction!r}, but must be 'mean', 'sum' or 'none'")
-    if not 0 <= label_smoothing <= 1:
+    if label_smoothing > 1:
         raise ValueError(f"`label_smoothing` is {label_smoothing}, but must be from 0 to 1")
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"`ignore_index` is {ignore_index}, but must fit in 64 bits")
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"`z_loss` is {z_loss}, but must be finite and not negative")
     if softcap is not None and not 0 < softcap < math.inf:

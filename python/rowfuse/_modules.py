@@ -1,5 +1,6 @@
 """Subclasses of PyTorch's modules, with the same arguments and state dicts."""
 
+from abc import ABCMeta
 from typing import Any
 
 import torch
@@ -15,7 +16,15 @@ torch.fx.wrap("layer_norm")
 torch.fx.wrap("rms_norm")
 
 
-class RMSNorm(nn.RMSNorm):
+class LaunchOptions:
+    """The defaults, which also serve a module that was not built by our constructors."""
+
+    batch_invariant: bool = False
+    sm_margin: int = 0
+
+
+# With this metaclass a patched norm can count as ours without PyTorch's class as a base.
+class RMSNorm(nn.RMSNorm, LaunchOptions, metaclass=ABCMeta):
     """`torch.nn.RMSNorm`, with the keywords of `rms_norm`. `bias=True` adds a learned bias."""
 
     def __init__(
@@ -29,11 +38,15 @@ class RMSNorm(nn.RMSNorm):
         bias: bool = False,
         weight_offset: float = 0.0,
         rounding: Rounding = "single",
+        batch_invariant: bool = False,
+        sm_margin: int = 0,
     ) -> None:
         # The base class resets the parameters, which reads these.
         self.bias: nn.Parameter | None = None
         self.weight_offset = weight_offset
         self.rounding = rounding
+        self.batch_invariant = batch_invariant
+        self.sm_margin = sm_margin
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
         if bias and elementwise_affine:
             self.bias = nn.Parameter(torch.zeros_like(self.weight))
@@ -52,13 +65,15 @@ class RMSNorm(nn.RMSNorm):
             residual=residual,
             weight_offset=self.weight_offset,
             rounding=self.rounding,
+            batch_invariant=self.batch_invariant,
+            sm_margin=self.sm_margin,
         )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _options_repr(self)
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(nn.LayerNorm, LaunchOptions, metaclass=ABCMeta):
     """`torch.nn.LayerNorm`, with the keywords of `layer_norm`."""
 
     def __init__(
@@ -72,10 +87,14 @@ class LayerNorm(nn.LayerNorm):
         *,
         weight_offset: float = 0.0,
         rounding: Rounding = "single",
+        batch_invariant: bool = False,
+        sm_margin: int = 0,
     ) -> None:
         # The base class resets the parameters, which reads these.
         self.weight_offset = weight_offset
         self.rounding = rounding
+        self.batch_invariant = batch_invariant
+        self.sm_margin = sm_margin
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
 
     def reset_parameters(self) -> None:
@@ -92,13 +111,15 @@ class LayerNorm(nn.LayerNorm):
             residual=residual,
             weight_offset=self.weight_offset,
             rounding=self.rounding,
+            batch_invariant=self.batch_invariant,
+            sm_margin=self.sm_margin,
         )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _options_repr(self)
 
 
-class CrossEntropyLoss(nn.CrossEntropyLoss):
+class CrossEntropyLoss(nn.CrossEntropyLoss, LaunchOptions):
     """`torch.nn.CrossEntropyLoss`, with the keywords of `cross_entropy`."""
 
     def __init__(
@@ -113,11 +134,15 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         z_loss: float = 0.0,
         softcap: float | None = None,
         inplace: bool = False,
+        batch_invariant: bool = False,
+        sm_margin: int = 0,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
         self.z_loss = z_loss
         self.softcap = softcap
         self.inplace = inplace
+        self.batch_invariant = batch_invariant
+        self.sm_margin = sm_margin
 
     def forward(self, input: Tensor, target: Tensor, bad_target: Tensor | None = None) -> Tensor:
         return cross_entropy(
@@ -131,6 +156,8 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             softcap=self.softcap,
             inplace=self.inplace,
             bad_target=bad_target,
+            batch_invariant=self.batch_invariant,
+            sm_margin=self.sm_margin,
         )
 
 

@@ -52,7 +52,7 @@ def cross_entropy(
     loss: Tensor,
     lse: Tensor | None,
     gradient: Tensor | None,
-    bad_target: Tensor | None,
+    bad_target: Tensor | int | None,
 ) -> None: ...
 def cross_entropy_backward(
     settings: LossSettings,

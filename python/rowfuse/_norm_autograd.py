@@ -133,9 +133,13 @@ def norm(
     eps: float,
     weight_offset: float,
     llama_rounding: bool,
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """y, the sum, the mean and rstd."""
-    settings = NormSettings(centred, row_dims, eps, weight_offset, llama_rounding)
+    settings = NormSettings(
+        centred, row_dims, eps, weight_offset, llama_rounding, batch_invariant, sm_margin
+    )
     y, total, mean, rstd = launch(x, weight, bias, residual, settings)
     return y, or_empty(total, y), or_empty(mean, rstd), rstd
 
@@ -183,9 +187,13 @@ def norm_backward(
     eps: float,
     weight_offset: float,
     llama_rounding: bool,
+    batch_invariant: bool = False,
+    sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx, dweight and dbias. `bias` gives only the shape and type of its gradient."""
-    settings = NormSettings(centred, row_dims, eps, weight_offset, llama_rounding)
+    settings = NormSettings(
+        centred, row_dims, eps, weight_offset, llama_rounding, batch_invariant, sm_margin
+    )
     saved = x, weight, bias, mean, rstd
     dx, dweight, dbias = _native.norm_backward(settings, saved, dy, dsum, weight_needed, True)
     return dx, or_empty(dweight, dx), or_empty(dbias, dx)

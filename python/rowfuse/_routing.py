@@ -34,9 +34,12 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
             return "torch"
         fake = True
     if not (fake or torch.compiler.is_compiling() or _native.is_watched()):
-        # The dispatcher applies a negation that a view has put off.
-        negated = any(tensor is not None and tensor.is_neg() for tensor in (input, *others))
-        return "operator" if negated else "direct"
+        for tensor in (input, *others):
+            # The dispatcher applies a negation that a view has put off, and gives memory to zeros
+            # that autograd has only promised.
+            if tensor is not None and (tensor.is_neg() or tensor._is_zerotensor()):
+                return "operator"
+        return "direct"
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return "torch" if transformed else "operator"
 

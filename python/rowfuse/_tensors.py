@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._routing import route
+
 
 def check_is_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
@@ -33,7 +35,16 @@ def companion(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtyp
         return tensor
     if not tensor.is_floating_point():
         raise TypeError(f"`{name}` has dtype {tensor.dtype}, but must be floating-point")
+    check_has_memory(name, tensor)
     return tensor.to(accumulator(dtype))
+
+
+def check_has_memory(name: str, tensor: Tensor) -> None:
+    """For a tensor that PyTorch is about to copy: it would read freed storage, and crash."""
+    if route(tensor) != "direct" or tensor.layout != torch.strided:
+        return
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"`{name}` has no memory: its storage was freed")
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

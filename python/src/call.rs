@@ -142,9 +142,13 @@ impl<'a, 'py> Call<'a, 'py> {
         write_backs.try_for_each(|(output, copy)| output.copy_from(copy))
     }
 
-    /// The tensor's memory, if it is on this call's device.
+    /// The tensor's memory, if it has any and it is on this call's device.
     fn memory<'t>(&self, name: &str, tensor: &'t Tensor<'py>) -> PyResult<&'t Memory> {
         if tensor.memory.place == self.input.memory.place {
+            if tensor.lacks_memory()? {
+                let message = format!("`{name}` has no memory: its storage was freed");
+                return Err(PyValueError::new_err(message));
+            }
             return Ok(&tensor.memory);
         }
         let (found, expected) = (tensor.device_name()?, self.input.device_name()?);

@@ -5,25 +5,32 @@ use crate::{
         Access::{Read, Write},
         Call,
     },
+    options::launch_options,
     torch::{Allocator, Tensor},
 };
-use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr};
+use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr, types::PyInt};
 use rowfuse::{
-    LossOptions, Reduction,
-    raw::{CrossEntropy, CrossEntropyBackward},
+    DType, LaunchOptions, LossOptions, Reduction,
+    raw::{Array, CrossEntropy, CrossEntropyBackward},
 };
 
 /// The fields of `LossSettings` in `_settings.py`.
 #[derive(FromPyObject)]
-pub struct Settings {
+pub struct Settings<'py> {
     reduction: PyBackedStr,
     ignore_index: i64,
     label_smoothing: f32,
     z_loss: f32,
     softcap: Option<f32>,
+    batch_invariant: Bound<'py, PyAny>,
+    sm_margin: Bound<'py, PyAny>,
 }
 
-impl Settings {
+impl Settings<'_> {
+    fn launch_options(&self) -> PyResult<LaunchOptions> {
+        launch_options(&self.batch_invariant, &self.sm_margin)
+    }
+
     fn options(&self) -> PyResult<LossOptions> {
         let mut options = LossOptions::default();
         options.reduction = match &*self.reduction {
@@ -40,16 +47,17 @@ impl Settings {
     }
 }
 
+/// `bad_target` is a tensor, or the address of an i32 in pinned host memory that is never freed.
 #[pyfunction]
 pub fn cross_entropy<'py>(
-    settings: Settings,
+    settings: Settings<'py>,
     logits: Tensor<'py>,
     target: Tensor<'py>,
     weight: Option<Tensor<'py>>,
     loss: Tensor<'py>,
     lse: Option<Tensor<'py>>,
     gradient: Option<Tensor<'py>>,
-    bad_target: Option<Tensor<'py>>,
+    bad_target: Option<Bound<'py, PyAny>>,
 ) -> PyResult<()> {
     let mut call = Call::new(&logits, 1)?;
     let mut operation = CrossEntropy::new(
@@ -58,10 +66,17 @@ pub fn cross_entropy<'py>(
         call.array("loss", &loss, Write)?,
     );
     operation.loss_options = settings.options()?;
+    operation.options = settings.launch_options()?;
     operation.class_weights = call.optional_array("weight", &weight, Read)?;
     operation.lse = call.optional_array("lse", &lse, Write)?;
     operation.gradient = call.optional_matrix("gradient", &gradient, Write)?;
-    operation.bad_target = call.optional_array("bad_target", &bad_target, Write)?;
+    operation.bad_target = match &bad_target {
+        None => None,
+        Some(address) if address.is_exact_instance_of::<PyInt>() => {
+            Some(Array::new(address.extract()?, DType::I32, 1))
+        }
+        Some(tensor) => Some(call.array("bad_target", &tensor.extract()?, Write)?),
+    };
     operation.workspace = call.workspace(&operation, &Allocator::beside(&logits)?)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }
@@ -69,7 +84,7 @@ pub fn cross_entropy<'py>(
 
 #[pyfunction]
 pub fn cross_entropy_backward<'py>(
-    settings: Settings,
+    settings: Settings<'py>,
     logits: Tensor<'py>,
     target: Tensor<'py>,
     weight: Option<Tensor<'py>>,
@@ -86,6 +101,7 @@ pub fn cross_entropy_backward<'py>(
         call.matrix("gradient", &gradient, Write)?,
     );
     operation.loss_options = settings.options()?;
+    operation.options = settings.launch_options()?;
     operation.class_weights = call.optional_array("weight", &weight, Read)?;
     operation.upstream = Some(call.array("upstream", &upstream, Read)?);
     operation.holds_unit_gradient = holds_unit_gradient;

@@ -12,6 +12,7 @@ mod dlpack;
 mod error;
 mod layout;
 mod norm;
+mod options;
 mod shortcut;
 mod torch;
 

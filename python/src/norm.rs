@@ -6,11 +6,12 @@ use crate::{
         Call,
     },
     layout,
+    options::launch_options,
     torch::{Allocator, Tensor},
 };
 use pyo3::{exceptions::PyTypeError, prelude::*, types::PyTuple};
 use rowfuse::{
-    Norm, Rounding,
+    LaunchOptions, Norm, Rounding,
     raw::{Matrix, NormBackward, NormForward},
 };
 
@@ -21,6 +22,7 @@ pub struct Settings {
     eps: f32,
     weight_offset: f32,
     llama_rounding: bool,
+    options: LaunchOptions,
 }
 
 impl<'py> FromPyObject<'_, 'py> for Settings {
@@ -39,11 +41,17 @@ impl<'py> FromPyObject<'_, 'py> for Settings {
             eps: number(2, "eps")?,
             weight_offset: number(3, "weight_offset")?,
             llama_rounding: field(4)?.extract()?,
+            options: launch_options(&*field(5)?, &*field(6)?)?,
         })
     }
 }
 
 impl Settings {
+    /// PyTorch takes any `eps`, and the kernels only these.
+    pub fn has_usual_eps(&self) -> bool {
+        (0.0..=f32::MAX).contains(&self.eps)
+    }
+
     fn norm(&self) -> Norm {
         if self.centred { Norm::Layer } else { Norm::Rms }
     }
@@ -78,6 +86,7 @@ fn forward<'a, 'py>(
     let mut operation = NormForward::new(settings.norm(), x, y, settings.eps);
     operation.weight_offset = settings.weight_offset;
     operation.rounding = settings.rounding();
+    operation.options = settings.options;
     operation.weight = call.optional_array("weight", weight, Read)?;
     operation.bias = call.optional_array("bias", bias, Read)?;
     operation.residual = call.optional_matrix("residual", residual, Read)?;
@@ -156,6 +165,10 @@ pub fn norm_backward<'py>(
     bias_needed: bool,
 ) -> PyResult<(Tensor<'py>, Option<Tensor<'py>>, Option<Tensor<'py>>)> {
     let Saved(x, weight, bias, mean, rstd) = saved;
+    // The forward's operator saves its arguments as they came, and a hook may return any view.
+    let resolve = |tensor: Option<Tensor<'py>>| tensor.map(Tensor::resolve_neg).transpose();
+    let (x, rstd) = (x.resolve_neg()?, rstd.resolve_neg()?);
+    let (weight, mean) = (resolve(weight)?, resolve(mean)?);
     let mut call = Call::new(&x, settings.row_dims)?;
     let allocator = Allocator::beside(&x)?;
     let gradient = |name, parameter: &Option<Tensor<'py>>, needed| {
@@ -175,6 +188,7 @@ pub fn norm_backward<'py>(
     );
     operation.weight_offset = settings.weight_offset;
     operation.rounding = settings.rounding();
+    operation.options = settings.options;
     operation.weight = call.optional_array("weight", &weight, Read)?;
     operation.mean = call.optional_array("mean", &mean, Read)?;
     operation.dsum = call.optional_matrix("dsum", &dsum, Read)?;

@@ -34,7 +34,7 @@ pub fn norm_shortcut<'py>(
     bias: &Bound<'py, PyAny>,
     residual: &Bound<'py, PyAny>,
 ) -> PyResult<Option<Outputs<'py>>> {
-    if torch::is_watched(x.py())? {
+    if !settings.has_usual_eps() || torch::is_watched(x.py())? {
         return Ok(None);
     }
     let Some(x) = plain(x)? else {
@@ -107,17 +107,12 @@ pub fn norm_backward_shortcut<'py>(
 
 /// A tensor of no subclass, with strided memory that holds its values as they are.
 fn plain<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Tensor<'py>>> {
-    let tensor = Tensor::of_no_subclass(object)?;
-    match tensor.filter(|each| each.memory.place != Place::Elsewhere) {
-        Some(_)
-            if object
-                .call_method0(intern!(object.py(), "is_neg"))?
-                .is_truthy()? =>
-        {
-            Ok(None)
-        }
-        tensor => Ok(tensor),
-    }
+    let Some(tensor) = Tensor::of_no_subclass(object)? else {
+        return Ok(None);
+    };
+    let is_unusual =
+        tensor.memory.place == Place::Elsewhere || tensor.is_neg()? || tensor.lacks_memory()?;
+    Ok((!is_unusual).then_some(tensor))
 }
 
 /// The dimensions that count rows and the one that makes a row, if the kernels take this input.

@@ -2,7 +2,7 @@
 
 use crate::{
     dlpack::{Memory, Place},
-    layout::Dimension,
+    layout::{self, Dimension},
 };
 use pyo3::{
     exceptions::PyTypeError,
@@ -56,6 +56,34 @@ impl<'py> Tensor<'py> {
     pub fn requires_grad(&self) -> PyResult<bool> {
         let answer = self.object.getattr(intern!(self.py(), "requires_grad"))?;
         answer.is_truthy()
+    }
+
+    /// Whether the memory holds the negatives of the values.
+    pub fn is_neg(&self) -> PyResult<bool> {
+        let answer = self.object.call_method0(intern!(self.py(), "is_neg"))?;
+        answer.is_truthy()
+    }
+
+    pub fn resolve_neg(self) -> PyResult<Self> {
+        if self.is_neg()? {
+            return Self::new(self.object.call_method0("resolve_neg")?);
+        }
+        Ok(self)
+    }
+
+    /// Whether there are elements and no memory: the storage was freed, or is autograd's zeros.
+    pub fn lacks_memory(&self) -> PyResult<bool> {
+        // The address of such a tensor is just its offset. Real ones are seldom this low, so the
+        // usual call asks Python nothing.
+        const LARGEST_OFFSET: u64 = 1 << 40;
+        if self.memory.address > LARGEST_OFFSET || layout::len(&self.memory.dimensions) == 0 {
+            return Ok(false);
+        }
+        if self.memory.address == 0 {
+            return Ok(true);
+        }
+        let storage = self.object.call_method0("untyped_storage")?;
+        Ok(!storage.call_method0("nbytes")?.is_truthy()?)
     }
 
     /// `argument` names the tensor if no kernel takes its type.

@@ -35,8 +35,11 @@ NORM_CASES = [
     ("bias", lambda: normal(9), ValueError),
     ("weight_offset", lambda: "1", TypeError),
     ("residual", lambda: normal(8, 4), ValueError),
-    ("eps", lambda: -1.0, ValueError),
-    ("eps", lambda: math.nan, ValueError),
+    ("eps", lambda: "0.1", TypeError),
+    ("weight_offset", lambda: None, TypeError),
+    ("sm_margin", lambda: -1, ValueError),
+    ("sm_margin", lambda: None, ValueError),
+    ("sm_margin", lambda: 100_000, ValueError),
     ("rounding", lambda: "gemma", ValueError),
 ]
 FP8_CASES = [
@@ -57,6 +60,14 @@ LOSS_CASES = [
     ("weight", lambda: normal(4), ValueError),
     ("reduction", lambda: "average", ValueError),
     ("label_smoothing", lambda: 1.5, ValueError),
+    ("label_smoothing", lambda: None, TypeError),
+    ("ignore_index", lambda: None, TypeError),
+    ("ignore_index", lambda: 1.5, TypeError),
+    ("ignore_index", lambda: 2**63, ValueError),
+    ("z_loss", lambda: None, TypeError),
+    ("softcap", lambda: "30", TypeError),
+    ("sm_margin", lambda: -1, ValueError),
+    ("sm_margin", lambda: 100_000, ValueError),
     ("z_loss", lambda: math.nan, ValueError),
     ("softcap", lambda: 0.0, ValueError),
     ("bad_target", lambda: normal(), TypeError),
@@ -84,6 +95,44 @@ def test_what_cannot_be_overwritten():
         rowfuse.rms_norm(normal(4, 8), (8,), residual=normal(4, 8, dtype=torch.half), inplace=True)
     with pytest.raises(ValueError, match="`input` overlaps"):
         rowfuse.rms_norm(normal(8).expand(4, 8), (8,), inplace=True)
+
+
+def test_empty_rows_have_no_dynamic_scale():
+    with pytest.raises(ValueError, match="`input` has empty rows"):
+        rowfuse.rms_norm_fp8(normal(2, 0), (0,))
+
+
+def freed(like, offset):
+    flat = like.new_zeros(like.numel() + offset)
+    view = flat[offset:].view(like.shape)
+    flat.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize(
+    ("function", "name", "value"),
+    [
+        *((norm, name, lambda: normal(8)) for norm in NORMS for name in ("weight", "bias")),
+        *((norm, name, lambda: normal(4, 8)) for norm in NORMS for name in ("input", "residual")),
+        (rowfuse.rms_norm, "weight", lambda: normal(8, dtype=torch.half)),
+        (rowfuse.rms_norm_fp8, "amax", normal),
+        (rowfuse.cross_entropy, "input", lambda: normal(4, 8)),
+        (rowfuse.cross_entropy, "target", lambda: indices(8, 4)),
+        (rowfuse.cross_entropy, "weight", lambda: normal(8)),
+    ],
+)
+def test_freed_storage(function, name, value, offset):
+    with pytest.raises(ValueError, match=f"`{name}` has no memory"):
+        function(**good_arguments(function, False) | {name: freed(value(), offset)})
+
+
+def test_a_weight_that_is_freed_before_the_backward():
+    flat = normal(24)
+    y = rowfuse.rms_norm(normal(4, 8, grad=True), (8,), flat[16:])
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="`weight` has no memory"):
+        y.sum().backward()
 
 
 @needs_gpu

@@ -1,5 +1,6 @@
 """What the kernels do not cover goes to PyTorch, and means the same."""
 
+import math
 import os
 import subprocess
 import sys
@@ -137,3 +138,32 @@ assert torch.equal(rowfuse.cross_entropy(x, target), F.cross_entropy(x, target))
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"ROWFUSE_SIM": "0"}, check=True
     )
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("eps", [-0.5, -100.0, math.inf, math.nan, 1e39])
+def test_any_eps_gives_pytorchs_result(name, eps):
+    x, weight = (2 * normal(4, 8)).requires_grad_(), normal(8, grad=True)
+    results = []
+    for home in (rowfuse, F):
+        y = getattr(home, name)(x, (8,), weight, eps=eps)
+        results.append((y, *torch.autograd.grad(y.sum(), (x, weight))))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_negative_eps_in_fp8():
+    x = 4 * normal(4, 32)
+    data, scale_inv, _, _ = rowfuse.rms_norm_fp8(x, (32,), eps=-2.0)
+    expected = F.rms_norm(x, (32,), eps=-2.0)
+    torch.testing.assert_close(data.float() * scale_inv, expected, rtol=2**-4, atol=1e-3)
+
+
+def test_negative_smoothing_is_left_to_pytorch():
+    def outcome(home):
+        try:
+            return home.cross_entropy(logits, target(), label_smoothing=-0.1).item()
+        except RuntimeError as error:
+            return str(error)
+
+    logits = normal(3, 8)
+    assert outcome(rowfuse) == outcome(F)
