@@ -61,7 +61,7 @@ def train(size: Size, device: str, steps: int, patched: bool) -> Run:
     torch.manual_seed(0)
     model = make_model(size, device)
     if patched:
-        print(f"rowfuse.patch swapped {len(rowfuse.patch(model))} parts")
+        print(rowfuse.patch(model))
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=on_gpu)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -5,7 +5,7 @@ from ._loss import cross_entropy
 from ._modules import CrossEntropyLoss, LayerNorm, RMSNorm
 from ._native import VERSION as __version__
 from ._norm import layer_norm, rms_norm
-from ._patch import patch
+from ._patch import patch, register_norm, unpatch
 
 __all__ = [
     "CrossEntropyLoss",
@@ -16,6 +16,8 @@ __all__ = [
     "cross_entropy",
     "layer_norm",
     "patch",
+    "register_norm",
     "rms_norm",
     "rms_norm_fp8",
+    "unpatch",
 ]

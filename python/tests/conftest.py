@@ -26,6 +26,7 @@ def seed():
 def only_kernels(request, monkeypatch):
     """A test that compared PyTorch with itself would prove nothing, so it has to say so."""
     from rowfuse import _fallback
+    from rowfuse._patch.norms import forward
 
     def refuse(*arguments):
         pytest.fail("the call went to PyTorch's code, not to the kernels")
@@ -33,3 +34,4 @@ def only_kernels(request, monkeypatch):
     if not request.node.get_closest_marker("fallback"):
         for name in ("normalise", "unrounded_norm", "cross_entropy"):
             monkeypatch.setattr(_fallback, name, refuse)
+        monkeypatch.setattr(forward, "own_forward", refuse)

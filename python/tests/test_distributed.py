@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from models import VOCABULARY, tiny_model
 from support import DEVICE, assert_near_in_norm, indices
-from test_patch import VOCABULARY, tiny_model
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -54,6 +54,7 @@ def worker(rank, store):
     )
     # A call that missed the kernels would fail.
     del rowfuse._fallback.normalise, rowfuse._fallback.cross_entropy
+    del rowfuse._patch.norms.forward.own_forward
     torch.manual_seed(0)
     start, tokens = tiny_model("qwen3"), indices(VOCABULARY, PROCESSES, 7)
     expected = copy.deepcopy(start)

@@ -1,152 +1,148 @@
+"""What `patch` tells the user, and the ways to choose, register and undo."""
+
 import copy
-import importlib
-import os
+import inspect
+import json
+import pickle
 
 import pytest
 import torch
-import transformers
-from support import DEVICE, assert_near, assert_near_in_norm, indices, normal
+from models import assert_same_run, patched_copy, tiny_model
+from support import DEVICE, assert_near, normal
 from torch import nn
+from torch.nn.utils import parametrize
 
 import rowfuse
-from rowfuse import _patch
-
-VOCABULARY = 101
-# The norms in a model of one layer.
-FAMILIES = {
-    "llama": 3,
-    "mistral": 3,
-    "qwen2": 3,
-    "qwen3": 5,
-    "gemma": 3,
-    "gemma2": 5,
-    "gemma3_text": 7,
-    "gpt2": 3,
-}
 
 
-def tiny_model(family):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    if family != "gpt2":
-        sizes |= {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
-    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(family, **sizes, **tokens)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        # A norm's initial weight would hide a wrong offset.
-        nn.init.normal_(parameter, std=0.5 if parameter.dim() == 1 else 0.2)
-    return model.to(DEVICE).eval()
-
-
-def run(model, tokens, **keywords):
-    labels = tokens.clone()
-    labels[0, :3] = -100
-    output = model(tokens, labels=labels, **keywords)
-    gradients = torch.autograd.grad(output.loss, list(model.parameters()))
-    return output.loss, output.logits, torch.cat([each.flatten() for each in gradients])
-
-
-def assert_same_run(original, patched, tolerance, **keywords):
-    tokens = indices(VOCABULARY, 2, 7)
-    results = (run(model, tokens, **keywords) for model in (patched, original))
-    for found, expected in zip(*results, strict=True):
-        assert found.dtype == expected.dtype
-        assert_near_in_norm(found, expected, tolerance)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 4e-2)])
-def test_a_patched_model_computes_the_same(family, dtype, tolerance):
-    original = tiny_model(family).to(dtype)
-    patched = copy.deepcopy(original)
-    parameters = list(patched.parameters())
-    swapped = rowfuse.patch(patched)
-
-    assert swapped.pop("loss_function") == "ForCausalLMLoss"
-    assert len(swapped) == FAMILIES[family]
-    for name, old in swapped.items():
-        assert type(original.get_submodule(name)).__name__ == old
-        assert type(patched.get_submodule(name)) in (rowfuse.RMSNorm, rowfuse.LayerNorm)
-    assert all(a is b for a, b in zip(parameters, patched.parameters(), strict=True))
-    torch.testing.assert_close(patched.state_dict(), original.state_dict(), rtol=0, atol=0)
-    assert_same_run(original, patched, tolerance)
-    assert rowfuse.patch(patched) == {}
-
-
-@pytest.mark.parametrize("name", sorted(_patch._LIKE_LLAMA | _patch._LIKE_GEMMA))
-def test_each_known_norm_gets_its_rounding_and_offset(name):
-    family = name.removesuffix("RMSNorm").removesuffix("Text").replace("_", "").lower()
-    (folder,) = (each for each in dir(transformers.models) if each.replace("_", "") == family)
-    module = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
-    norm = getattr(module, name)(256, eps=0.25).to(DEVICE, torch.bfloat16)
-    nn.init.normal_(norm.weight)
-    x = normal(8, 256, dtype=torch.bfloat16)
-    expected = norm(x)
-    assert rowfuse.patch(norm) == {"": name}
-    # The other rounding changes about a quarter of the values.
-    assert (norm(x) != expected).float().mean() < 0.01
-
-
-@pytest.mark.parametrize("count", [20, torch.tensor(20)], ids=["int", "tensor"])
-def test_the_trainers_count_of_tokens(count):
-    original = tiny_model("llama")
-    patched = copy.deepcopy(original)
-    rowfuse.patch(patched)
-    shifted = indices(VOCABULARY, 2, 7)
-    assert_same_run(original, patched, 2e-5, num_items_in_batch=count, shift_labels=shifted)
-
-
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-def test_autocast(family):
-    original = tiny_model(family)
-    patched = copy.deepcopy(original)
-    rowfuse.patch(patched)
-    with torch.autocast(DEVICE, torch.bfloat16):
-        assert_same_run(original, patched, 4e-2)
-
-
-def test_a_patched_model_compiles_whole():
+def test_the_report_is_a_dict_that_explains_itself():
     model = tiny_model("llama")
-    rowfuse.patch(model)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_same_run(model, compiled, 2e-5, use_cache=False)
+    model.extra = nn.GroupNorm(2, 8)
+    report = rowfuse.patch(model)
+    assert isinstance(report, dict)
+    assert json.loads(json.dumps(report)) == {
+        "loss_function": "ForCausalLMLoss",
+        "model.layers.0.input_layernorm": "LlamaRMSNorm",
+        "model.layers.0.post_attention_layernorm": "LlamaRMSNorm",
+        "model.norm": "LlamaRMSNorm",
+    }
+    assert report.left_alone == {"extra": "its forward uses `group_norm`"}
+    for each in (report, pickle.loads(pickle.dumps(report)), copy.deepcopy(report)):
+        assert str(each).splitlines() == [
+            "Swapped: 4",
+            "  1 x ForCausalLMLoss: cross_entropy",
+            '  3 x LlamaRMSNorm: rms_norm, rounding="llama"',
+            "Left alone: 1",
+            "  1 x GroupNorm: its forward uses `group_norm`",
+        ]
 
 
-def test_hooks_stay_and_unknown_modules_are_left_alone():
-    class Custom(nn.LayerNorm):
-        pass
-
-    model = nn.Sequential(nn.RMSNorm(8), Custom(8), nn.LayerNorm(8), nn.LayerNorm(8)).to(DEVICE)
-    model[0].register_forward_hook(lambda module, inputs, output: output.exp())
-    model[3].forward = model[3].forward
-    x = normal(3, 8)
-    expected = model(x)
-    assert rowfuse.patch(model) == {"0": "RMSNorm", "2": "LayerNorm"}
-    assert_near(model(x), expected)
-    assert "loss_function" not in rowfuse.patch(tiny_model("llama").model)
+def test_a_loss_that_is_left_alone_is_reported():
+    model = tiny_model("llama")
+    assert "loss_function" not in rowfuse.patch(model.model).left_alone
+    model.loss_function = own = lambda **arguments: None
+    assert "next-token loss" in rowfuse.patch(model).left_alone["loss_function"]
+    assert model.loss_function is own
+    assert "of its own" in rowfuse.patch(tiny_model("bart")).left_alone["loss_function"]
 
 
-def test_a_loss_module():
-    loss, logits, target = nn.CrossEntropyLoss(label_smoothing=0.1), normal(3, 8), indices(8, 3)
-    expected = loss(logits, target)
-    assert rowfuse.patch(loss) == {"": "CrossEntropyLoss"}
-    assert_near(loss(logits, target), expected)
+def test_a_newer_loss_with_an_argument_that_ours_lacks(monkeypatch):
+    model = tiny_model("llama")
+    newer = inspect.signature(lambda logits, labels, vocab_size, smoothing=0.0, **more: None)
+    monkeypatch.setattr(model.loss_function, "__signature__", newer, raising=False)
+    assert "`smoothing`" in rowfuse.patch(model).left_alone["loss_function"]
 
 
-def test_a_pretrained_model_gives_the_same_logits():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot download {name}: {str(error).splitlines()[0]}")
-    tokens = tokenizer("The capital of France is", return_tensors="pt").input_ids.to(DEVICE)
-    with torch.no_grad():
-        expected = model.to(DEVICE)(tokens, labels=tokens)
-        assert len(rowfuse.patch(model)) == 2 * model.config.num_hidden_layers + 2
-        found = model(tokens, labels=tokens)
-    assert_near_in_norm(found.logits, expected.logits, 2e-5)
-    assert_near(found.loss, expected.loss)
-    assert torch.equal(found.logits.argmax(-1), expected.logits.argmax(-1))
+def test_choosing_the_parts():
+    model = tiny_model("llama")
+    with pytest.raises(ValueError, match="`parts` has 'norm'"):
+        rowfuse.patch(model, parts=["loss", "norm"])
+    with pytest.raises(ValueError, match="`sm_margin`"):
+        rowfuse.patch(model, sm_margin=-1)
+    with pytest.raises(TypeError, match="`model`"):
+        rowfuse.patch(type(model))
+    assert rowfuse.patch(model, parts=[]) == {}
+    assert list(rowfuse.patch(model, parts="loss")) == ["loss_function"]
+    assert len(rowfuse.patch(model, parts=["norms"])) == 3
+    assert list(rowfuse.unpatch(model, parts="loss")) == ["loss_function"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma", "gpt2", "cohere"])
+def test_unpatch_leaves_no_trace(family):
+    original = tiny_model(family)
+    original.more = nn.ModuleList([nn.CrossEntropyLoss(), nn.RMSNorm(8), rowfuse.LayerNorm(8)])
+    original.more.requires_grad_(False)
+    model = copy.deepcopy(original)
+    swapped = rowfuse.patch(model, batch_invariant=True)
+    model = pickle.loads(pickle.dumps(model))
+    assert rowfuse.unpatch(model) == swapped
+    for found, expected in zip(model.modules(), original.modules(), strict=True):
+        assert type(found) is type(expected)
+        assert vars(found).keys() == vars(expected).keys()
+    assert model.loss_function is original.loss_function
+    assert rowfuse.unpatch(model) == {}
+    del original.more, model.more
+    assert_same_run(original, model, 1e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_unpatch_under_a_class_that_was_derived_later(family):
+    original = tiny_model(family)
+    model = patched_copy(original)
+    for each in (original, model):
+        norm = each.model.norm if family == "llama" else each.transformer.ln_f
+        parametrize.register_parametrization(norm, "weight", nn.Tanh())
+    assert_same_run(original, model, 2e-5)
+    rowfuse.unpatch(model)
+    assert not isinstance(norm, rowfuse.RMSNorm | rowfuse.LayerNorm)
+    assert_same_run(original, model, 1e-6)
+
+
+@pytest.fixture
+def opaque():
+    """A class that a probe cannot follow."""
+
+    class Opaque(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.tiny = nn.Parameter(torch.randn(16)), 0.25
+
+        def forward(self, x):
+            squares = torch.einsum("...i,...i", x, x)[..., None]
+            return x * torch.rsqrt(squares / x.shape[-1] + self.tiny) * (1 + self.gain)
+
+    return Opaque
+
+
+def test_a_registered_class(opaque):
+    norm, x = opaque().to(DEVICE), normal(3, 16)
+    expected = norm(x)
+    assert rowfuse.patch(norm).left_alone == {"": "its forward uses `einsum`"}
+    rowfuse.register_norm(opaque, eps="tiny", weight="gain", weight_offset=1.0)
+    assert rowfuse.patch(norm) == {"": "Opaque"}
+    assert "Rowfuse" in repr(norm(x).grad_fn)
+    assert_near(norm(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "reason"),
+    [
+        ({"weight_offset": 0.0}, "does not compute"),
+        ({"centred": True}, "does not compute"),
+        ({"weight": "weight"}, "no such tensor"),
+        ({"eps": "eps"}, "no such number"),
+    ],
+)
+def test_a_wrong_registration_is_not_believed(opaque, wrong, reason):
+    rowfuse.register_norm(opaque, **{"eps": "tiny", "weight": "gain", "weight_offset": 1} | wrong)
+    report = rowfuse.patch(opaque())
+    assert report == {}
+    assert reason in report.left_alone[""]
+
+
+@pytest.mark.parametrize(
+    "bad", [{"kind": int}, {"kind": nn.Bilinear}, {"eps": None}, {"weight": 1}, {"rounding": ""}]
+)
+def test_a_bad_argument_of_register_norm(opaque, bad):
+    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(bad))}`"):
+        rowfuse.register_norm(**{"kind": opaque} | bad)

@@ -1,0 +1,94 @@
+"""Stops a patched model at a label that is out of range, without waiting for the GPU.
+
+The kernel raises a flag in the host's memory. The host looks at it after each loss and before each
+optimiser's step, which costs one read.
+"""
+
+import ctypes
+import threading
+from collections import deque
+from typing import Final
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..._loss import wide_loss
+from ..._routing import route
+from ..._settings import LossSettings
+from ..._tensors import check_is_tensor
+
+# More losses than the host can be ahead of the GPU, whose queue of launches is bounded.
+_REMEMBERED_LOSSES: Final = 32
+
+
+def checked_loss(
+    logits: Tensor, target: Tensor, weight: Tensor | None, settings: LossSettings
+) -> Tensor:
+    """`wide_loss`, with the two habits of PyTorch's loss that ours lacks: a bad label stops the
+    program, and the logits may change before the backward."""
+    check_is_tensor("target", target)
+    chosen = route(logits, target, weight)
+    if chosen == "torch" or target.is_floating_point():
+        return wide_loss(logits, target, weight, settings, "independent")
+    if chosen == "operator" or (logits.is_cuda and torch.cuda.is_current_stream_capturing()):
+        # No Python runs when a graph is replayed. So the device stops itself, as in PyTorch.
+        flag = logits.new_zeros((), dtype=torch.int32)
+        loss = wide_loss(logits, target, weight, settings, "independent", flag)
+        torch._assert_async(flag == 0, "a label is out of bounds for the number of classes")
+        return loss
+    alarm = _alarm(logits.is_cuda)
+    loss = wide_loss(logits, target, weight, settings, "independent", host_flag=alarm.address)
+    alarm.recent.append((target, logits.shape[min(1, logits.dim() - 1)], settings.ignore_index))
+    alarm.check()
+    return loss
+
+
+class Alarm:
+    """It lives as long as the process, since a queued kernel may write to it at any time."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._memory = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=on_gpu)
+        self.address = self._memory.data_ptr()
+        self._flag = ctypes.c_int32.from_address(self.address)
+        # The labels, the number of classes and the ignored index of the latest losses.
+        self.recent: deque[tuple[Tensor, int, int]] = deque(maxlen=_REMEMBERED_LOSSES)
+
+    def check(self) -> None:
+        if not self._flag.value:
+            return
+        recent = list(self.recent)
+        # Kernels that are still queued would raise the flag again, for an error already reported.
+        for device in {target.device for target, _, _ in recent if target.is_cuda}:
+            torch.cuda.synchronize(device)
+        self._flag.value = 0
+        self.recent.clear()
+        for target, classes, ignore_index in recent:
+            bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+            if bad.numel():
+                raise IndexError(
+                    f"label {bad[0].item()} is out of bounds: there are {classes} classes, and "
+                    f"the ignored label is {ignore_index}. Its loss and gradients are NaN"
+                )
+        raise IndexError("a label of a recent loss was out of bounds. Its gradients are NaN")
+
+
+_ALARMS: Final[dict[bool, Alarm]] = {}
+_CREATING: Final = threading.Lock()
+
+
+def _alarm(on_gpu: bool) -> Alarm:
+    if on_gpu not in _ALARMS:
+        with _CREATING:
+            if not _ALARMS:
+                register_optimizer_step_pre_hook(_check_before_step)
+            if on_gpu not in _ALARMS:
+                _ALARMS[on_gpu] = Alarm(on_gpu)
+    return _ALARMS[on_gpu]
+
+
+def _check_before_step(*_step: object) -> None:
+    """A loop that has read its loss is stopped here, before the NaNs reach the parameters."""
+    if not torch.compiler.is_compiling():
+        for alarm in _ALARMS.values():
+            alarm.check()

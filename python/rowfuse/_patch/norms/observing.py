@@ -1,0 +1,176 @@
+"""Runs a module's forward on a stand-in, and notes all that it reads and does.
+
+Numbers alone would miss a clamp that the probe never reaches, or a branch that it never takes. So
+the forward may use only plain arithmetic, and is stopped before anything else runs.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, Final, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+
+from ..part import Unproven
+from .formula import MISSING
+
+_QUERIES: Final = {"dtype", "is_floating_point", "dim", "ndim"}
+_SIZE_QUERIES: Final = {"shape", "size"}
+# Autocast has no rule for these.
+_ELEMENTWISE: Final = {
+    *("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone"),
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul"),
+    *("div", "truediv", "itruediv", "idiv"),
+}
+_OTHERS: Final = {
+    *("pow", "square", "sqrt", "rsqrt", "reciprocal", "rdiv", "rtruediv", "addcmul"),
+    *("mean", "sum", "var", "std", "var_mean", "norm", "linalg_norm", "linalg_vector_norm"),
+    *("layer_norm", "rms_norm"),
+}
+
+
+def is_constant(value: object) -> bool:
+    """Whether it cannot change unless it is assigned to, and can be compared and pickled."""
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return value is None or value is MISSING or isinstance(value, int | float | str | torch.dtype)
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+class Observation(NamedTuple):
+    result: Tensor
+    steps: list[tuple[str, list[object]]]  # each operation, with its dtypes and constants
+    reads: dict[str, object]
+    asks_sizes: bool
+
+    def numbers(self) -> list[float]:
+        constants = (each for _, arguments in self.steps for each in arguments)
+        return [float(each) for each in constants if is_number(each)]
+
+    def ignores_autocast(self) -> bool:
+        """Autocast's rules vary by device and version, but those for a norm only widen to f32."""
+        return not any(
+            name not in _ELEMENTWISE and (torch.float16 in given or torch.bfloat16 in given)
+            for name, given in self.steps
+        )
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[tuple[str, list[object]]] = []
+        self.asks_sizes = False
+        self.refusal = ""
+
+    def refuse(self, reason: str) -> Unproven:
+        # It is kept here too, since the forward might catch the exception.
+        self.refusal = self.refusal or reason
+        return Unproven(reason)
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Any:
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
+        kwargs = kwargs or {}
+        if name in _SIZE_QUERIES:
+            self.asks_sizes = True
+        elif name in _ELEMENTWISE or name in _OTHERS:
+            given = [*args, *kwargs.values()]
+            if any(isinstance(each, torch.device | str) for each in given):
+                raise self.refuse(f"its forward gives `{name}` a device or a mode")
+            constants = [each for each in given if isinstance(each, int | float | torch.dtype)]
+            dtypes = [each.dtype for each in given if isinstance(each, Tensor)]
+            self.steps.append((name, [*dtypes, *constants]))
+        elif name not in _QUERIES:
+            raise self.refuse(f"its forward uses `{name}`")
+        return func(*args, **kwargs)
+
+
+def observe(module: nn.Module, x: Tensor, replaced: Mapping[str, object]) -> Observation:
+    """Runs the forward of `module`'s class on `x`, as if the `replaced` attributes were set.
+
+    The module itself is only read, and any tensor of its that the forward needs must be replaced.
+    """
+    recorder, reads = _Recorder(), dict[str, object]()
+
+    def read(stand_in: object, name: str) -> object:
+        member = inspect.getattr_static(type(module), name, None)
+        if name == "__class__":
+            return type(module)
+        if name not in vars(module) and isinstance(member, FunctionType | property):
+            return member.__get__(stand_in)
+        if name not in vars(module) and isinstance(member, staticmethod | classmethod):
+            return getattr(module, name)
+        value = reads[name] = replaced[name] if name in replaced else getattr(module, name, MISSING)
+        if name not in replaced and not is_constant(value):
+            raise recorder.refuse(f"its forward depends on `{name}`, a {type(value).__name__}")
+        if value is MISSING:
+            raise AttributeError(name)
+        return value
+
+    def write(stand_in: object, name: str, value: object) -> None:
+        raise recorder.refuse(f"its forward sets `{name}`")
+
+    stand_in = type("StandIn", (), {"__getattribute__": read, "__setattr__": write})()
+    tensors = [x, *(each for each in replaced.values() if isinstance(each, Tensor))]
+    versions = [each._version for each in tensors]
+    try:
+        with recorder:
+            result = type(module).forward(stand_in, x)
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        reason = f"its forward fails on a probe ({type(error).__name__}: {first_line})"
+        raise Unproven(recorder.refusal or reason) from None
+    if recorder.refusal:
+        raise Unproven(recorder.refusal)
+    if not isinstance(result, Tensor):
+        raise Unproven(f"its forward returns a {type(result).__name__}")
+    if versions != [each._version for each in tensors]:
+        raise Unproven("its forward overwrites its input or its weight")
+    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    if is_recorded and (not result.requires_grad or _has_custom_backward(result)):
+        raise Unproven("it has a gradient of its own")
+    return Observation(result.detach(), recorder.steps, reads, recorder.asks_sizes)
+
+
+def _has_custom_backward(result: Tensor) -> bool:
+    """Without one, and with nothing detached, the same values imply the same gradients."""
+    pending, seen = [result.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return False
+
+
+@contextmanager
+def autocast_flags() -> Iterator[None]:
+    """Makes code that asks whether autocast is on take that branch, with or without a GPU."""
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+def in_fresh_thread(function: Callable[..., Any], *arguments: object) -> Any:
+    """PyTorch's modes belong to a thread, so a new one is free of the caller's: no inference mode,
+    autocast, default device or fake tensors."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()

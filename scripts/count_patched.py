@@ -1,0 +1,134 @@
+"""Counts the models whose norms `rowfuse.patch` swaps, and writes the tables in docs/patch.md.
+
+Each model is built on the meta device, in bf16, from its default configuration. It needs
+Transformers, timm and Diffusers, and no GPU or download.
+"""
+
+import argparse
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import diffusers
+import timm
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import rowfuse
+
+PAGE = Path(__file__).parent.parent / "docs" / "patch.md"
+START, END = "<!-- counts: start -->\n", "<!-- counts: end -->\n"
+
+OTHER_MODELS: dict[str, Callable[[], nn.Module]] = {
+    "T5": lambda: transformers.T5ForConditionalGeneration(transformers.T5Config()),
+    "timm's ViT": lambda: timm.create_model("vit_base_patch16_224"),
+    "Qwen-Image": diffusers.QwenImageTransformer2DModel,
+    "Wan": diffusers.WanTransformer3DModel,
+    "Flux": diffusers.FluxTransformer2DModel,
+}
+
+
+class Count(NamedTuple):
+    swapped: int
+    missed: dict[str, str]  # the reason, by the module's name
+    has_our_loss: bool
+
+
+def count(model: nn.Module) -> Count:
+    nn.Module.to(model, torch.bfloat16)
+    # The report could overlook a norm, so they are also found here, by name.
+    norms = {
+        name
+        for name, module in model.named_modules()
+        if "Norm" in type(module).__name__ and not list(module.children())
+    }
+    report = rowfuse.patch(model, parts="norms")
+    missed = {
+        name: report.left_alone.get(name, "it was not seen")
+        for name in sorted((norms | set(report.left_alone)) - set(report))
+    }
+    return Count(len(report), missed, bool(rowfuse.patch(model, parts="loss")))
+
+
+def count_causal_models() -> tuple[dict[str, Count], list[str]]:
+    """Also gives the families whose default configuration is incomplete."""
+    counts, unbuilt = {}, []
+    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        try:
+            with torch.device("meta"):
+                model = transformers.AutoModelForCausalLM.from_config(
+                    transformers.AutoConfig.for_model(family)
+                )
+        except Exception:
+            unbuilt.append(family)
+        else:
+            counts[family] = count(model)
+    return counts, unbuilt
+
+
+def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count]) -> str:
+    def number(test: Callable[[Count], object]) -> int:
+        return sum(bool(test(each)) for each in counts.values())
+
+    lines = [
+        f"| Causal language models in Transformers {release('transformers')} | {len(counts)} |",
+        "|---|---|",
+        f"| Every norm is swapped | {number(is_full)} |",
+        f"| Some are | {number(lambda each: each.swapped and each.missed)} |",
+        f"| None is | {number(lambda each: not each.swapped)} |",
+        f"| The loss is swapped | {number(lambda each: each.has_our_loss)} |",
+        "",
+        f"Another {len(unbuilt)} cannot be built from their default configuration.",
+        "",
+        "| A norm is left alone because | In |",
+        "|---|---|",
+    ]
+    by_reason = defaultdict(set)
+    for family, each in (counts | others).items():
+        for reason in each.missed.values():
+            # The error that a probe met would split one cause into many.
+            by_reason[reason.partition(" (")[0]].add(family)
+    for reason, families in sorted(by_reason.items()):
+        lines.append(f"| {reason} | {', '.join(sorted(families))} |")
+    libraries = f"timm {release('timm')}, Diffusers {release('diffusers')}"
+    lines += ["", f"| Other models ({libraries}) | Norms swapped |", "|---|---|"]
+    for name, each in others.items():
+        lines.append(f"| {name} | {each.swapped} of {each.swapped + len(each.missed)} |")
+    return "\n".join(lines) + "\n"
+
+
+def is_full(each: Count) -> bool:
+    return each.swapped > 0 and not each.missed
+
+
+def release(library: str) -> str:
+    return ".".join(version(library).split(".")[:2])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="fail if the page is out of date")
+    only_checks = parser.parse_args().check
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+
+    with torch.device("meta"):
+        others = {name: count(build()) for name, build in OTHER_MODELS.items()}
+    text = tables(*count_causal_models(), others)
+    print(text, end="")
+    before, rest = PAGE.read_text().split(START)
+    old, after = rest.split(END)
+    if not only_checks:
+        PAGE.write_text(before + START + text + END + after)
+    elif old != text:
+        sys.exit(f"{PAGE.name} has other counts. Run this script without --check.")
+
+
+if __name__ == "__main__":
+    main()
