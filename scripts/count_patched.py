@@ -57,7 +57,7 @@ def count(model: nn.Module) -> Count:
 
 
 def count_causal_models() -> tuple[dict[str, Count], list[str]]:
-    """Also gives the families whose default configuration is incomplete."""
+    """Also gives the families that cannot be built."""
     counts, unbuilt = {}, []
     for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
@@ -84,7 +84,8 @@ def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count
         f"| None is | {number(lambda each: not each.swapped)} |",
         f"| The loss is swapped | {number(lambda each: each.has_our_loss)} |",
         "",
-        f"Another {len(unbuilt)} cannot be built from their default configuration.",
+        f"Another {len(unbuilt)} cannot be built from their default configuration on PyTorch "
+        f"{release('torch')}.",
         "",
         "| A norm is left alone because | In |",
         "|---|---|",

@@ -37,7 +37,8 @@ def rows_and_gradients(call, x, **options):
 def test_a_row_does_not_depend_on_the_batch(call, as_operators):
     if as_operators:
         call = watched(call)
-    x = 3 * normal(16, 1001)
+    # Without the option only about one row in ten has another scale in FP8.
+    x = 3 * normal(192, 1001)
 
     def is_invariant(**options):
         together = rows_and_gradients(call, x, **options)
