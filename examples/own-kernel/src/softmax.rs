@@ -33,6 +33,7 @@ unsafe impl Kernels for Softmax {
 
 /// Queues the softmax of each row of `x`.
 pub fn softmax<T: Element>(stream: &Stream, x: View<T>, y: ViewMut<T>) -> Result<()> {
+    let y = View::from(y);
     assert!(x.device() == stream.device() && y.device() == stream.device());
     // SAFETY: the views borrow live buffers of this device, and freeing one waits for the kernel.
     unsafe { Softmax::new(x.as_raw(), y.as_raw()).launch(stream) }
