@@ -6,6 +6,8 @@ use std::collections::{HashMap, HashSet};
 
 /// What `rowfuse_device::hint` leaves in a body, for the place between its signature and its brace.
 const DIRECTIVE: &str = "directive: ";
+/// The one kind of comment that stays: an instruction that the runtime turns on for sm_89.
+const FOR_ADA: &str = " sm_89: ";
 /// Rust has no attribute for shared memory. `rowfuse_device::shared` takes this symbol's address.
 const SHARED_MEMORY: &str = ".extern .shared .align 128 .b8 SHARED[];\n";
 
@@ -112,7 +114,12 @@ impl Unit {
             if let Some(directive) = comment.trim_start().strip_prefix(DIRECTIVE) {
                 item.head.extend([directive, "\n"]);
             }
-            let code = code.trim();
+            let code = if comment.starts_with(FOR_ADA) {
+                line
+            } else {
+                code
+            }
+            .trim();
             let is_header = |start| code.starts_with(start);
             let part = match code {
                 "" => continue,

@@ -116,7 +116,7 @@ pub unsafe fn receive(mbarrier: u32, parity: u32) {
             let mut ended = 0u32;
             while ended == 0 {
                 asm!(
-                    "{{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [{1}], {2}; selp.u32 {0}, 1, 0, p; }}",
+                    "{{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [{1}], {2}; selp.u32 {0}, 1, 0, p; }}",
                     out(reg32) ended, in(reg32) mbarrier, in(reg32) parity,
                 );
             }

@@ -3,6 +3,27 @@
 #[cfg(not(target_arch = "nvptx64"))]
 use half::{bf16, f16};
 
+/// A conversion in software, with the instruction that sm_89 has for it as a comment. The runtime
+/// uncomments that for such a GPU, whose assembler then drops the rest. It saves a third build.
+#[cfg(not(target_feature = "sm_89"))]
+macro_rules! unless_on_ada {
+    ($format:literal, $soft:expr, $low:ident, $high:ident) => {
+        either!(
+            // SAFETY: it is a comment, or else an instruction that only computes.
+            gpu: unsafe {
+                let mut pair = $soft;
+                core::arch::asm!(
+                    concat!("// sm_89: cvt.rn.satfinite.", $format, ".f32 {}, {}, {};"),
+                    inlateout(reg16) pair, in(reg32) $high, in(reg32) $low,
+                    options(pure, nomem, nostack),
+                );
+                pair
+            },
+            host: $soft,
+        )
+    };
+}
+
 /// The value of an f16.
 pub fn f16_to_f32(bits: u16) -> f32 {
     either!(
@@ -33,7 +54,7 @@ pub fn e4m3_pair(low: f32, high: f32) -> u16 {
         target_feature = "sm_89" => {
             compute!("cvt.rn.satfinite.e4m3x2.f32 {}, {}, {};" -> reg16, reg32 high, reg32 low)
         }
-        _ => { crate::soft_fp8::e4m3_pair(low, high) }
+        _ => { unless_on_ada!("e4m3x2", crate::soft_fp8::e4m3_pair(low, high), low, high) }
     }
 }
 
@@ -43,7 +64,7 @@ pub fn e5m2_pair(low: f32, high: f32) -> u16 {
         target_feature = "sm_89" => {
             compute!("cvt.rn.satfinite.e5m2x2.f32 {}, {}, {};" -> reg16, reg32 high, reg32 low)
         }
-        _ => { crate::soft_fp8::e5m2_pair(low, high) }
+        _ => { unless_on_ada!("e5m2x2", crate::soft_fp8::e5m2_pair(low, high), low, high) }
     }
 }
 

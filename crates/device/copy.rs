@@ -1,4 +1,6 @@
 //! Asynchronous copies (`cp.async`) from global memory to shared memory. They use no register.
+//!
+//! None has a cache policy: some assemblers turn such a copy into an illegal instruction.
 
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::machine::machine;
@@ -29,8 +31,8 @@ pub unsafe fn start(slot: u32, source: u64, wanted: bool, route: Route) {
             let bytes = 16 * u32::from(wanted);
             match route {
                 Route::PastL1 => asm!(
-                    "cp.async.cg.shared.global.L2::cache_hint [{}], [{}], 16, {}, {};",
-                    in(reg32) whole(slot), in(reg64) source, in(reg32) bytes, in(reg64) evict_last(),
+                    "cp.async.cg.shared.global [{}], [{}], 16, {};",
+                    in(reg32) slot, in(reg64) source, in(reg32) bytes,
                 ),
                 Route::ThroughL1 => asm!(
                     "cp.async.ca.shared.global [{}], [{}], 16, {};",
@@ -44,19 +46,6 @@ pub unsafe fn start(slot: u32, source: u64, wanted: bool, route: Route) {
             machine().start_copy(slot, 4, is_checked.then_some(source))
         },
     )
-}
-
-/// A policy for L2, under which an H100 streams about 1% faster. docs/design.md has the measurements.
-#[cfg(target_arch = "nvptx64")]
-fn evict_last() -> u64 {
-    compute!("createpolicy.fractional.L2::evict_last.b64 {}, 1.0;" -> reg64)
-}
-
-/// The same address, in a form that is not a sum. Before CUDA 13.4, the assembler may fold a sum
-/// into a copy that has a policy, and the result is an illegal instruction.
-#[cfg(target_arch = "nvptx64")]
-fn whole(slot: u32) -> u32 {
-    slot & (u32::MAX >> 1)
 }
 
 /// The same for one word, through L1.

@@ -42,6 +42,26 @@ pub unsafe fn load<const BYTES: usize>(address: u64) -> Packet {
     )
 }
 
+/// Reads a packet that L2 should keep for longer than other lines. It stays there at the cost of
+/// later kernels, too.
+pub unsafe fn load_evicting_last(address: u64) -> Packet {
+    either!(
+        // SAFETY: see the module.
+        gpu: unsafe {
+            let policy: u64 = compute!("createpolicy.fractional.L2::evict_last.b64 {}, 1.0;" -> reg64);
+            let (a, b, c, d);
+            asm!(
+                "ld.global.L2::cache_hint.v4.u32 {{{}, {}, {}, {}}}, [{}], {};",
+                lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
+                in(reg64) address, in(reg64) policy, options(readonly),
+            );
+            [a, b, c, d]
+        },
+        // SAFETY: see the module.
+        host: unsafe { load::<16>(address) },
+    )
+}
+
 /// Writes the low `BYTES` bytes (1, 2, 4, 8 or 16) of a packet.
 pub unsafe fn store<const BYTES: usize>(address: u64, [a, b, c, d]: Packet) {
     const { assert!(BYTES.is_power_of_two() && BYTES <= 16) }
@@ -76,13 +96,12 @@ pub unsafe fn atomic_max(address: u64, value: i32) {
     )
 }
 
-/// Asks for a line to be brought into L2, with the policy of the copy that will read it. All writes
-/// pass through L2, so this cannot make a later load stale, and it is allowed before
-/// [`wait_for_producers`](crate::grid::wait_for_producers).
+/// Asks for a line to be brought into L2. All writes pass through L2, so this cannot make a later
+/// load stale, and it is allowed before [`wait_for_producers`](crate::grid::wait_for_producers).
 pub fn prefetch(address: u64) {
     either!(
         // SAFETY: a prefetch never faults, and changes no value.
-        gpu: unsafe { asm!("prefetch.global.L2::evict_last [{}];", in(reg64) address) },
+        gpu: unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address) },
         host: _ = address,
     )
 }

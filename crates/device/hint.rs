@@ -21,6 +21,16 @@ pub fn limit_registers<const COUNT: u32>() {
 #[cfg(target_arch = "nvptx64")]
 pub const TARGET: usize = cfg!(target_feature = "sm_90") as usize;
 
+/// Keeps the branch that calls this a branch. The compiler might otherwise have every thread
+/// compute both arms, which for one that is rarely taken costs more.
+pub fn rarely() {
+    #[cfg(target_arch = "nvptx64")]
+    // SAFETY: it is a comment.
+    unsafe {
+        core::arch::asm!("// rarely", options(nomem, nostack));
+    }
+}
+
 /// The same value, but the compiler will not move what is computed from it out of a loop.
 pub fn unhoisted(value: u32) -> u32 {
     either!(

@@ -50,3 +50,10 @@ fn flush_to_zero(value: f32) -> f32 {
         value
     }
 }
+
+/// By Horner's rule. The coefficient of the highest power comes first.
+pub fn polynomial<const N: usize>(coefficients: [f32; N], x: f32) -> f32 {
+    (1..N).fold(coefficients[0], |sum, index| {
+        fma(sum, x, coefficients[index])
+    })
+}

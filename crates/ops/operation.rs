@@ -36,7 +36,8 @@ pub unsafe trait Kernels: Operands {
         0
     }
 
-    /// Fills the kernels' arguments and launches them.
+    /// Fills the kernels' arguments and launches them. If a cluster is refused it is called again, so
+    /// what goes before the main kernel must bear repeating, and what comes after it must not fail so.
     ///
     /// # Safety
     /// The operands are live and have passed every check, and `launch` was made for them.
@@ -52,7 +53,15 @@ pub trait Operation {
     /// Its contents do not matter, and calls on one stream may share it.
     fn workspace_bytes(&self, device: &Device) -> Result<usize>;
 
-    /// Checks the arguments and queues the kernels. It neither allocates nor synchronises.
+    /// Has the driver compile the kernels that [`launch`](Self::launch) would use. That takes a tenth
+    /// of a second or more, may wait for the device, and before CUDA 12.3 may fail during a capture.
+    fn preload(&self, device: &Device) -> Result<()> {
+        // SAFETY: this stream runs nothing.
+        unsafe { self.launch(&Stream::preloading(device)) }
+    }
+
+    /// Checks the arguments and queues the kernels. Once they are loaded, it neither allocates nor
+    /// synchronises.
     ///
     /// # Safety
     /// Until the stream has run the kernels, every operand is live memory of the stream's device,
@@ -75,12 +84,44 @@ impl<K: Kernels> Operation for K {
     }
 
     unsafe fn launch(&self, stream: &Stream) -> Result<()> {
-        placed(self, stream.device(), |problem, placement| {
+        let launched = placed(self, stream.device(), |problem, placement| {
             let scratch = check_memory(self, padded_bytes(self.scratch_values(placement)))?;
             // SAFETY: the caller vouches for the memory, and all else has been checked.
             unsafe { self.queue(&Launch::new(stream, problem, placement, scratch)) }
-        })
+        });
+        match launched {
+            // SAFETY: the caller makes the same promise.
+            Err(error) if error.is_cluster_too_large() => unsafe {
+                launch_in_smaller_clusters(self, stream, error)
+            },
+            launched => launched,
+        }
     }
+}
+
+/// For a stream that has only a part of the GPU. The driver tells that only by refusing a launch.
+#[cold]
+unsafe fn launch_in_smaller_clusters(
+    operation: &impl Kernels,
+    stream: &Stream,
+    mut refusal: Error,
+) -> Result<()> {
+    let device = stream.device();
+    let problem = with_profile(operation, &problem(operation)?, device);
+    for placement in plan::in_smaller_clusters(&problem, device.info()) {
+        let Ok(scratch) = check_memory(
+            operation,
+            padded_bytes(operation.scratch_values(&placement)),
+        ) else {
+            continue;
+        };
+        // SAFETY: the caller vouches for the memory, and all else has been checked.
+        match unsafe { operation.queue(&Launch::new(stream, &problem, &placement, scratch)) } {
+            Err(error) if error.is_cluster_too_large() => refusal = error,
+            launched => return launched,
+        }
+    }
+    Err(refusal)
 }
 
 /// Checks all but the addresses, and sums up what the plan depends on. It has no profile yet.

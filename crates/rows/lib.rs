@@ -5,6 +5,7 @@ pub mod element;
 mod entries;
 pub mod reduce;
 mod row;
+mod softcap;
 pub mod softmax;
 mod specialise;
 mod vector;
@@ -13,6 +14,7 @@ pub use element::{Float, Precision};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use entries::{Entries, Entry};
 pub use row::*;
+pub use softcap::{Capping, Softcap};
 pub use specialise::{Form, Specialiser};
 pub use vector::Vector;
 

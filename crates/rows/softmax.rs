@@ -1,8 +1,8 @@
 //! The online softmax: a running maximum, and the sum of exponentials relative to it.
 
-use crate::{element::Float, reduce::Combine, vector::Vector};
+use crate::{Span, element::Float, reduce::Combine, vector::Vector};
 use core::f32::consts::{LN_2, LOG2_E};
-use rowfuse_device::math;
+use rowfuse_device::{hint::rarely, math};
 
 #[derive(Clone, Copy)]
 pub struct Softmax {
@@ -58,6 +58,100 @@ impl Combine for Softmax {
             max: word(0),
             sum: word(1),
         }
+    }
+}
+
+/// A softmax that keeps one column's term apart, so that a probability near 1 keeps the digits of
+/// what it lacks.
+#[derive(Clone, Copy)]
+pub struct Picked {
+    pub max: f32,
+    /// `exp(value - max)` of that column, and its sum over all others.
+    pub own: f32,
+    pub others: f32,
+}
+
+impl Picked {
+    /// Takes in a span. Lanes outside the row count for nothing, and `column` may be outside too.
+    pub fn include<T: Float>(self, span: Span<T>, column: u32, values: Vector<T>) -> Self {
+        let raised = self.under(self.max.max(span.max_of(values)));
+        raised.add(span, column, raised.unnormalized(values))
+    }
+
+    /// Takes in terms that are relative to the present maximum.
+    pub fn add<T: Float>(mut self, span: Span<T>, column: u32, terms: Vector<T>) -> Self {
+        let mut others = span.sum_of(terms);
+        if span.contains(column) {
+            rarely();
+            self.own = span.only(column, terms).sum();
+            others = span.sum_of(span.choose(column, Vector::splat(0.0), terms));
+        }
+        self.others += others;
+        self
+    }
+
+    /// The same sums, relative to a maximum that is no less.
+    pub fn under(self, max: f32) -> Self {
+        let factor = exp(self.max - max);
+        Self {
+            max,
+            own: self.own * factor,
+            others: self.others * factor,
+        }
+    }
+
+    pub fn sum(self) -> f32 {
+        self.own + self.others
+    }
+
+    /// `lse - max`.
+    pub fn log_sum(self) -> f32 {
+        ln_1p(self.own - 1.0 + self.others)
+    }
+
+    /// The probabilities of `values`, times [`sum`](Self::sum).
+    pub fn unnormalized<T: Float>(self, values: Vector<T>) -> Vector<T> {
+        (values - self.max).map(exp)
+    }
+}
+
+impl Combine for Picked {
+    const IDENTITY: Self = Self {
+        max: f32::MIN,
+        own: 0.0,
+        others: 0.0,
+    };
+    const WORDS: usize = 3;
+
+    fn combine(self, other: Self) -> Self {
+        let max = self.max.max(other.max);
+        let (one, other) = (self.under(max), other.under(max));
+        Self {
+            max,
+            own: one.own + other.own,
+            others: one.others + other.others,
+        }
+    }
+
+    fn word(self, index: usize) -> f32 {
+        [self.max, self.own, self.others][index]
+    }
+
+    fn from_words(word: impl Fn(usize) -> f32) -> Self {
+        Self {
+            max: word(0),
+            own: word(1),
+            others: word(2),
+        }
+    }
+}
+
+/// `ln(1 + value)`. Near 1 the hardware's logarithm has an absolute error, so there it is a series.
+pub fn ln_1p(value: f32) -> f32 {
+    let ratio = value * math::reciprocal(2.0 + value);
+    match value.abs() < 0.25 {
+        true => 2.0 * ratio * math::polynomial([1.0 / 7.0, 0.2, 1.0 / 3.0, 1.0], ratio * ratio),
+        false => math::log2(1.0 + value) * LN_2,
     }
 }
 

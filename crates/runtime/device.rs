@@ -92,6 +92,8 @@ pub struct DeviceInfo {
     pub memory_bytes: usize,
     /// The size of the L2 cache.
     pub l2_bytes: usize,
+    /// The bytes a second that device memory moves in theory, or 0 if the driver does not tell.
+    pub memory_bandwidth: u64,
 
     /// The bytes of shared memory that the blocks on a multiprocessor divide.
     pub shared_per_multiprocessor: u32,

@@ -74,6 +74,17 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a launch was refused for the size of its clusters, as on a stream of a green context.
+    pub fn is_cluster_too_large(&self) -> bool {
+        matches!(
+            self,
+            Self::Driver {
+                code: crate::backend::driver::INVALID_CLUSTER_SIZE,
+                ..
+            }
+        )
+    }
+
     /// The name of the argument at fault, if an argument is.
     pub fn argument(&self) -> Option<&'static str> {
         match self {

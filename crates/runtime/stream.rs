@@ -12,6 +12,7 @@ pub struct Stream {
     /// Absent for a borrowed stream, and on the simulator.
     _owner: Option<cust::stream::Stream>,
     device: Device,
+    only_loads: bool,
 }
 
 // SAFETY: the driver lets any thread use a stream.
@@ -29,6 +30,7 @@ impl Stream {
                 .map_or(ptr::null_mut(), |owner| owner.as_inner()),
             _owner: owner,
             device: device.clone(),
+            only_loads: false,
         })
     }
 
@@ -41,6 +43,16 @@ impl Stream {
             handle: handle.cast(),
             _owner: None,
             device: device.clone(),
+            only_loads: false,
+        }
+    }
+
+    /// A stream whose launches [preload](Device::preload) their kernels, and run nothing.
+    pub fn preloading(device: &Device) -> Self {
+        Self {
+            only_loads: true,
+            // SAFETY: the default stream always exists.
+            ..unsafe { Self::from_raw(device, ptr::null_mut()) }
         }
     }
 
@@ -91,6 +103,9 @@ impl Stream {
         grid: &Grid,
         parameters: &P,
     ) -> Result<()> {
+        if self.only_loads {
+            return self.device.preload(kernel.module());
+        }
         // SAFETY: the stream is live, and the caller vouches for the rest.
         dispatch!(self.device.backend(), gpu => unsafe { gpu.launch(self.handle, kernel, grid, parameters) })
     }

@@ -1,9 +1,9 @@
 //! The formulas of the loss and its gradient, with every option.
 
-use rowfuse_device::math;
+use rowfuse_device::hint::rarely;
 use rowfuse_rows::{
-    Domain, Float, Held, Indices, PerColumn, Scalars, Span, Vector,
-    softmax::{Softmax, exp},
+    Domain, Float, Indices, Number, PerColumn, Scalars, Softcap, Source, Span, Vector,
+    softmax::Picked,
 };
 
 #[derive(Clone, Copy)]
@@ -11,15 +11,14 @@ use rowfuse_rows::{
 pub struct Definition {
     pub targets: Indices,
     pub class_weights: PerColumn,
-    /// What `totals::count` found. The first is absent unless the loss is a mean, and the second
-    /// unless it is smoothed over weighted classes.
-    pub denominator: Scalars,
+    /// The caller's divisor, or for a mean what `totals::count` found.
+    pub denominator: Number,
+    /// From `totals::count` too. It is absent unless the loss is smoothed over weighted classes.
     pub class_weight_sum: Scalars,
     pub ignore_index: i64,
     pub smoothing: f32,
     pub z_loss: f32,
-    /// 0 for none.
-    pub softcap: f32,
+    pub softcap: Softcap,
 }
 
 #[derive(Clone, Copy)]
@@ -27,6 +26,16 @@ pub enum Target {
     Class { index: u32, weight: f32 },
     Ignored,
     OutOfRange,
+}
+
+impl Target {
+    /// Its class, or else one that no row has.
+    pub fn column(self) -> u32 {
+        match self {
+            Self::Class { index, .. } => index,
+            _ => u32::MAX,
+        }
+    }
 }
 
 impl Definition {
@@ -45,22 +54,12 @@ impl Definition {
         }
     }
 
-    /// A span of logits after the softcap.
-    pub fn capped<T: Float>(&self, logits: &Held, span: Span<T>) -> Vector<T> {
-        let logits = logits.read(span);
-        if self.softcap == 0.0 {
-            return logits;
+    /// The weighted sum of a span's values.
+    pub fn weighted_sum<T: Float>(&self, span: Span<T>, values: Vector<T>) -> f32 {
+        match self.class_weights.line() {
+            weights if weights.is_present() => span.sum_of(values * weights.load(span)),
+            _ => span.sum_of(values),
         }
-        (logits * self.inverse_cap()).map(tanh) * self.softcap
-    }
-
-    /// The weights of a span's classes, and 0 outside the row.
-    pub fn weights<T: Float>(&self, span: Span<T>) -> Vector<T> {
-        let weights = match self.class_weights.is_present() {
-            true => self.class_weights.line().load(span),
-            false => Vector::splat(1.0),
-        };
-        span.masked(weights, 0.0)
     }
 
     /// The loss of a valid row. `logit` is the target's, and `spread` is the weighted sum of
@@ -68,7 +67,7 @@ impl Definition {
     pub fn loss(
         &self,
         domain: &Domain,
-        softmax: Softmax,
+        softmax: Picked,
         weight: f32,
         logit: f32,
         spread: f32,
@@ -85,45 +84,47 @@ impl Definition {
         loss
     }
 
-    /// The gradient of a row's loss times `scale`, as a function of the capped logits.
+    /// The gradient of a row's loss times `scale`, as a function of the capped logits. It is NaN
+    /// unless the target is a class.
     pub fn gradient<T: Float>(
         &self,
         domain: &Domain,
-        softmax: Softmax,
+        softmax: Picked,
         target: Target,
         scale: f32,
     ) -> impl Fn(Span<T>, Vector<T>) -> Vector<T> + use<'_, T> {
-        let (class, weight) = match target {
-            Target::Class { index, weight } => (index, weight),
-            _ => (0, f32::NAN),
+        let on_target = match target {
+            Target::Class { weight, .. } => (1.0 - self.smoothing) * weight,
+            _ => f32::NAN,
         };
-        let on_target = (1.0 - self.smoothing) * weight;
-        let on_each = self.smoothing / domain.columns() as f32;
-        let mut on_softmax = on_target;
+        let (mut on_each, mut on_lse) = (0.0, 0.0);
         if self.smoothing != 0.0 {
-            on_softmax += on_each * self.weight_sum(domain);
+            on_each = self.smoothing / domain.columns() as f32;
+            on_lse = on_each * self.weight_sum(domain);
         }
         if self.z_loss != 0.0 {
-            on_softmax += 2.0 * self.z_loss * (softmax.max + softmax.log_sum());
+            on_lse += 2.0 * self.z_loss * (softmax.max + softmax.log_sum());
         }
-        let on_unnormalized = scale * on_softmax / softmax.sum;
+        let on_term = scale / softmax.sum();
+        let on_unnormalized = on_term * (on_target + on_lse);
+        // Not as its probability minus 1, which would cancel in a confident row.
+        let at_target = on_term * (on_lse * softmax.own - on_target * softmax.others);
 
-        move |span, logits| {
-            if let Target::Ignored = target {
-                return Vector::splat(0.0);
-            }
-            let mut gradient = softmax.unnormalized(logits) * on_unnormalized;
-            if span.contains(class) {
-                gradient = gradient - span.only(class, Vector::splat(scale * on_target));
+        move |span, capped| {
+            let mut gradient = softmax.unnormalized(capped) * on_unnormalized;
+            if span.contains(target.column()) {
+                rarely();
+                gradient = span.choose(target.column(), Vector::splat(at_target), gradient);
             }
             if self.smoothing != 0.0 {
-                gradient = gradient - self.weights(span) * (scale * on_each);
+                gradient = match self.class_weights.line() {
+                    weights if weights.is_present() => {
+                        gradient - weights.load(span) * (scale * on_each)
+                    }
+                    _ => gradient - scale * on_each,
+                };
             }
-            if self.softcap != 0.0 {
-                let tanh = logits * self.inverse_cap();
-                gradient = gradient * tanh.map(|tanh| math::fma(-tanh, tanh, 1.0));
-            }
-            gradient
+            self.softcap.backward(capped, gradient)
         }
     }
 
@@ -131,24 +132,5 @@ impl Definition {
         self.class_weight_sum
             .get_single()
             .unwrap_or(domain.columns() as f32)
-    }
-
-    fn inverse_cap(&self) -> f32 {
-        1.0 / self.softcap
-    }
-}
-
-/// The GPU's own tanh has only 11 good bits, and the cap multiplies its error.
-fn tanh(x: f32) -> f32 {
-    let far = math::fma(-2.0, math::reciprocal(exp(2.0 * x) + 1.0), 1.0);
-    // Near 0 that subtraction cancels, and the Taylor series is exact to f32.
-    let series = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
-    let near = series
-        .into_iter()
-        .reduce(|sum, term| math::fma(sum, x * x, term));
-    if x.abs() < 0.3 {
-        x * near.unwrap_or(1.0)
-    } else {
-        far
     }
 }

@@ -2,9 +2,9 @@
 
 use super::{Definition, definition::Target};
 use rowfuse_rows::{
-    Float, Held, Row, Rows, Scalars, Source, Spans, Stash, Team, Tiling,
+    Float, Held, Loaded, Number, Row, Rows, Scalars, Source, Spans, Stash, Team, Tiling, Vector,
     reduce::{Combine, Sum},
-    softmax::Softmax,
+    softmax::Picked,
 };
 
 #[derive(Clone, Copy)]
@@ -14,13 +14,20 @@ pub struct Args {
     pub definition: Definition,
     pub logits: Rows,
     pub gradient: Rows,
-    pub upstream: Scalars,
+    /// A call has at most one of these two.
+    pub upstream: Number,
+    pub upstream_of_rows: Scalars,
     pub losses: Scalars,
     /// The forward writes it, and the backward reads it.
     pub lse: Scalars,
     pub bad_target: Scalars,
-    /// Lets the backward skip the rows whose upstream gradient is 1.
-    pub holds_unit_gradient: bool,
+    pub upstream_seen: Scalars,
+    /// The upstream gradient of a call that is given none.
+    pub expected_upstream: f32,
+    /// Lets the backward skip the rows whose upstream gradient is that one.
+    pub holds_gradient: bool,
+    /// Whether `losses` are results, and not the terms of one.
+    pub divides_rows: bool,
 }
 
 /// Each row's loss and, if it is wanted, its gradient.
@@ -33,33 +40,38 @@ pub fn forward<T: Float>(args: &Args) {
     let fetch = |row| stash.fetch(spans(row), row);
     let scalars = |row| RowScalars::load(args, row);
     team.for_each_row_with(fetch, scalars, |row, scalars| {
-        let (logits, spans) = (stash.at(row), spans(row));
-        let (target, scale) = scalars.target_and_scale::<T>(args);
-        let softmax = team.combine(spans.fold(Softmax::IDENTITY, |softmax, span| {
-            softmax.include(span.masked(args.definition.capped(&logits, span), f32::NEG_INFINITY))
-        }));
-        store_loss(args, &team, row, spans, &logits, softmax, target);
+        let logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
+        let softmax = logits.softmax(&team);
+        logits.store_loss(&team, softmax);
         if args.gradient.is_present() {
-            store_gradient(args, row, spans, &logits, softmax, target, scale);
+            logits.store_gradient(softmax, scalars.scale::<T>(args));
         }
     });
 }
 
-/// The gradient alone, from the log-sum-exp that the forward stored.
+/// The gradient alone.
 pub fn backward<T: Float>(args: &Args) {
     let team = Team::new(args.tiling);
     let stash = Stash::new(&team, args.logits);
     let spans = |row| team.spans::<T>(args.logits.line(row)).of(row);
-    team.start(|_| {});
+    // One that may have nothing to do reads nothing ahead.
+    team.start(|row| stash.prefetch(spans(row), row.only_if(!args.holds_gradient)));
 
-    let is_done = |upstream: Option<f32>| args.holds_unit_gradient && upstream == Some(1.0);
-    if is_done(args.upstream.get_single()) {
-        return;
+    let is_done = |upstream| args.holds_gradient && upstream == Some(args.expected_upstream);
+    if args.holds_gradient || args.upstream_seen.is_present() {
+        let upstream = args.upstream.load().value::<T>();
+        if let Some(upstream) = upstream.filter(|it| *it != args.expected_upstream)
+            && team.is_leader()
+            && team.row(0).index() == 0
+        {
+            args.upstream_seen.set_single(upstream);
+        }
+        if is_done(upstream) {
+            return;
+        }
     }
-    let fetch = |row: Row| {
-        let row = row.only_if(!(args.holds_unit_gradient && is_done(args.upstream.get(row))));
-        stash.fetch(spans(row), row);
-    };
+    let is_skipped = |row| args.holds_gradient && is_done(args.upstream_of_rows.get(row));
+    let fetch = |row: Row| stash.fetch(spans(row), row.only_if(!is_skipped(row)));
     let scalars = |row| {
         (
             RowScalars::load(args, row),
@@ -68,24 +80,14 @@ pub fn backward<T: Float>(args: &Args) {
     };
     team.for_each_row_with(fetch, scalars, |row, (scalars, lse)| {
         // A row that is skipped still takes part in its block's reduction, with no columns.
-        let row = row.only_if(!is_done(scalars.upstream));
-        let (logits, spans) = (stash.at(row), spans(row));
-        let (target, scale) = scalars.target_and_scale::<T>(args);
-        // An f32 cannot hold both a large maximum and the logarithm of the sum, so that is taken again.
-        let near = Softmax { max: lse, sum: 0.0 };
-        let Sum([sum]) = team.reduce(spans, |span| {
-            let terms = near.unnormalized(args.definition.capped(&logits, span));
-            Sum([span.masked(terms, 0.0).sum()])
-        });
-        store_gradient(
-            args,
-            row,
-            spans,
-            &logits,
-            Softmax { sum, ..near },
-            target,
-            scale,
-        );
+        let row = row.only_if(!is_done(scalars.upstream_of_row));
+        let logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
+        let softmax = match args.holds_gradient {
+            // The forward's own arithmetic, so that the bits do not depend on who wrote them.
+            true => logits.softmax(&team),
+            false => logits.softmax_near(&team, lse),
+        };
+        logits.store_gradient(softmax, scalars.scale::<T>(args));
     });
 }
 
@@ -93,80 +95,134 @@ pub fn backward<T: Float>(args: &Args) {
 /// way, since a thread stalls at the first use of a load.
 struct RowScalars {
     target: Option<i64>,
-    upstream: Option<f32>,
-    denominator: Option<f32>,
+    upstream_of_row: Option<f32>,
+    upstream: Loaded,
+    denominator: Loaded,
 }
 
 impl RowScalars {
     fn load(args: &Args, row: Row) -> Self {
         Self {
             target: args.definition.targets.get(row),
-            upstream: args.upstream.get(row),
-            denominator: args.definition.denominator.get_single(),
+            upstream_of_row: args.upstream_of_rows.get(row),
+            upstream: args.upstream.load(),
+            denominator: args.definition.denominator.load(),
         }
     }
 
-    fn target_and_scale<T: Float>(&self, args: &Args) -> (Target, f32) {
-        let scale = self.upstream.unwrap_or(1.0) / self.denominator.unwrap_or(1.0);
-        (
-            args.definition
-                .target::<T>(&args.tiling.domain(), self.target),
-            scale,
+    fn scale<T: Float>(&self, args: &Args) -> f32 {
+        let upstream = self.upstream_of_row.or(self.upstream.value::<T>());
+        upstream.unwrap_or(args.expected_upstream) / self.denominator.value::<T>().unwrap_or(1.0)
+    }
+}
+
+/// One thread's part of a row.
+struct Logits<'a, T> {
+    args: &'a Args,
+    row: Row,
+    held: Held,
+    spans: Spans<T>,
+    target: Target,
+    denominator: Loaded,
+}
+
+impl<'a, T: Float> Logits<'a, T> {
+    fn new(args: &'a Args, row: Row, held: Held, spans: Spans<T>, scalars: &RowScalars) -> Self {
+        let target = (args.definition).target::<T>(&args.tiling.domain(), scalars.target);
+        Self {
+            args,
+            row,
+            held,
+            spans,
+            target,
+            denominator: scalars.denominator,
+        }
+    }
+
+    fn capped(&self, logits: Vector<T>) -> Vector<T> {
+        self.args.definition.softcap.apply(logits)
+    }
+
+    fn softmax(&self, team: &Team) -> Picked {
+        let read = |span| self.held.read(span);
+        team.combine(
+            self.spans
+                .fold_with(read, Picked::IDENTITY, |own, span, logits| {
+                    own.include(span, self.target.column(), self.capped(logits))
+                }),
         )
     }
-}
 
-/// The thread that has the target's logit writes the loss, before it may overwrite that logit.
-fn store_loss<T: Float>(
-    args: &Args,
-    team: &Team,
-    row: Row,
-    spans: Spans<T>,
-    logits: &Held,
-    softmax: Softmax,
-    target: Target,
-) {
-    let definition = &args.definition;
-    let below_max = |span| definition.capped(logits, span) - softmax.max;
-    let Sum([spread]) = match definition.smoothing != 0.0 {
-        true => team.reduce(spans, |span| {
-            Sum([below_max(span).dot(definition.weights(span))])
-        }),
-        false => Sum::IDENTITY,
-    };
-    match target {
-        Target::Class { index, weight } => {
-            if let Some(logit) = spans.find(index, |span| definition.capped(logits, span)) {
-                let loss = definition.loss(&args.tiling.domain(), softmax, weight, logit, spread);
-                args.losses.set(row, loss);
+    /// An f32 cannot hold both a large maximum and the logarithm of the sum, so that is taken again.
+    fn softmax_near(&self, team: &Team, lse: f32) -> Picked {
+        let (read, near) = (
+            |span| self.held.read(span),
+            Picked {
+                max: lse,
+                ..Picked::IDENTITY
+            },
+        );
+        let own = self.spans.fold_with(read, near, |own, span, logits| {
+            own.add(
+                span,
+                self.target.column(),
+                near.unnormalized(self.capped(logits)),
+            )
+        });
+        let Sum([own, others]) = team.combine(Sum([own.own, own.others]));
+        Picked {
+            own,
+            others,
+            ..near
+        }
+    }
+
+    /// The thread that has the target's logit writes the loss, before it may overwrite that logit.
+    fn store_loss(&self, team: &Team, softmax: Picked) {
+        let (args, row, definition) = (self.args, self.row, &self.args.definition);
+        let capped = |span| self.capped(self.held.read(span));
+        let Sum([spread]) = match definition.smoothing != 0.0 {
+            true => team.reduce(self.spans, |span| {
+                Sum([definition.weighted_sum(span, capped(span) - softmax.max)])
+            }),
+            false => Sum::IDENTITY,
+        };
+        // A sum of the rows is divided as a whole.
+        let divided = |loss| match args.divides_rows {
+            true => loss / self.denominator.value::<T>().unwrap_or(1.0),
+            false => loss,
+        };
+        match self.target {
+            Target::Class { index, weight } => {
+                if let Some(logit) = self.spans.find(index, capped) {
+                    let loss =
+                        definition.loss(&args.tiling.domain(), softmax, weight, logit, spread);
+                    args.losses.set(row, divided(loss));
+                }
             }
+            Target::Ignored if team.is_leader() => args.losses.set(row, 0.0),
+            Target::OutOfRange if team.is_leader() => {
+                args.losses.set(row, f32::NAN);
+                args.bad_target.raise_bits(1);
+            }
+            _ => {}
         }
-        Target::Ignored if team.is_leader() => args.losses.set(row, 0.0),
-        Target::OutOfRange if team.is_leader() => {
-            args.losses.set(row, f32::NAN);
-            args.bad_target.raise_bits(1);
+        if team.is_leader() {
+            args.lse.set(row, softmax.max + softmax.log_sum());
         }
-        _ => {}
     }
-    if team.is_leader() {
-        args.lse.set(row, softmax.max + softmax.log_sum());
-    }
-}
 
-fn store_gradient<T: Float>(
-    args: &Args,
-    row: Row,
-    spans: Spans<T>,
-    logits: &Held,
-    softmax: Softmax,
-    target: Target,
-    scale: f32,
-) {
-    let gradient = args
-        .definition
-        .gradient(&args.tiling.domain(), softmax, target, scale);
-    spans.for_each(|span| {
-        let logits = args.definition.capped(logits, span);
-        args.gradient.line(row).store(span, gradient(span, logits));
-    });
+    fn store_gradient(&self, softmax: Picked, scale: f32) {
+        let (definition, line) = (&self.args.definition, self.args.gradient.line(self.row));
+        if let Target::Ignored = self.target {
+            return self
+                .spans
+                .for_each(|span| line.store(span, Vector::splat(0.0)));
+        }
+        let gradient = definition.gradient(&self.args.tiling.domain(), softmax, self.target, scale);
+        let read = |span| self.held.read(span);
+        (self.spans).for_each_with(read, |span, logits| {
+            line.store(span, gradient(span, self.capped(logits)))
+        });
+    }
 }

@@ -29,6 +29,7 @@ pub struct Args {
     pub weight: PerColumn,
     pub dsum: Rows,
     pub dx: Rows,
+    pub rounded_dx: Rows,
     /// `column_sums` then adds these up.
     pub dweight_partials: Partials,
     pub dbias_partials: Partials,
@@ -70,7 +71,9 @@ pub fn with_sums<T: Float, N: Norm, const STEPS: usize>(args: &Args) {
         let cancelled = N::cancelled(&team, team.combine(moments));
         let store_dx = |line: Line, (span, normalized, gradient)| {
             let dx = cancelled.dx(normalized, gradient, statistics.rstd);
-            line.store(span, inputs.plus_dsum(row, span, dx));
+            let dx = inputs.plus_dsum(row, span, dx);
+            line.store(span, dx);
+            args.rounded_dx.line(row).store(span, dx);
         };
         let line = args.dx.line(row);
         line.with_alignment(spans, |line| {
@@ -118,9 +121,9 @@ pub fn dx_only<T: Float, N: Norm>(args: &Args) {
         let cancelled = N::cancelled(&team, moments);
         spans.for_each(|span| {
             let dx = cancelled.dx(normalized(span), gradient(span), statistics.rstd);
-            args.dx
-                .line(row)
-                .store(span, inputs.plus_dsum(row, span, dx));
+            let dx = inputs.plus_dsum(row, span, dx);
+            args.dx.line(row).store(span, dx);
+            args.rounded_dx.line(row).store(span, dx);
         });
     });
 }

@@ -20,9 +20,11 @@ entries! {
         rms_tiled_wide_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Wide);
         rms_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Wide);
         rms_tiled_fp8_x4: [F16, Bf16] = plain().one_turn().batch(4).fp8();
+        rms_tiled_fp8_by_row_x4: [F16, Bf16] = plain().one_turn().batch(4).weight(Native).output(E4m3);
         rms_tiled_transposing_x4: [F16, Bf16] registers [128, 64] = plain().one_turn().batch(4).fp8().transposing();
         rms_tiled_transposing: [F16, Bf16] = any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native);
+        rms_tiled_slabs_x2: [F16, Bf16] = bare().aligned().one_turn().batch(2).weight(Native);
         rms_tiled_aligned: [F32, F16, Bf16] = any().aligned().one_turn();
         rms_tiled_narrow: [F16, Bf16] registers [40, 40] = ragged().narrow().usual_weight(Native);
         rms_tiled_ragged_x4: [F16, Bf16] = ragged().in_step().batch(4).usual_weight(Native);
@@ -89,10 +91,14 @@ entries! {
 
     pub static LAYER_BACKWARD_X3: backward::Args = backward::with_sums::<T, Layer, 3> => {
         layer_backward_usual_x3: [F16, Bf16] registers [168, 168] = summing(3).aligned().usual();
+        layer_backward_native_x3: [F16, Bf16] registers [224, 224] = summing(3).aligned().native();
+        layer_backward_in_step_x3: [F16, Bf16] registers [224, 224] = summing(3).in_step().usual();
+        layer_backward_ragged_x3: [F16, Bf16] registers [224, 224] = summing(3).unaligned().usual();
     }
 
     pub static LAYER_BACKWARD: backward::Args = backward::with_sums::<T, Layer, 2> => {
         layer_backward_usual: [F32, F16, Bf16] registers [128, 128] = summing(2).aligned().usual();
+        layer_backward_native: [F16, Bf16] registers [128, 128] = summing(2).aligned().native();
         layer_backward_aligned: [F32, F16, Bf16] registers [168, 168] = summing(2).aligned();
         layer_backward_ragged: [F16, Bf16] registers [168, 168] = summing(2).in_step().usual();
         layer_backward: [F32, F16, Bf16] registers [168, 168] = summing(2).unaligned();

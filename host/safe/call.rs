@@ -17,8 +17,8 @@ pub struct Call<'a, Op> {
 }
 
 impl<Op: Operation> Call<'_, Op> {
-    /// Checks the arguments and queues the kernels. It neither allocates nor waits, and may be
-    /// called again and again.
+    /// Checks the arguments and queues the kernels. Once they are loaded it neither allocates nor
+    /// waits, and it may be called again and again.
     ///
     /// The kernels run in order with this stream's other work, but not with another stream's.
     /// Synchronise this one before you use the buffers on another.
@@ -33,6 +33,11 @@ impl<Op: Operation> Call<'_, Op> {
         // waits for them. Work on another stream can garble values, but every bit pattern is a
         // valid element, and the kernels check each index that they read.
         unsafe { raw.launch(stream) }
+    }
+
+    /// Has the driver compile the kernels now, which the first [`launch`](Self::launch) would otherwise.
+    pub fn preload(&self) -> Result<()> {
+        self.as_raw()?.preload(self.borrows.device)
     }
 
     /// The bytes of workspace that the operation needs, with its present operands and options.

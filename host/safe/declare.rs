@@ -39,6 +39,7 @@ macro_rules! declare {
     };
     // Where only one type is possible, the compiler checks it.
     (@method $doc:tt $field:ident: $type:ty, $access:ident F32) => { declare!(@operand $doc $field $access [] f32); };
+    (@method $doc:tt $field:ident: $type:ty, $access:ident F32OrElement) => { declare!(@operand $doc $field $access [] f32); };
     (@method $doc:tt $field:ident: $type:ty, $access:ident I32) => { declare!(@operand $doc $field $access [] i32); };
     (@method $doc:tt $field:ident: $type:ty, $access:ident Bytes) => { declare!(@operand $doc $field $access [] u8); };
     (@method $doc:tt $field:ident: $type:ty, $access:ident $types:ident) => { declare!(@operand $doc $field $access [T] T); };

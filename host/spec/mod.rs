@@ -133,9 +133,10 @@ impl dyn Spec {
         [&declared, self.roles().needed].concat()
     }
 
-    /// The matrix that leads, and the first that is written.
+    /// The matrix that leads, and the first that is written, or with none the first output.
     pub fn input_and_output(&self) -> (Role, Role) {
-        let outputs = self.declared(|it| it.is_output() && it.extent == Extent::Rows);
+        let matrices = self.declared(|it| it.is_output() && it.extent == Extent::Rows);
+        let outputs = [matrices, self.declared(Operand::is_output)].concat();
         (self.declared(|it| it.is_leader)[0], outputs[0])
     }
 

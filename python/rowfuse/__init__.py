@@ -1,23 +1,16 @@
 """RMSNorm, LayerNorm and cross-entropy kernels for PyTorch, written in Rust."""
 
-from ._fp8 import Fp8Output, rms_norm_fp8
-from ._loss import cross_entropy
-from ._modules import CrossEntropyLoss, LayerNorm, RMSNorm
-from ._native import VERSION as __version__
-from ._norm import layer_norm, rms_norm
-from ._patch import patch, register_norm, unpatch
+from ._fp8 import Fp8Output as Fp8Output, rms_norm_fp8 as rms_norm_fp8
+from ._loss import cross_entropy as cross_entropy
+from ._modules import (
+    CrossEntropyLoss as CrossEntropyLoss,
+    LayerNorm as LayerNorm,
+    RMSNorm as RMSNorm,
+)
+from ._native import VERSION as _VERSION
+from ._norm import layer_norm as layer_norm, rms_norm as rms_norm
+from ._patch import patch as patch, register_norm as register_norm, unpatch as unpatch
+from ._tuning import autotune as autotune
 
-__all__ = [
-    "CrossEntropyLoss",
-    "Fp8Output",
-    "LayerNorm",
-    "RMSNorm",
-    "__version__",
-    "cross_entropy",
-    "layer_norm",
-    "patch",
-    "register_norm",
-    "rms_norm",
-    "rms_norm_fp8",
-    "unpatch",
-]
+__version__ = _VERSION
+__all__ = [name for name in dir() if name == "__version__" or not name.startswith("_")]

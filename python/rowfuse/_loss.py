@@ -25,6 +25,7 @@ def cross_entropy(
     *,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    divisor: Tensor | float | None = None,
     inplace: bool = False,
     bad_target: Tensor | None = None,
     batch_invariant: bool = False,
@@ -38,6 +39,8 @@ def cross_entropy(
     Args:
         z_loss: Adds `z_loss * logsumexp(row) ** 2` to the loss of each row that is not ignored.
         softcap: Replaces each logit by `softcap * tanh(logit / softcap)` first.
+        divisor: Divides a sum or unreduced losses, in the same pass: for example by the count of
+            tokens over all accumulated batches. A number, or a tensor of one.
         inplace: Lets the backward write the gradient over `input`.
         bad_target: One int32 that is set to 1 if a target is out of range, and never cleared.
         batch_invariant: Makes the bits of a row's result independent of the other rows.
@@ -48,12 +51,19 @@ def cross_entropy(
     settings = LossSettings(
         reduction, ignore_index, label_smoothing, z_loss, softcap, batch_invariant, sm_margin
     )
-    loss = wide_loss(input, target, weight, settings, "inplace" if inplace else "early", bad_target)
+    plan: GradientPlan = "inplace" if inplace else "early"
+    loss = wide_loss(
+        input, target, weight, settings, plan, bad_target, divisor=divisor, may_round=True
+    )
     return in_pytorchs_dtype(loss, input, target)
 
 
+def _is_autocast(input: Tensor) -> bool:
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
+
+
 def in_pytorchs_dtype(loss: Tensor, input: Tensor, target: Tensor) -> Tensor:
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+    if _is_autocast(input):
         return loss
     if target.is_floating_point():
         return loss.to(torch.promote_types(input.dtype, target.dtype))
@@ -68,10 +78,13 @@ def wide_loss(
     plan: GradientPlan,
     bad_target: Tensor | None = None,
     host_flag: int | None = None,
+    divisor: Tensor | float | None = None,
+    may_round: bool = False,
 ) -> Tensor:
     """The loss before it is rounded to the input's dtype: the kernels give float32.
 
     `host_flag` is the address of an int32 in pinned memory. A direct call sets it as `bad_target`.
+    With `may_round`, the kernels may give a reduced loss the input's dtype themselves.
     """
     _check_settings(settings)
     class_dim = _check_tensors(input, target)
@@ -90,9 +103,16 @@ def wide_loss(
     if chosen != "direct" and has_indices and bad_target is not None:
         outside = (target < 0) | (target >= input.shape[class_dim])
         bad_target.masked_fill_((outside & (target != settings.ignore_index)).any(), 1)
+    if divisor is not None:
+        _check_divisor(divisor, settings)
+        if chosen != "direct" or (isinstance(divisor, Tensor) and not _is_plain(divisor)):
+            whole = wide_loss(input, target, weight, settings, plan, bad_target, host_flag)
+            return whole / (divisor.reshape(()) if isinstance(divisor, Tensor) else divisor)
     if chosen == "torch":
         return _fallback.cross_entropy(input, target, weight, settings)
 
+    count = None if divisor is None else _on_device(divisor, input)
+    dtype = input.dtype if may_round and not _is_autocast(input) else torch.float32
     logits = input.movedim(1, -1) if input.dim() > 2 else input
     loss: Tensor
     flag = host_flag if bad_target is None else bad_target
@@ -101,13 +121,32 @@ def wide_loss(
             logits = logits.clone()
         loss, _ = _loss_autograd.cross_entropy(logits, target, weight, *settings)
     elif needs_gradient(logits):
-        loss = _loss_eager.record(logits, target, weight, flag, settings, plan)
+        loss = _loss_eager.record(logits, target, weight, flag, settings, plan, count, dtype)
     else:
-        loss = _loss_autograd.new_loss(logits, settings.reduction)
-        _native.cross_entropy(settings, logits, target, weight, loss, None, None, flag)
+        loss = _loss_autograd.new_loss(logits, settings.reduction, dtype)
+        _native.cross_entropy(settings, logits, target, weight, loss, None, None, flag, count)
     if chosen == "direct" and bad_target is not None:
         torch.autograd.graph.increment_version(bad_target)
     return loss
+
+
+def _check_divisor(divisor: Tensor | float, settings: LossSettings) -> None:
+    check_number("divisor", divisor)
+    if isinstance(divisor, Tensor) and divisor.numel() != 1:
+        raise ValueError(f"`divisor` has shape {list(divisor.shape)}, but must have one element")
+    if settings.reduction == "mean":
+        raise ValueError("a mean has its own `divisor`: set `reduction` to 'sum'")
+
+
+def _is_plain(divisor: Tensor) -> bool:
+    return type(divisor) is Tensor and not needs_gradient(divisor) and not divisor.is_neg()
+
+
+def _on_device(divisor: Tensor | float, input: Tensor) -> Tensor:
+    if not isinstance(divisor, Tensor) or (divisor.is_cpu and input.is_cuda):
+        return input.new_full((), float(divisor), dtype=torch.float32)
+    is_taken = divisor.dtype in (torch.float32, torch.int64, torch.int32)
+    return divisor.reshape(()).to(input.device, divisor.dtype if is_taken else torch.float32)
 
 
 def _check_settings(settings: LossSettings) -> None:

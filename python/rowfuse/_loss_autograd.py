@@ -14,8 +14,9 @@ from ._settings import LossSettings
 from ._tensors import dense_like, per_row
 
 
-def new_loss(logits: Tensor, reduction: str) -> Tensor:
-    return per_row(logits, 1) if reduction == "none" else logits.new_empty((), dtype=torch.float32)
+def new_loss(logits: Tensor, reduction: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`dtype` is that of a reduced loss."""
+    return per_row(logits, 1) if reduction == "none" else logits.new_empty((), dtype=dtype)
 
 
 def recompute_gradient(
@@ -26,8 +27,11 @@ def recompute_gradient(
     upstream: Tensor,
     settings: LossSettings,
     chosen: Route,
+    divisor: Tensor | None = None,
 ) -> Tensor | None:
     """The gradient, from the logits and in new memory."""
+    if chosen != "direct":
+        upstream = upstream.float() if divisor is None else upstream.float() / divisor
     if chosen == "torch":
         return _backward_in_torch(logits, target, weight, upstream, settings)
     gradient: Tensor
@@ -36,7 +40,7 @@ def recompute_gradient(
     else:
         gradient = dense_like(logits)
         _native.cross_entropy_backward(
-            settings, logits, target, weight, lse, upstream, gradient, False
+            settings, logits, target, weight, lse, upstream, gradient, divisor
         )
     return gradient
 
@@ -121,7 +125,7 @@ def cross_entropy_backward(
         reduction, ignore_index, label_smoothing, z_loss, softcap, batch_invariant, sm_margin
     )
     gradient = dense_like(logits)
-    _native.cross_entropy_backward(settings, logits, target, weight, lse, upstream, gradient, False)
+    _native.cross_entropy_backward(settings, logits, target, weight, lse, upstream, gradient)
     return gradient
 
 

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -13,6 +14,14 @@ _Operands: TypeAlias = tuple[
     Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor | None
 ]
 
+class Operation:
+    def __init__(self, name: str, settings: str) -> None: ...
+    def __call__(self, row_dims: int = 1, **tensors: Tensor | None) -> None: ...
+
+class Tuning:
+    def __init__(self, searches: bool, cache: str | PathLike[str] | None) -> None: ...
+
+def set_tuning(tuning: Tuning | None) -> Tuning | None: ...
 def is_watched() -> bool: ...
 def norm_forward(
     settings: NormSettings, operands: _Operands, mean: Tensor | None, rstd: Tensor | None
@@ -53,6 +62,8 @@ def cross_entropy(
     lse: Tensor | None,
     gradient: Tensor | None,
     bad_target: Tensor | int | None,
+    divisor: Tensor | None = None,
+    expected_upstream: float | None = None,
 ) -> None: ...
 def cross_entropy_backward(
     settings: LossSettings,
@@ -62,5 +73,7 @@ def cross_entropy_backward(
     lse: Tensor,
     upstream: Tensor,
     gradient: Tensor,
-    holds_unit_gradient: bool,
+    divisor: Tensor | None = None,
+    expected: float | None = None,
+    seen: int | None = None,
 ) -> None: ...

@@ -5,12 +5,14 @@ use crate::{
     error::exception,
     layout,
     torch::{self, Allocator, Tensor},
+    tuning,
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 use rowfuse::{
     Architecture, DType, Device, Stream,
     raw::{Array, Matrix, Operation},
 };
+use rowfuse_ops::AnyOperation;
 use std::{
     ptr,
     sync::{Mutex, PoisonError},
@@ -105,9 +107,20 @@ impl<'a, 'py> Call<'a, 'py> {
         matrix.transpose()
     }
 
+    /// Gives the operation the tuner's plan, if tuning is on. It comes before `workspace`.
+    pub fn tune(&self, operation: &mut dyn AnyOperation) -> PyResult<()> {
+        if let Some(tuning) = tuning::current() {
+            let plan = tuning
+                .get()
+                .plan(self.input.py(), operation, &self.stream()?)?;
+            operation.options_mut().plan = plan;
+        }
+        Ok(())
+    }
+
     pub fn workspace(
         &mut self,
-        operation: &impl Operation,
+        operation: &(impl Operation + ?Sized),
         allocator: &Allocator<'_, 'py>,
     ) -> PyResult<Option<Array>> {
         let len = operation.workspace_bytes(&self.device).map_err(exception)?;
@@ -124,15 +137,8 @@ impl<'a, 'py> Call<'a, 'py> {
     ///
     /// # Safety
     /// Every operand describes a live tensor in this call's place.
-    pub unsafe fn launch(self, operation: &(impl Operation + Sync)) -> PyResult<()> {
-        let py = self.input.py();
-        let handle = match self.input.memory.place {
-            Place::Cuda(ordinal) => torch::current_stream(py, ordinal)?,
-            _ => 0,
-        };
-        // SAFETY: PyTorch's streams belong to the primary context, and are never destroyed.
-        let stream =
-            unsafe { Stream::from_raw(&self.device, ptr::with_exposed_provenance_mut(handle)) };
+    pub unsafe fn launch(self, operation: &(impl Operation + Sync + ?Sized)) -> PyResult<()> {
+        let (py, stream) = (self.input.py(), self.stream()?);
         // SAFETY: the operands are live tensors of this device. As with PyTorch's own operators,
         // keeping other streams away from them is the user's part.
         let launch = || unsafe { operation.launch(&stream) };
@@ -140,6 +146,15 @@ impl<'a, 'py> Call<'a, 'py> {
         py.detach(launch).map_err(exception)?;
         let mut write_backs = self.write_backs.iter();
         write_backs.try_for_each(|(output, copy)| output.copy_from(copy))
+    }
+
+    fn stream(&self) -> PyResult<Stream> {
+        let handle = match self.input.memory.place {
+            Place::Cuda(ordinal) => torch::current_stream(self.input.py(), ordinal)?,
+            _ => 0,
+        };
+        // SAFETY: PyTorch's streams belong to the primary context, and are never destroyed.
+        Ok(unsafe { Stream::from_raw(&self.device, ptr::with_exposed_provenance_mut(handle)) })
     }
 
     /// The tensor's memory, if it has any and it is on this call's device.

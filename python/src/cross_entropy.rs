@@ -49,6 +49,7 @@ impl Settings<'_> {
 
 /// `bad_target` is a tensor, or the address of an i32 in pinned host memory that is never freed.
 #[pyfunction]
+#[pyo3(signature = (settings, logits, target, weight, loss, lse, gradient, bad_target, divisor = None, expected_upstream = None))]
 pub fn cross_entropy<'py>(
     settings: Settings<'py>,
     logits: Tensor<'py>,
@@ -58,6 +59,8 @@ pub fn cross_entropy<'py>(
     lse: Option<Tensor<'py>>,
     gradient: Option<Tensor<'py>>,
     bad_target: Option<Bound<'py, PyAny>>,
+    divisor: Option<Tensor<'py>>,
+    expected_upstream: Option<f32>,
 ) -> PyResult<()> {
     let mut call = Call::new(&logits, 1)?;
     let mut operation = CrossEntropy::new(
@@ -70,6 +73,8 @@ pub fn cross_entropy<'py>(
     operation.class_weights = call.optional_array("weight", &weight, Read)?;
     operation.lse = call.optional_array("lse", &lse, Write)?;
     operation.gradient = call.optional_matrix("gradient", &gradient, Write)?;
+    operation.divisor = call.optional_array("divisor", &divisor, Read)?;
+    operation.expected_upstream = expected_upstream;
     operation.bad_target = match &bad_target {
         None => None,
         Some(address) if address.is_exact_instance_of::<PyInt>() => {
@@ -77,12 +82,19 @@ pub fn cross_entropy<'py>(
         }
         Some(tensor) => Some(call.array("bad_target", &tensor.extract()?, Write)?),
     };
+    // A backward must be able to give an early gradient the same bits, which takes the default plan.
+    if gradient.is_none() {
+        call.tune(&mut operation)?;
+    }
     operation.workspace = call.workspace(&operation, &Allocator::beside(&logits)?)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }
 }
 
+/// With `expected`, `gradient` holds the result for that upstream gradient. `seen` is the address of
+/// an f32 in pinned host memory that is never freed.
 #[pyfunction]
+#[pyo3(signature = (settings, logits, target, weight, lse, upstream, gradient, divisor = None, expected = None, seen = None))]
 pub fn cross_entropy_backward<'py>(
     settings: Settings<'py>,
     logits: Tensor<'py>,
@@ -91,7 +103,9 @@ pub fn cross_entropy_backward<'py>(
     lse: Tensor<'py>,
     upstream: Tensor<'py>,
     gradient: Tensor<'py>,
-    holds_unit_gradient: bool,
+    divisor: Option<Tensor<'py>>,
+    expected: Option<f32>,
+    seen: Option<u64>,
 ) -> PyResult<()> {
     let mut call = Call::new(&logits, 1)?;
     let mut operation = CrossEntropyBackward::new(
@@ -104,7 +118,12 @@ pub fn cross_entropy_backward<'py>(
     operation.options = settings.launch_options()?;
     operation.class_weights = call.optional_array("weight", &weight, Read)?;
     operation.upstream = Some(call.array("upstream", &upstream, Read)?);
-    operation.holds_unit_gradient = holds_unit_gradient;
+    operation.divisor = call.optional_array("divisor", &divisor, Read)?;
+    (operation.holds_unit_gradient, operation.expected_upstream) = (expected.is_some(), expected);
+    operation.upstream_seen = seen.map(|address| Array::new(address, DType::F32, 1));
+    if expected.is_none() {
+        call.tune(&mut operation)?;
+    }
     operation.workspace = call.workspace(&operation, &Allocator::beside(&logits)?)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }

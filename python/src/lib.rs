@@ -12,9 +12,11 @@ mod dlpack;
 mod error;
 mod layout;
 mod norm;
+mod operation;
 mod options;
 mod shortcut;
 mod torch;
+mod tuning;
 
 #[pyo3::pymodule]
 mod _native {
@@ -22,8 +24,10 @@ mod _native {
     use crate::{
         cross_entropy::{cross_entropy, cross_entropy_backward},
         norm::{norm_backward, norm_forward, norm_forward_fp8},
+        operation::Operation,
         shortcut::{norm_backward_shortcut, norm_shortcut},
         torch::is_watched,
+        tuning::{Tuning, set_tuning},
     };
 
     #[pymodule_export]

@@ -103,6 +103,7 @@ pub fn launch_forward<'py>(
     let (mut call, mut operation) = forward(settings, operands)?;
     operation.mean = call.optional_array("mean", mean, Write)?;
     operation.rstd = call.optional_array("rstd", rstd, Write)?;
+    call.tune(&mut operation)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }
 }
@@ -140,6 +141,7 @@ pub fn norm_forward_fp8<'py>(
         let (rows, columns) = layout::rows_and_columns(&tensor.memory.dimensions, 1);
         operation.transposed = Some(Matrix::new(bytes.address, bytes.dtype, rows, columns));
     }
+    call.tune(&mut operation)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }
 }
@@ -164,6 +166,42 @@ pub fn norm_backward<'py>(
     weight_needed: bool,
     bias_needed: bool,
 ) -> PyResult<(Tensor<'py>, Option<Tensor<'py>>, Option<Tensor<'py>>)> {
+    let needed = Needed {
+        x: false,
+        sum: true,
+        weight: weight_needed,
+        bias: bias_needed,
+    };
+    let Gradients {
+        dx, dweight, dbias, ..
+    } = gradients(settings, saved, dy, dsum, needed)?;
+    Ok((dx, dweight, dbias))
+}
+
+/// With an f32 residual under narrower x, their gradients are the same values in two types.
+pub struct Needed {
+    pub x: bool,
+    pub sum: bool,
+    pub weight: bool,
+    pub bias: bool,
+}
+
+pub struct Gradients<'py> {
+    /// In the sum's type if that is needed, else in x's.
+    pub dx: Tensor<'py>,
+    /// In x's type, if that is needed too and is another.
+    pub rounded_dx: Option<Tensor<'py>>,
+    pub dweight: Option<Tensor<'py>>,
+    pub dbias: Option<Tensor<'py>>,
+}
+
+pub fn gradients<'py>(
+    settings: Settings,
+    saved: Saved<'py>,
+    dy: Tensor<'py>,
+    dsum: Option<Tensor<'py>>,
+    needed: Needed,
+) -> PyResult<Gradients<'py>> {
     let Saved(x, weight, bias, mean, rstd) = saved;
     // The forward's operator saves its arguments as they came, and a hook may return any view.
     let resolve = |tensor: Option<Tensor<'py>>| tensor.map(Tensor::resolve_neg).transpose();
@@ -175,9 +213,15 @@ pub fn norm_backward<'py>(
         let parameter = parameter.as_ref().filter(|_| needed);
         parameter.map(|each| allocator.like(name, each)).transpose()
     };
-    let dx = allocator.like("input", &x)?;
-    let dweight = gradient("weight", &weight, weight_needed)?;
-    let dbias = gradient("bias", &bias, bias_needed)?;
+    let narrow = dy.dtype("dy")?;
+    let has_two_types = needed.x && x.memory.dtype != Some(narrow);
+    let rounded_dx = has_two_types.then(|| allocator.empty(&x.memory.dimensions, narrow));
+    let (dx, rounded_dx) = match rounded_dx.transpose()? {
+        Some(rounded) if !needed.sum => (rounded, None),
+        rounded => (allocator.like("input", &x)?, rounded),
+    };
+    let dweight = gradient("weight", &weight, needed.weight)?;
+    let dbias = gradient("bias", &bias, needed.bias)?;
 
     let mut operation = NormBackward::new(
         settings.norm(),
@@ -194,8 +238,15 @@ pub fn norm_backward<'py>(
     operation.dsum = call.optional_matrix("dsum", &dsum, Read)?;
     operation.dweight = call.optional_array("dweight", &dweight, Write)?;
     operation.dbias = call.optional_array("dbias", &dbias, Write)?;
+    operation.rounded_dx = call.optional_matrix("dx", &rounded_dx, Write)?;
+    call.tune(&mut operation)?;
     operation.workspace = call.workspace(&operation, &allocator)?;
     // SAFETY: the operands describe this function's arguments.
     unsafe { call.launch(&operation) }?;
-    Ok((dx, dweight, dbias))
+    Ok(Gradients {
+        dx,
+        rounded_dx,
+        dweight,
+        dbias,
+    })
 }

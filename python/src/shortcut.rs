@@ -95,13 +95,26 @@ pub fn norm_backward_shortcut<'py>(
     let settings = ctx.getattr(intern!(py, "settings"))?.extract()?;
     let saved = ctx.getattr(intern!(py, "saved_tensors"))?.extract()?;
     let needed = ctx.getattr(intern!(py, "needs_input_grad"))?;
-    let (_, weight_needed, bias_needed, residual_needed, _, _): (bool, _, _, bool, bool, bool) =
-        needed.extract()?;
-    let (dx, dweight, dbias) =
-        norm::norm_backward(settings, saved, dy, dsum, weight_needed, bias_needed)?;
-    let dx = dx.into_pyobject(py)?;
-    let dresidual = residual_needed.then_some(&dx);
-    let gradients = (&dx, dweight, dbias, dresidual, py.None(), py.None());
+    let (x, weight, bias, sum, _, _): (_, _, _, _, bool, bool) = needed.extract()?;
+    let needed = norm::Needed {
+        x,
+        sum,
+        weight,
+        bias,
+    };
+    let found = norm::gradients(settings, saved, dy, dsum, needed)?;
+    let dsum = found.dx.into_pyobject(py)?;
+    let dx = found
+        .rounded_dx
+        .map_or(Ok(dsum.clone()), |it| it.into_pyobject(py))?;
+    let gradients = (
+        dx,
+        found.dweight,
+        found.dbias,
+        sum.then_some(dsum),
+        py.None(),
+        py.None(),
+    );
     gradients.into_pyobject(py).map(Some)
 }
 

@@ -1,7 +1,7 @@
 //! The ceiling: a kernel that only moves bytes, and need not write as many as it reads.
 
 use super::view::{Flag, Packets};
-use rowfuse_device::thread;
+use rowfuse_device::{grid, thread};
 use rowfuse_rows::{Form, Specialiser, entries};
 
 /// The most packets that a thread reads, or writes.
@@ -22,6 +22,10 @@ pub struct Args {
     pub target_piece: u32,
     /// 1, 2 or 4.
     pub vectors: u32,
+    /// Reads with the L2 policy `evict_last`.
+    pub evicts_last: bool,
+    /// The blocks that read into L2 while the kernel before is still running.
+    pub early_blocks: u32,
 }
 
 fn stream(args: &Args) {
@@ -31,9 +35,15 @@ fn stream(args: &Args) {
     let place =
         |piece, vector| block * piece + vector * thread::block_dim_x() + thread::thread_idx_x();
 
+    grid::launch_dependents();
+    if block < args.early_blocks {
+        (0..args.vectors).for_each(|vector| source.prefetch(place(args.source_piece, vector)));
+    }
+    grid::wait_for_producers();
+
     let mut packets = [[0; 4]; MAX_VECTORS as usize];
     for (vector, packet) in (0..args.vectors).zip(&mut packets) {
-        *packet = source.get(place(args.source_piece, vector));
+        *packet = source.get(place(args.source_piece, vector), args.evicts_last);
     }
     for (vector, packet) in (0..args.vectors).zip(&packets) {
         target.set(place(args.target_piece, vector), *packet);

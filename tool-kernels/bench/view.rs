@@ -29,12 +29,24 @@ impl Packets {
         Self { len, ..self }
     }
 
-    pub(super) fn get(self, index: u32) -> Packet {
+    pub(super) fn get(self, index: u32, evicts_last: bool) -> Packet {
         if index >= self.len {
             return [0; 4];
         }
+        let address = self.address + 16 * u64::from(index);
         // SAFETY: the packet is in bounds.
-        unsafe { global::load::<16>(self.address + 16 * u64::from(index)) }
+        unsafe {
+            match evicts_last {
+                true => global::load_evicting_last(address),
+                false => global::load::<16>(address),
+            }
+        }
+    }
+
+    pub(super) fn prefetch(self, index: u32) {
+        if index < self.len {
+            global::prefetch(self.address + 16 * u64::from(index));
+        }
     }
 
     pub(super) fn set(self, index: u32, packet: Packet) {

@@ -49,12 +49,16 @@ pub enum Extent {
 pub enum Types {
     Element,
     ElementOrF32,
+    /// The same two, of which f32 is the usual.
+    F32OrElement,
     ElementOrFp8,
     Fp8,
     F32,
     I32,
     /// i64 or i32.
     Index,
+    /// f32, i64 or i32.
+    Count,
     Bytes,
 }
 
@@ -177,6 +181,8 @@ impl Types {
             Self::Element => [element; 3],
             Self::ElementOrF32 => [element, F32, F32],
             Self::ElementOrFp8 => [element, E4M3, E5M2],
+            Self::F32OrElement => [F32, element, element],
+            Self::Count => [F32, I64, I32],
             Self::Fp8 => [E4M3, E5M2, E5M2],
             Self::F32 => [F32; 3],
             Self::I32 => [I32; 3],

@@ -1,7 +1,9 @@
 //! Turns checked operands into the kernels' views.
 
 use crate::Problem;
-use rowfuse_rows::{Domain, Format, Indices, PerColumn, Precision, Rows, Scalars, Shape};
+use rowfuse_rows::{
+    Domain, Format, Indices, Number, NumberType, PerColumn, Precision, Rows, Scalars, Shape,
+};
 use rowfuse_runtime::{Array, DType, Matrix};
 
 /// Makes the views of one problem. They reach a kernel only through an unsafe launch, whose caller
@@ -111,6 +113,19 @@ impl Views {
         // SAFETY: see the type.
         array.into().map_or(Scalars::ABSENT, |array| unsafe {
             Scalars::single(array.address)
+        })
+    }
+
+    pub fn number(&self, array: impl Into<Option<Array>>) -> Number {
+        array.into().map_or(Number::ABSENT, |array| {
+            let stored_as = match array.dtype {
+                DType::F32 => NumberType::F32,
+                DType::I32 => NumberType::I32,
+                DType::I64 => NumberType::I64,
+                _ => NumberType::Narrow,
+            };
+            // SAFETY: see the type.
+            unsafe { Number::new(array.address, stored_as) }
         })
     }
 

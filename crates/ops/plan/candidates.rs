@@ -3,7 +3,7 @@
 use super::{
     Placement, Plan, Problem, SideWork, default_plan,
     recipe::{CLUSTERS, Recipe},
-    summing,
+    streaming, summing,
 };
 use crate::Schedule;
 use rowfuse_runtime::{DeviceInfo, Result};
@@ -28,7 +28,22 @@ pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {
         dependent_launch: false,
         ..default
     });
+    if default.schedule == Schedule::Tiled && problem.profile.column_sums() == 0 {
+        let full = 1024 / (default.threads * default.teams);
+        for eighths in [0, 4, 5, 6, 7] {
+            offer(Plan {
+                blocks_per_multiprocessor: full * eighths / 8,
+                ..default
+            });
+        }
+    }
     for cluster in CLUSTERS {
+        if problem.profile.is_single_pass {
+            let teams = (3..10)
+                .map(|power| 1 << power)
+                .filter(|&threads| cluster == 1 || threads >= 128);
+            teams.for_each(|threads| offer(streaming::with_team(problem, threads, cluster)));
+        }
         for recipe in recipes(problem, cluster) {
             offer(recipe.plan(problem));
         }

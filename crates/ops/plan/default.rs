@@ -5,16 +5,16 @@
 //! `rowfuse bench --autotune -v` repeats one.
 
 use super::{
-    MAX_BLOCK_THREADS, Placement, Plan, Problem, SideWork, Work, latency,
+    MAX_BLOCK_THREADS, Placement, Plan, Problem, SideWork, Work, latency, memory,
     recipe::{CLUSTERS, Recipe, USUAL_CLUSTER, team_threads},
-    summing,
+    streaming, summing,
 };
 use crate::Schedule;
 use rowfuse_rows::Framing;
 use rowfuse_runtime::DeviceInfo;
 
 /// What keeps the memory busy, for each multiprocessor.
-const BYTES_IN_FLIGHT: u32 = 48 << 10;
+const BYTES_IN_FLIGHT: f32 = 49_000.0;
 
 pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
     let problem = &if problem.batch_invariant {
@@ -39,8 +39,19 @@ pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
         .fused()
         .or_else(|| latency::plan(problem, device, schedule))
         .or_else(|| planner.persistent())
+        .or_else(|| planner.streaming())
         .or_else(|| planner.one_turn());
-    on_chip.unwrap_or_else(|| planner.looping())
+    let plan = on_chip.unwrap_or_else(|| planner.looping());
+    // Blocks that only find that they have nothing to do still take time.
+    let with_few_blocks = Plan {
+        schedule: Schedule::Persistent,
+        ..plan
+    };
+    match problem.profile.is_often_idle && Placement::new(problem, with_few_blocks, device).is_ok()
+    {
+        true => with_few_blocks,
+        false => plan,
+    }
 }
 
 /// The problem with nothing left in it that depends on the number of rows, or on where they lie.
@@ -101,11 +112,14 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             .map(|(_, plan)| plan)
     }
 
-    /// Where that was asked for, or where a grid of one turn would not serve: with a margin it has
-    /// too few blocks, and blocks that only find that they have nothing to do still take time.
+    fn streaming(&self) -> Option<Plan> {
+        let suits = self.problem.profile.is_single_pass && self.schedule == Schedule::Tiled;
+        streaming::plan(self.problem, self.device).filter(|_| suits)
+    }
+
+    /// Where that was asked for, or where a margin leaves a grid of one turn too few blocks.
     fn persistent(&self) -> Option<Plan> {
-        let is_better = self.problem.sm_margin > 0 || self.problem.profile.is_often_idle;
-        if self.schedule != Schedule::Persistent && !is_better {
+        if self.schedule != Schedule::Persistent && self.problem.sm_margin == 0 {
             return None;
         }
         let mut clusters = self.clusters_from(self.spans.div_ceil(2048));
@@ -164,7 +178,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
                 ..recipe
             };
             let limited = (is_streaming && cluster == 1).then(|| Recipe {
-                blocks_per_multiprocessor: BYTES_IN_FLIGHT
+                blocks_per_multiprocessor: (memory::in_flight(BYTES_IN_FLIGHT, self.device) as u32)
                     .div_ceil(16 * self.spans * wanted.plan(self.problem).teams),
                 ..wanted
             });

@@ -1,11 +1,11 @@
 //! How much a dependent launch reads into L2 while the kernel before it is still running.
 
-use super::{Plan, Problem, placement::keeps_sums};
+use super::{Plan, Problem, memory, placement::keeps_sums};
 use rowfuse_rows::TilingPlan;
 use rowfuse_runtime::DeviceInfo;
 
-/// For each multiprocessor. It is about what an H100 reads in the 1.5 us between two kernels.
-const EARLY_BYTES: u64 = 36 << 10;
+/// For each multiprocessor. It is about what it reads in the 1.5 us between two kernels.
+const EARLY_BYTES: f32 = 36_864.0;
 
 /// The clusters that read into L2 while the previous kernel ends. They should fill the gap that it
 /// leaves in the memory's work, and no more: what comes after them then only queues behind it.
@@ -18,7 +18,9 @@ pub fn clusters(
 ) -> u32 {
     let row_bytes = 16 * u64::from(problem.spans()) * u64::from(problem.staged_slots);
     let cluster_bytes = row_bytes * u64::from(plan.teams * tiling.stages);
-    let affordable = (EARLY_BYTES * u64::from(device.multiprocessors)).div_ceil(cluster_bytes);
+    let affordable = (memory::in_flight(EARLY_BYTES, device) as u64
+        * u64::from(device.multiprocessors))
+    .div_ceil(cluster_bytes);
     let at_once = if tiling.one_turn && tiling.clusters <= resident {
         resident
     } else {

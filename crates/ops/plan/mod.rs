@@ -3,18 +3,22 @@
 mod candidates;
 mod default;
 mod early;
+mod fallback;
 mod latency;
+mod memory;
 mod placement;
 mod problem;
 mod profile;
 mod recent;
 mod recipe;
 mod sharing;
+mod streaming;
 mod strips;
 mod summing;
 
 pub(crate) use candidates::candidates;
 use default::default_plan;
+pub(crate) use fallback::in_smaller_clusters;
 pub use placement::Placement;
 use problem::MAX_BLOCK_THREADS;
 pub use problem::Problem;

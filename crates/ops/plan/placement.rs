@@ -1,11 +1,12 @@
 //! Checks a plan against a problem and a device, and works out the launch that it stands for.
 
 use super::{
-    MAX_BLOCK_THREADS, Plan, Problem, SideWork, StripGrid, early, latency, profile, sharing,
+    MAX_BLOCK_THREADS, Plan, Problem, SideWork, StripGrid, early, latency, profile,
+    recipe::USUAL_CLUSTER, sharing,
 };
 use crate::Schedule;
 use rowfuse_device::{WARP_SIZE, copy::MAX_PENDING_GROUPS};
-use rowfuse_rows::{BAND_ROWS, FRINGE_THREADS, Framing, NARROW_STEPS, TilingPlan};
+use rowfuse_rows::{BAND_ROWS, FRINGE_THREADS, Framing, MAX_BATCH, NARROW_STEPS, TilingPlan};
 use rowfuse_runtime::{Architecture, DeviceInfo, Grid};
 
 pub const MAX_STAGES: u32 = MAX_PENDING_GROUPS + 1;
@@ -32,6 +33,7 @@ pub struct Placement {
     pub sums_beside: Option<StripGrid>,
     /// The most blocks that a kernel of this operation may have.
     grid_limit: u32,
+    side_cluster: u32,
 }
 
 impl Placement {
@@ -141,6 +143,10 @@ impl Placement {
             sums_alone: StripGrid::none(grid),
             sums_beside: None,
             grid_limit,
+            side_cluster: match device.resident_clusters[USUAL_CLUSTER as usize] {
+                1.. if grid_limit >= USUAL_CLUSTER => USUAL_CLUSTER,
+                _ => 1,
+            },
         };
         if let SideWork::ColumnSums { .. } = problem.profile.side_work {
             let side_grid = |blocks, block, bytes| placement.side_grid(blocks, block, bytes);
@@ -163,6 +169,11 @@ impl Placement {
         Grid::new(blocks.min(self.grid_limit), block)
             .with_shared_bytes(shared_bytes)
             .with_dependent(self.grid.dependent)
+    }
+
+    /// The most blocks that such a kernel may have in one cluster.
+    pub fn side_cluster(&self) -> u32 {
+        self.side_cluster
     }
 }
 
@@ -236,6 +247,10 @@ fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
             Ok(needed.max(2))
         }
         _ if keeps_sums(problem, plan) => Err("its threads have too many columns to keep the sums"),
+        // Loads from device memory overlap only within a batch.
+        _ if problem.profile.is_single_pass && plan.stages == 0 => {
+            Ok(needed.next_multiple_of(MAX_BATCH as u32))
+        }
         1 => Ok(1),
         // The entry for narrow rows takes one at a time. Saving half of them is worth the spare span.
         2 if is_narrow

@@ -13,7 +13,9 @@ pub struct Profile {
     pub side_work: SideWork,
     /// Whether it has the gather schedule.
     pub can_gather: bool,
-    /// Whether it often finds that it has nothing to do. It then gets few blocks.
+    /// Whether it reads each span only once.
+    pub is_single_pass: bool,
+    /// Whether it often finds that it has nothing to do. It then gets few blocks, but the same teams.
     pub is_often_idle: bool,
     /// Whether the persistent schedule has an entry for a single turn. Its others are slower there.
     pub has_one_turn_entry: bool,
@@ -67,6 +69,7 @@ impl Default for Profile {
             staged_scalars: 0,
             side_work: SideWork::None,
             can_gather: false,
+            is_single_pass: false,
             is_often_idle: false,
             has_one_turn_entry: false,
             has_narrow_entry: false,

@@ -4,7 +4,7 @@
 //! estimate of their time. Its constants are fitted to sweeps on an H100, in microseconds.
 
 use super::{
-    Placement, Plan, Problem,
+    Placement, Plan, Problem, memory,
     recipe::{CLUSTERS, Recipe},
     sharing::SECTOR_BYTES,
 };
@@ -76,10 +76,11 @@ fn estimate(problem: &Problem, placement: &Placement, device: &DeviceInfo) -> f3
 
     let in_flight = teams as f32 * read_bytes * (plan.stages as f32 - 0.5);
     let bytes = problem.shape.rows as f32 * (read_bytes + row_bytes);
+    let in_flight = in_flight / memory::in_flight(1.0, device);
+    let bandwidth = BYTES_PER_MICROSECOND * memory::speed(device);
     let slowdown = memory_slowdown(problem, placement, in_flight, drift);
     // With only one row on its way, a block cannot make up for a slow turn.
-    let memory =
-        bytes / BYTES_PER_MICROSECOND * slowdown + 5.7 * drift * f32::from(plan.stages < 3);
+    let memory = bytes / bandwidth * slowdown + 5.7 * drift * f32::from(plan.stages < 3);
 
     let turn = turn_time(problem, placement);
     let main = match plan.stages {

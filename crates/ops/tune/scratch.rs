@@ -4,14 +4,16 @@
 //! bytes. That keeps every stride, alignment, interleaving and in-place alias.
 
 use crate::{AnyOperation, Extent, Indexing, Plan};
+use rand::{RngCore, SeedableRng, rngs::SmallRng};
 use rowfuse_runtime::{
     Buffer, Error, Matrix, Result, Stream,
     timing::{ALIGNMENT, Footprint, Pool, rotation},
 };
 use std::ops::Range;
 
-/// Repeated, it is 0.0115 in f32 and bf16, and 1.06 in f16: neither zero nor one, nor subnormal.
-const FILLER: u8 = 0x3c;
+/// The bytes after which the values repeat. Constant ones would make the memory and the arithmetic
+/// draw less power than real data does, and so run at higher clocks.
+const NOISE_BYTES: usize = 1 << 24;
 
 /// Sets of buffers, each with the operation that works on it. They share one workspace.
 pub struct Scratch {
@@ -47,7 +49,13 @@ impl Scratch {
             1
         };
         let mut pool = Pool::new(device, footprint, sets)?;
-        pool.fill(stream, FILLER)?;
+        let noise = noise(footprint.bytes().min(NOISE_BYTES));
+        for set in 0..sets {
+            for start in (0..footprint.bytes()).step_by(NOISE_BYTES) {
+                let len = noise.len().min(footprint.bytes() - start);
+                pool.write(stream, pool.base(set) + start as u64, &noise[..len])?;
+            }
+        }
 
         let mut operations = vec![operation.boxed(); sets];
         for (set, operation) in operations.iter_mut().enumerate() {
@@ -93,6 +101,14 @@ impl Scratch {
         // for the kernels.
         unsafe { operation.launch(stream) }
     }
+}
+
+/// Bytes that are a positive, normal number below 2 in f32, f16 and bf16 alike.
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    SmallRng::seed_from_u64(0).fill_bytes(&mut bytes);
+    (bytes.iter_mut().skip(1).step_by(2)).for_each(|high| *high = 0x3C | *high & 3);
+    bytes
 }
 
 fn touched_bytes(matrix: Matrix) -> usize {
@@ -161,6 +177,18 @@ fn scattered(array: Matrix, indices: Indexing) -> Vec<u8> {
 mod tests {
     use super::*;
     use rowfuse_runtime::DType;
+
+    #[test]
+    fn the_values_vary_and_are_ordinary() {
+        let words = noise(4000)
+            .as_chunks()
+            .0
+            .iter()
+            .map(|word| f32::from_le_bytes(*word))
+            .collect::<Vec<_>>();
+        assert!(words.iter().all(|value| (0.007..2.0).contains(value)));
+        assert!(words.windows(2).all(|pair| pair[0] != pair[1]));
+    }
 
     #[test]
     fn negative_strides_reach_below_the_address() {

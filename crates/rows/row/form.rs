@@ -6,7 +6,7 @@ use crate::Specialiser;
 /// Start from [`RowForm::ANY`], and narrow it with the methods of [`ForRows`].
 #[derive(Clone, Copy)]
 pub struct RowForm {
-    on_chip: bool,
+    on_chip: Option<bool>,
     /// Whether the framing is `Aligned`, or is not.
     aligned: Option<bool>,
     in_order: bool,
@@ -19,7 +19,7 @@ pub struct RowForm {
 impl RowForm {
     /// Takes nothing for granted.
     pub const ANY: Self = Self {
-        on_chip: false,
+        on_chip: None,
         aligned: None,
         in_order: false,
         one_slab: false,
@@ -50,7 +50,13 @@ pub trait ForRows: Sized {
 
     /// Rows are kept in shared memory.
     fn on_chip(mut self) -> Self {
-        self.rows().on_chip = true;
+        self.rows().on_chip = Some(true);
+        self
+    }
+
+    /// Each pass reads device memory. It goes after a method that implies `on_chip`.
+    fn off_chip(mut self) -> Self {
+        self.rows().on_chip = Some(false);
         self
     }
 
@@ -128,7 +134,7 @@ impl Specialiser {
         let Unrolling { batch, rows, fit } = form.unrolling;
         let plan = &mut tiling.plan;
         self.fix(&mut tiling.precision, self.precision);
-        self.fix_some(&mut plan.on_chip, form.on_chip.then_some(true));
+        self.fix_some(&mut plan.on_chip, form.on_chip);
         let framing = form.aligned.map(|aligned| match plan.framing {
             _ if aligned => Framing::Aligned,
             Framing::Shifted => Framing::Shifted,

@@ -56,6 +56,11 @@ impl Scalars {
         }
     }
 
+    /// The same, for an operand of i32 that says yes or no.
+    pub fn set_flag(self, row: Row, flag: bool) {
+        self.set(row, f32::from_bits(flag.into()));
+    }
+
     /// The value, if there is one for all rows.
     pub fn get_single(self) -> Option<f32> {
         // SAFETY: a view that is present and single has a value.

@@ -17,8 +17,8 @@ use super::{
     tiling::{SLOT_STEP, closing_up},
 };
 use crate::{element::Float, vector::Vector};
-use core::{array, marker::PhantomData};
-use rowfuse_device::hint::unhoisted;
+use core::{array, hint::select_unpredictable, marker::PhantomData};
+use rowfuse_device::hint::{rarely, unhoisted};
 
 /// The most spans that a thread takes at a time.
 pub const MAX_BATCH: usize = 4;
@@ -91,6 +91,23 @@ impl<T: Float> Span<T> {
         })
     }
 
+    /// The sum of the lanes that lie in the row. It costs less than a mask on each.
+    pub fn sum_of(self, values: Vector<T>) -> f32 {
+        self.reduced(values, 0.0, Vector::sum)
+    }
+
+    /// The largest of those lanes, or minus infinity.
+    pub fn max_of(self, values: Vector<T>) -> f32 {
+        self.reduced(values, f32::NEG_INFINITY, Vector::max)
+    }
+
+    fn reduced(self, values: Vector<T>, neutral: f32, reduce: impl Fn(Vector<T>) -> f32) -> f32 {
+        match self.scatter {
+            None => select_unpredictable(self.is_whole(), reduce(values), neutral),
+            Some(_) => reduce(self.masked(values, neutral)),
+        }
+    }
+
     pub fn contains(self, column: u32) -> bool {
         match self.scatter {
             None => self.is_whole() && column.wrapping_sub(self.column as u32) < T::LANES as u32,
@@ -100,10 +117,35 @@ impl<T: Float> Span<T> {
 
     /// Puts 0 in every lane but that of `column`.
     pub fn only(self, column: u32, values: Vector<T>) -> Vector<T> {
+        self.choose(column, values, Vector::splat(0.0))
+    }
+
+    /// The lane of `column` from `there`, and all others from `elsewhere`.
+    pub fn choose(self, column: u32, there: Vector<T>, elsewhere: Vector<T>) -> Vector<T> {
         Vector::from_fn(|lane| match self.holds(lane, column) {
-            true => values.lane(lane),
-            false => 0.0,
+            true => there.lane(lane),
+            false => elsewhere.lane(lane),
         })
+    }
+
+    /// The largest of the lanes that lie in the row and left of `column`, or minus infinity.
+    pub fn max_left_of(self, column: u32, values: Vector<T>) -> f32 {
+        if self.is_scattered() || self.contains(column) {
+            rarely();
+            let left = |lane| self.column_of(lane) < column;
+            return self.max_of(Vector::from_fn(|lane| {
+                if left(lane) {
+                    values.lane(lane)
+                } else {
+                    f32::NEG_INFINITY
+                }
+            }));
+        }
+        select_unpredictable(
+            (self.column as u32) < column,
+            self.max_of(values),
+            f32::NEG_INFINITY,
+        )
     }
 
     pub(super) fn is_scattered(self) -> bool {
@@ -218,7 +260,11 @@ impl<T: Float> Spans<T> {
 
     #[inline(always)]
     pub fn for_each(self, mut visit: impl FnMut(Span<T>)) {
-        self.for_each_with(|_| (), |span, ()| visit(span));
+        self.for_each_with(
+            |_| (),
+            #[inline(always)]
+            |span, ()| visit(span),
+        );
     }
 
     /// Runs `load` for a whole batch before `visit`. The compiler cannot move a load from device
@@ -230,7 +276,15 @@ impl<T: Float> Spans<T> {
         mut visit: impl FnMut(Span<T>, V),
     ) {
         let fringe = self.fringe().map(|span| (span, load(span)));
-        self.for_each_packed(load, &mut visit);
+        #[allow(
+            clippy::redundant_closure,
+            reason = "the call of a `&mut` closure may not be inlined"
+        )]
+        self.for_each_packed(
+            load,
+            #[inline(always)]
+            |span, loaded| visit(span, loaded),
+        );
         if let Some((span, loaded)) = fringe {
             visit(span, loaded);
         }
@@ -267,6 +321,22 @@ impl<T: Float> Spans<T> {
     #[inline(always)]
     pub fn fold<A: Copy>(self, mut state: A, include: impl Fn(A, Span<T>) -> A) -> A {
         self.for_each(|span| state = include(state, span));
+        state
+    }
+
+    /// [`fold`](Self::fold), with the loads of a batch first, as in [`for_each_with`](Self::for_each_with).
+    #[inline(always)]
+    pub fn fold_with<V: Copy, A: Copy>(
+        self,
+        load: impl Fn(Span<T>) -> V,
+        mut state: A,
+        include: impl Fn(A, Span<T>, V) -> A,
+    ) -> A {
+        self.for_each_with(
+            load,
+            #[inline(always)]
+            |span, loaded| state = include(state, span, loaded),
+        );
         state
     }
 

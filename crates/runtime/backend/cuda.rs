@@ -25,6 +25,7 @@ pub struct Gpu {
     /// By the address of each `Module`, with its name. One is loaded at its first launch.
     loaded: RwLock<BTreeMap<usize, (&'static str, Loaded)>>,
     architecture: Architecture,
+    is_ada: bool,
     shared_per_block: u32,
     context: Context,
 }
@@ -68,6 +69,7 @@ impl Gpu {
         let gpu = Self {
             loaded: RwLock::default(),
             architecture: info.architecture,
+            is_ada: info.compute_capability == (8, 9),
             shared_per_block: info.shared_per_block(),
             context: check_cust(Context::new(device), "open the primary context")?,
         };
@@ -209,7 +211,10 @@ impl Gpu {
             );
             return Err(Error::invalid("kernel", reason));
         }
-        let loaded = Loaded::new(name, ptx)?;
+        let loaded = match self.is_ada {
+            true => Loaded::new(name, &for_ada(ptx))?,
+            false => Loaded::new(name, ptx)?,
+        };
         loaded.set(FUNCTION_MAX_SHARED_BYTES, self.shared_per_block)?;
         if self.architecture == Architecture::Sm90 {
             loaded.set(FUNCTION_ALLOW_LARGE_CLUSTERS, 1)?;
@@ -239,6 +244,12 @@ impl Drop for Gpu {
         let loaded = self.loaded.get_mut();
         loaded.unwrap_or_else(PoisonError::into_inner).clear();
     }
+}
+
+/// Turns on the instructions that sm_89 adds, which the sm_80 build holds as comments.
+fn for_ada(ptx: &str) -> String {
+    ptx.replace(".target sm_80", ".target sm_89")
+        .replace("// sm_89: ", "")
 }
 
 #[inline]
@@ -305,6 +316,11 @@ fn query(device: Device, driver: u32, wanted: Option<Architecture>) -> Result<De
         multiprocessors,
         memory_bytes: check_cust(device.total_memory(), "describe the device")?,
         l2_bytes: get(L2CacheSize)? as usize,
+        // Kilohertz and bits, on both edges of the clock.
+        memory_bandwidth: [MemoryClockRate, GlobalMemoryBusWidth]
+            .map(|fact| u64::from(get(fact).unwrap_or(0)))
+            .into_iter()
+            .fold(2 * 1000 / 8, u64::saturating_mul),
         shared_per_multiprocessor,
         resident_clusters: std::array::from_fn(|size| u32::from(size == 1) * multiprocessors),
     })

@@ -8,6 +8,7 @@ pub type Status = u32;
 
 pub const OUT_OF_MEMORY: Status = 2;
 pub const STUB_LIBRARY: Status = 34;
+pub const INVALID_CLUSTER_SIZE: Status = 912;
 pub const CAPTURE_THREAD_LOCAL: u32 = 1;
 pub const CAPTURE_RELAXED: u32 = 2;
 pub const FUNCTION_MAX_SHARED_BYTES: u32 = 8;

@@ -1,5 +1,6 @@
 //! The simulator as a device. Every call runs at once, so streams mean nothing here.
 
+use super::driver::INVALID_CLUSTER_SIZE;
 use crate::{Architecture, DeviceInfo, Error, Result};
 use cust::{stream::Stream, sys::CUstream};
 use rowfuse_device::{Grid, Kernel, Module};
@@ -34,6 +35,7 @@ pub fn small_gpu(architecture: Architecture) -> DeviceInfo {
         multiprocessors: MULTIPROCESSORS,
         memory_bytes: Simulator::MEMORY_BYTES,
         l2_bytes: 1 << 20,
+        memory_bandwidth: 0,
         shared_per_multiprocessor,
         resident_clusters: std::array::from_fn(|size| match size as u32 {
             size if (1..=largest_cluster).contains(&size) => MULTIPROCESSORS / size,
@@ -108,6 +110,15 @@ impl SimulatedGpu {
         if let Some(noted) = &self.noted {
             lock(noted).push((module.name, *grid));
             return Ok(());
+        }
+        // It answers as a stream does that has only a part of the GPU.
+        if grid.cluster > MULTIPROCESSORS {
+            let (action, message) = ("launch a kernel", "invalid cluster size".into());
+            return Err(Error::Driver {
+                action,
+                code: INVALID_CLUSTER_SIZE,
+                message,
+            });
         }
         let body = kernel.body().expect("the simulator turns on the bodies");
         let launched = self.simulator.launch(grid, &|| body(parameters));

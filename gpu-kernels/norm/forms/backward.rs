@@ -74,6 +74,7 @@ impl Form<Args> for Backward {
         if self.native {
             entry.format(&mut args.saved.x, Native);
             entry.format(&mut args.dx, Native);
+            entry.fix(&mut args.rounded_dx, Rows::ABSENT);
         }
         if self.usual {
             entry.fix(&mut args.dsum, Rows::ABSENT);

@@ -5,11 +5,9 @@ use super::{
     settings::{LossOptions, Reduction},
 };
 use gpu_kernels::cross_entropy::{Definition, entries, rows, totals};
-use rowfuse_ops::{
-    Kernels, Launch, Placement, Problem, Profile, Survey, checks, launch_entry, plan::Work,
-};
-use rowfuse_rows::{Scalars, reduce};
-use rowfuse_runtime::{Array, DType, Grid, Matrix, Result};
+use rowfuse_ops::{Kernels, Launch, Placement, Problem, Profile, Survey, checks, plan::Work};
+use rowfuse_rows::{Entries, Number, Scalars, Softcap, reduce};
+use rowfuse_runtime::{Array, DType, Matrix, Result};
 
 /// The workspace holds the denominator, the sum of the class weights, and then each row's loss.
 const TOTALS: usize = 2;
@@ -23,11 +21,17 @@ unsafe impl Kernels for CrossEntropy {
         if self.gradient.is_none() {
             checks::absent("upstream", self.upstream, "there is no `gradient` to scale")?;
         }
-        describe(&self.loss_options, problem)
+        if !self.is_reduced() {
+            checks::dtype("loss", self.loss.dtype, &[DType::F32])?;
+        }
+        self.common().describe(problem)
     }
 
     fn profile(&self, _: &Survey) -> Profile {
-        Profile::of(Work::Exponential)
+        let mut profile = Profile::of(Work::Exponential);
+        profile.is_single_pass =
+            self.gradient.is_none() && self.loss_options.label_smoothing == 0.0;
+        profile
     }
 
     fn scratch_values(&self, _: &Placement) -> usize {
@@ -54,17 +58,22 @@ unsafe impl Kernels for CrossEntropy {
                 rows::Args {
                     losses,
                     bad_target,
+                    divides_rows: !is_reduced,
                     ..rows
                 },
             )?;
             if is_reduced {
                 let args = totals::Args {
                     losses,
-                    total_loss: views.single(self.loss),
+                    total_loss: views.number(self.loss),
                     ..totals
                 };
-                let grid = totals_grid(launch, false);
-                launch_entry(launch.stream, &entries::SUM_LOSSES, DType::F32, &grid, args)?;
+                queue_totals(
+                    launch,
+                    &entries::SUM_LOSSES,
+                    args,
+                    launch.problem.shape.rows,
+                )?;
             }
         }
         Ok(())
@@ -78,7 +87,7 @@ unsafe impl Kernels for CrossEntropyBackward {
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         problem.distinguish([self.holds_unit_gradient]);
-        describe(&self.loss_options, problem)
+        self.common().describe(problem)
     }
 
     fn profile(&self, _: &Survey) -> Profile {
@@ -92,8 +101,11 @@ unsafe impl Kernels for CrossEntropyBackward {
     }
 
     unsafe fn queue(&self, launch: &Launch) -> Result<()> {
-        let holds_unit_gradient = self.holds_unit_gradient;
-        if launch.problem.shape.rows == 0 || (holds_unit_gradient && self.upstream.is_none()) {
+        let (holds_gradient, upstream_seen) = (
+            self.holds_unit_gradient,
+            launch.views.single(self.upstream_seen),
+        );
+        if launch.problem.shape.rows == 0 || (holds_gradient && self.upstream.is_none()) {
             return Ok(());
         }
         // SAFETY: the caller has checked the operands, and the placement was made for them.
@@ -102,35 +114,13 @@ unsafe impl Kernels for CrossEntropyBackward {
             launch.main(
                 &entries::CROSS_ENTROPY_BACKWARD,
                 rows::Args {
-                    holds_unit_gradient,
+                    holds_gradient,
+                    upstream_seen,
                     ..rows
                 },
             )
         }
     }
-}
-
-#[inline]
-fn describe(options: &LossOptions, problem: &mut Problem) -> Result<()> {
-    let LossOptions {
-        label_smoothing,
-        z_loss,
-        softcap,
-        ..
-    } = *options;
-    checks::value("label_smoothing", label_smoothing, 0.0..=1.0, "from 0 to 1")?;
-    checks::not_negative("z_loss", z_loss)?;
-    let caps = f32::MIN_POSITIVE..=f32::MAX;
-    checks::value(
-        "softcap",
-        softcap.unwrap_or(1.0),
-        caps,
-        "finite and positive",
-    )?;
-    problem.distinguish([label_smoothing > 0.0, softcap.is_some()]);
-    // Each row is cut anew, and no entry relies on rows that are in step.
-    (problem.period, problem.in_step) = (1, false);
-    Ok(())
 }
 
 /// What the forward and the backward have in common.
@@ -141,6 +131,8 @@ struct Common<'a> {
     lse: Option<Array>,
     gradient: Option<Matrix>,
     upstream: Option<Array>,
+    expected_upstream: f32,
+    divisor: Option<Array>,
     options: &'a LossOptions,
 }
 
@@ -156,6 +148,8 @@ macro_rules! common {
                     lse: self.lse.into(),
                     gradient: self.gradient.into(),
                     upstream: self.upstream,
+                    expected_upstream: self.expected_upstream.unwrap_or(1.0),
+                    divisor: self.divisor,
                     options: &self.loss_options,
                 }
             }
@@ -172,6 +166,36 @@ impl CrossEntropy {
 }
 
 impl Common<'_> {
+    #[inline]
+    fn describe(&self, problem: &mut Problem) -> Result<()> {
+        let LossOptions {
+            label_smoothing,
+            z_loss,
+            softcap,
+            ..
+        } = *self.options;
+        checks::value("label_smoothing", label_smoothing, 0.0..=1.0, "from 0 to 1")?;
+        checks::not_negative("z_loss", z_loss)?;
+        let caps = f32::MIN_POSITIVE..=f32::MAX;
+        checks::value(
+            "softcap",
+            softcap.unwrap_or(1.0),
+            caps,
+            "finite and positive",
+        )?;
+        checks::finite("expected_upstream", self.expected_upstream)?;
+        if self.options.reduction == Reduction::Mean {
+            checks::absent("divisor", self.divisor, "a mean has its own: take the sum")?;
+        }
+        if let Some(upstream) = self.upstream.filter(|it| it.len != 1) {
+            checks::dtype("upstream", upstream.dtype, &[DType::F32])?;
+        }
+        problem.distinguish([label_smoothing > 0.0, softcap.is_some()]);
+        // Each row is cut anew, and no entry relies on rows that are in step.
+        (problem.period, problem.in_step) = (1, false);
+        Ok(())
+    }
+
     /// Whether the denominator, and the sum of the class weights, have to be counted.
     fn counted(&self) -> [bool; TOTALS] {
         let is_smoothed = self.options.label_smoothing > 0.0;
@@ -190,52 +214,78 @@ impl Common<'_> {
         let views = &launch.views;
         let total = |index: usize| {
             let value = Array::new(launch.scratch + 4 * index as u64, DType::F32, 1);
-            views.single(self.counted()[index].then_some(value))
+            self.counted()[index].then_some(value)
         };
         let definition = Definition {
             targets: views.indices(self.targets),
             class_weights: views.per_column(self.class_weights),
-            denominator: total(0),
-            class_weight_sum: total(1),
+            denominator: views.number(total(0).or(self.divisor)),
+            class_weight_sum: views.single(total(1)),
             ignore_index: self.options.ignore_index,
             smoothing: self.options.label_smoothing,
             z_loss: self.options.z_loss,
-            softcap: self.options.softcap.unwrap_or(0.0),
+            softcap: Softcap::new(self.options.softcap, views.precision()),
         };
         let totals = totals::Args {
             domain: views.domain(),
             definition,
             losses: Scalars::ABSENT,
-            total_loss: Scalars::ABSENT,
+            total_loss: Number::ABSENT,
+            blocks: 1,
+            is_mean: self.counted()[0],
             empty_mean_is_zero: self.options.empty_mean_is_zero,
         };
         if self.counted().contains(&true) {
-            let grid = totals_grid(launch, self.counted()[1]);
+            let shape = launch.problem.shape;
+            let values = shape.rows.max(u32::from(self.counted()[1]) * shape.columns);
             // SAFETY: the caller has checked the operands, and the scratch has room for the totals.
-            unsafe { launch.on_grid(&entries::COUNT_TARGETS, &grid, totals)? };
+            unsafe { queue_totals(launch, &entries::COUNT_TARGETS, totals, values)? };
         }
         let rows = rows::Args {
             tiling: launch.tiling(),
             definition,
             logits: views.rows(self.logits),
             gradient: views.rows(self.gradient),
-            upstream: match is_per_row(self.upstream) {
-                true => views.per_row(self.upstream),
-                false => views.single(self.upstream),
-            },
+            upstream: views.number(self.upstream.filter(|_| !is_per_row(self.upstream))),
+            upstream_of_rows: views.per_row(self.upstream.filter(|_| is_per_row(self.upstream))),
             losses: Scalars::ABSENT,
             lse: views.per_row(self.lse),
             bad_target: Scalars::ABSENT,
-            holds_unit_gradient: false,
+            upstream_seen: Scalars::ABSENT,
+            expected_upstream: self.expected_upstream,
+            holds_gradient: false,
+            divides_rows: false,
         };
         Ok((rows, totals))
     }
 }
 
-/// One block, with a thread for each value as far as that goes.
-fn totals_grid(launch: &Launch, over_classes: bool) -> Grid {
-    let shape = launch.problem.shape;
-    let values = shape.rows.max(u32::from(over_classes) * shape.columns);
-    let threads = values.clamp(1, 1024).next_multiple_of(32);
-    (launch.placement).side_grid(1, [threads, 1], reduce::BLOCK_SCRATCH_BYTES)
+/// In one block with a thread for each value as far as that goes, or for many values a cluster of them.
+unsafe fn queue_totals(
+    launch: &Launch,
+    entries: &Entries<totals::Args>,
+    args: totals::Args,
+    values: u32,
+) -> Result<()> {
+    let block = [values.clamp(1, 1024).next_multiple_of(32), 1];
+    let in_blocks = |blocks| {
+        let grid =
+            (launch.placement).side_grid(blocks, block, reduce::scratch_bytes(block, blocks));
+        // SAFETY: the caller vouches for the arguments, and this is their grid.
+        unsafe {
+            launch.on_grid(
+                entries,
+                &grid.with_cluster(blocks),
+                totals::Args { blocks, ..args },
+            )
+        }
+    };
+    match in_blocks(if values > 8192 {
+        launch.placement.side_cluster()
+    } else {
+        1
+    }) {
+        Err(error) if error.is_cluster_too_large() => in_blocks(1),
+        launched => launched,
+    }
 }

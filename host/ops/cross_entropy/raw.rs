@@ -16,8 +16,8 @@ declare! {
             /// M class indices, i32 or i64.
             targets: Array = Read(PerRow, Index)
                 .indexing(it.logits.columns, Some(it.loss_options.ignore_index));
-            /// Receives the loss in f32: M values with no reduction, else one.
-            loss: Array = Write(One, F32)
+            /// Receives the loss in f32: M values with no reduction, else one, which may have the logits' type.
+            loss: Array = Write(One, F32OrElement)
                 .extent_if(it.loss_options.reduction == Reduction::None, PerRow);
         }
         optional {
@@ -31,7 +31,12 @@ declare! {
             gradient: Option<Matrix> = Write(Rows, Element).in_place();
             /// One f32, or M, by which the gradient is multiplied before it is rounded. A loss scale
             /// given here keeps an f16 gradient from underflow.
-            upstream: Option<Array> = Read(One, F32).extent_if(is_per_row(it.upstream), PerRow);
+            upstream: Option<Array> = Read(One, F32OrElement).extent_if(is_per_row(it.upstream), PerRow);
+            /// Stands in for an absent `upstream`, in place of 1.
+            expected_upstream: Option<f32>;
+            /// One f32, i64 or i32 that the loss, and so the gradient, is divided by. It takes the place of
+            /// a mean's own count, so the reduction must be another.
+            divisor: Option<Array> = Read(One, Count);
             /// One i32 that is set to 1 if a target is out of range. It is never cleared.
             bad_target: Option<Array> = Update(One, I32);
             /// At least `workspace_bytes` of scratch memory, aligned to 4 bytes.
@@ -62,11 +67,19 @@ declare! {
             loss_options: LossOptions;
             /// The forward's class weights.
             class_weights: Option<Array> = Read(PerColumn, ElementOrF32);
-            /// The gradient of the loss: one f32, or M. It is 1 if absent.
-            upstream: Option<Array> = Read(One, F32).extent_if(is_per_row(it.upstream), PerRow);
-            /// Says that `gradient` already holds the result for an upstream gradient of 1, as the forward
-            /// leaves it. Where `upstream` turns out to be 1, the row is then neither read nor written.
+            /// The forward's divisor.
+            divisor: Option<Array> = Read(One, Count);
+            /// The gradient of the loss: M in f32, or one, which may have the logits' type.
+            upstream: Option<Array> = Read(One, F32OrElement).extent_if(is_per_row(it.upstream), PerRow);
+            /// Stands in for an absent `upstream`, in place of 1.
+            expected_upstream: Option<f32>;
+            /// Says that `gradient` already holds the result for the expected upstream gradient, as the
+            /// forward leaves it. A row whose `upstream` is that is then neither read nor written. Under
+            /// default plans, any other gets the very bits that the forward would have given it.
             holds_unit_gradient: bool;
+            /// One f32 that receives a single `upstream` if that is not the expected one. In pinned memory,
+            /// it tells the host what to expect next time, with no wait.
+            upstream_seen: Option<Array> = Update(One, F32);
             /// At least `workspace_bytes` of scratch memory, aligned to 4 bytes.
             workspace: Option<Array> = Write(Workspace, Bytes);
         }

@@ -127,6 +127,7 @@ impl NormBackward {
             weight: views.per_column(self.weight),
             dsum: views.rows(self.dsum),
             dx: views.rows(self.dx),
+            rounded_dx: views.rows(self.rounded_dx),
             dweight_partials: partials[0],
             dbias_partials: partials[1],
             sums: self.sums(views, strips),

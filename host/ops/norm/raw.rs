@@ -83,6 +83,8 @@ declare! {
             rounding: Rounding;
             /// The gradient of the forward's `sum`, which is added into `dx`. In dy's type or f32.
             dsum: Option<Matrix> = Read(Rows, ElementOrF32).in_place();
+            /// Receives `dx` once more, in dy's type: with an f32 residual, that is the gradient of x.
+            rounded_dx: Option<Matrix> = Write(Rows, Element);
             /// Receives the weight's gradient, in dy's type or f32.
             dweight: Option<Array> = Write(PerColumn, ElementOrF32);
             /// Receives the bias's gradient, in dy's type or f32.

@@ -74,8 +74,18 @@ impl Approx {
         Self::computed(self.value.ln(), self.error / self.value + 2.0 * STEP, 2.0)
     }
 
+    /// A logit after a softcap, and the softcap's slope there.
+    pub fn softcapped(logit: f64, cap: Option<f32>) -> (Self, Self) {
+        let Some(cap) = cap.map(f64::from) else {
+            // One step, for the change of base that a GPU's exponential needs.
+            return (Self::computed(logit, 0.0, 1.0), Self::exact(1.0));
+        };
+        let tanh = (Self::exact(logit) / cap).tanh();
+        (tanh * cap, Self::exact(1.0) - tanh * tanh)
+    }
+
     /// Made from an exponential, it has an absolute error too.
-    pub fn tanh(self) -> Self {
+    fn tanh(self) -> Self {
         let value = self.value.tanh();
         Self::computed(value, self.error * (1.0 - value * value) + 2.0 * STEP, 1.0)
     }

@@ -1,11 +1,12 @@
-//! The ceiling of a cell: the fastest plain kernel that reads and writes as many bytes.
+//! The ceiling of a cell: the fastest plain kernel that reads and writes as many bytes. It may do all
+//! that the library may: start early, read ahead meanwhile, and choose its L2 policy.
 
 use super::{
     cell::Traffic,
     data::{Carver, Data, packets},
     stopwatch::{Method, Stopwatch, Timed},
 };
-use crate::{Buffer, DType, Result, Stream, raw::Array};
+use crate::{Architecture, Buffer, DType, DeviceInfo, Result, Stream, raw::Array};
 use rowfuse_device::Grid;
 use rowfuse_ops::launch_entry;
 use rowfuse_runtime::timing::{Effort, Pool, Timing};
@@ -19,6 +20,11 @@ use tool_kernels::bench::{
 const THREADS: [u32; 4] = [128, 256, 512, 1024];
 const VECTORS: [u32; 3] = [1, 2, 4];
 
+/// What each multiprocessor reads ahead.
+const EARLY_PACKETS: u32 = 2560;
+/// The sizes that are also tried in the other ways.
+const FINALISTS: usize = 3;
+
 /// Blocks start at whole cache lines.
 const PACKETS_PER_LINE: u32 = 8;
 /// Any value but 0 will do, which is what a thread has that reads nothing.
@@ -28,16 +34,39 @@ const NEEDLE: u32 = 0x7FC0_FFEE;
 pub struct Variant {
     threads: u32,
     vectors: u32,
+    way: Way,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Plain,
+    /// With dependent launch, where the architecture has it, and the policy `evict_last`.
+    Tuned,
+    /// The same, and its first blocks read into L2 while the kernel before them ends.
+    Prefetching,
 }
 
 impl Variant {
     fn all() -> impl Iterator<Item = Self> {
-        let with = |threads| VECTORS.map(|vectors| Self { threads, vectors });
+        let way = Way::Tuned;
+        let with = move |threads| {
+            VECTORS.map(|vectors| Self {
+                threads,
+                vectors,
+                way,
+            })
+        };
         THREADS.into_iter().flat_map(with)
     }
 
     /// Shares out the longer side in full blocks, and the shorter among as many.
-    fn arrange(self, source: Packets, target: Packets, found: Flag) -> (Grid, Args) {
+    fn arrange(
+        self,
+        device: &DeviceInfo,
+        source: Packets,
+        target: Packets,
+        found: Flag,
+    ) -> (Grid, Args) {
         let (longer, full) = (source.len.max(target.len), self.threads * self.vectors);
         let blocks = longer.div_ceil(full);
         let piece = |len: u32| {
@@ -52,8 +81,17 @@ impl Variant {
             source_piece: piece(source.len),
             target_piece: piece(target.len),
             vectors: self.vectors,
+            evicts_last: self.way != Way::Plain,
+            early_blocks: match self.way {
+                Way::Prefetching => device.multiprocessors * EARLY_PACKETS / full,
+                _ => 0,
+            },
         };
-        (Grid::new(blocks, self.threads), args)
+        let is_dependent = self.way != Way::Plain && device.architecture != Architecture::Sm80;
+        (
+            Grid::new(blocks, self.threads).with_dependent(is_dependent),
+            args,
+        )
     }
 }
 
@@ -61,8 +99,8 @@ impl fmt::Display for Variant {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             formatter,
-            "threads={} vectors={}",
-            self.threads, self.vectors
+            "threads={} vectors={} {:?}",
+            self.threads, self.vectors, self.way
         )
     }
 }
@@ -85,12 +123,22 @@ pub fn measure(
         warmup: Duration::ZERO,
         measure: effort.measure / 100,
     };
-    let mut trials = Vec::new();
-    for variant in Variant::all() {
-        let timing = stopwatch.time(&(&buffers, variant), brief_method, brief)?;
-        trials.push((timing.seconds, variant));
-    }
-    trials.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut race = |variants: Vec<Variant>, mut trials: Vec<(f64, Variant)>| {
+        for variant in variants {
+            let timing = stopwatch.time(&(&buffers, variant), brief_method, brief)?;
+            trials.push((timing.seconds, variant));
+        }
+        trials.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Ok::<_, crate::Error>(trials)
+    };
+    let sizes = race(Variant::all().collect(), Vec::new())?;
+    let ways = |&(_, variant): &(f64, Variant)| {
+        [Way::Plain, Way::Prefetching].map(|way| Variant { way, ..variant })
+    };
+    let trials = race(
+        sizes[..FINALISTS].iter().flat_map(ways).collect(),
+        sizes.clone(),
+    )?;
     let timing = stopwatch.time(&(&buffers, trials[0].1), method, effort)?;
     Ok((timing, trials))
 }
@@ -141,6 +189,7 @@ impl Timed for (&Buffers, Variant) {
         ) = self;
         let [source, target] = carve(&mut Carver::new(pool.base(set)), *traffic);
         let (grid, args) = variant.arrange(
+            stream.device().info(),
             packets(source.address, traffic.read)?,
             packets(target.address, traffic.written)?,
             Flag {
@@ -155,7 +204,7 @@ impl Timed for (&Buffers, Variant) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Architecture, Device};
+    use crate::Device;
 
     /// Streams a source of zeros, with the needle in one packet or none, over a target of ones.
     /// Returns whether the needle was found, and the target with one packet beyond its end.
@@ -173,6 +222,7 @@ mod tests {
             len: lens[index],
         };
         let (grid, args) = variant.arrange(
+            stream.device().info(),
             side(0),
             side(1),
             Flag {
@@ -187,7 +237,12 @@ mod tests {
 
     #[test]
     fn every_variant_reads_and_writes_all_its_bytes_and_no_more() {
-        for variant in Variant::all() {
+        for (variant, way) in Variant::all().zip(
+            [Way::Plain, Way::Tuned, Way::Prefetching]
+                .into_iter()
+                .cycle(),
+        ) {
+            let variant = Variant { way, ..variant };
             for lens in [[1, 1], [4099, 2050], [1500, 4100], [4200, 3]] {
                 let (found, target) = stream(variant, lens, None);
                 let (written, beyond) = target.split_at(target.len() - 4);

@@ -89,7 +89,7 @@ fn modules() -> Vec<&'static Module> {
     all
 }
 
-fn describe(info: &DeviceInfo, free_bytes: usize) -> [(&'static str, String); 5] {
+fn describe(info: &DeviceInfo, free_bytes: usize) -> [(&'static str, String); 6] {
     let size = |bytes: usize| BinaryBytes(bytes as u64);
     let (major, minor) = info.compute_capability;
     let driver = info
@@ -104,6 +104,10 @@ fn describe(info: &DeviceInfo, free_bytes: usize) -> [(&'static str, String); 5]
         (
             "memory",
             format!("{}, {} free", size(info.memory_bytes), size(free_bytes)),
+        ),
+        (
+            "bandwidth",
+            format!("{} GB/s", info.memory_bandwidth / 1_000_000_000),
         ),
         ("L2 cache", size(info.l2_bytes).to_string()),
         ("driver", driver.unwrap_or_default()),

@@ -4,7 +4,7 @@ use super::{BACKWARD, Defining, FORWARD};
 use crate::{
     DType::{self, *},
     Reduction,
-    raw::CrossEntropyBackward,
+    raw::{CrossEntropy, CrossEntropyBackward},
     spec::{Case, FLOATS, Kind, Size, Table, Values},
 };
 
@@ -20,6 +20,38 @@ pub fn options(table: &mut Table, kind: Kind) {
     table.add_common("full", |dtype, classes| {
         kind.with_every_term(Case::full(kind, dtype, 5, classes))
     });
+    table.add_common("smoothed", |dtype, classes| {
+        Case::usual(kind, dtype, 5, classes)
+            .defining(|loss| (loss.label_smoothing, loss.z_loss) = (0.1, 0.01))
+    });
+    table.add_common("capped", |dtype, classes| {
+        Case::usual(kind, dtype, 5, classes).defining(|loss| loss.softcap = Some(30.0))
+    });
+    table.add_option(kind, "large-cap", |case| {
+        case.defining(|loss| loss.softcap = Some(1e4))
+    });
+    for (dtype, reduction) in [
+        (F32, Reduction::None),
+        (I64, Reduction::Sum),
+        (I32, Reduction::Sum),
+    ] {
+        table.add_option(kind, &format!("{dtype}-divisor"), |case| {
+            case.typed("divisor", dtype)
+                .defining(|loss| loss.reduction = reduction)
+        });
+    }
+    table.add_option(kind, "narrow-scalars", |case| {
+        let roles = ["upstream"]
+            .into_iter()
+            .chain(case.has("loss").then_some("loss"));
+        roles.fold(case, |case, role| {
+            let dtype = case.dtype;
+            case.typed(role, dtype)
+        })
+    });
+    // So many that a cluster adds them up.
+    let many = Case::full(kind, Bf16, 9001, 8);
+    table.add(Size::Small, "common/many-targets", many);
     table.add_option(kind, "i32-targets", |case| case.typed("targets", I32));
     table.add_option(kind, "row-upstream", |case| case.per_row("upstream"));
     table.add_option(kind, "all-smoothing", |case| {
@@ -180,6 +212,21 @@ fn upstream_gradients(table: &mut Table) {
                 .holding("logits", [0.0, -12.0, -14.0])
                 .holding("upstream", 65536.0)
         });
+    }
+    table.add_aligned_and_ragged("hard/expected-upstream", |dtype, classes| {
+        fused(dtype, 3, classes).setting(|it: &mut CrossEntropy| it.expected_upstream = Some(0.25))
+    });
+    for upstream in [0.25, 1.0] {
+        table.add_aligned_and_ragged(
+            &format!("hard/expected-and-{upstream}"),
+            |dtype, classes| {
+                Case::full(BACKWARD, dtype, 7, classes)
+                    .setting(|it: &mut CrossEntropyBackward| {
+                        (it.holds_unit_gradient, it.expected_upstream) = (true, Some(0.25))
+                    })
+                    .holding("upstream", upstream)
+            },
+        );
     }
     // The gradient starts out random here, so a row that is written shows.
     for (name, per_row, upstream) in [

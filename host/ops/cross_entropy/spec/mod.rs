@@ -44,21 +44,40 @@ impl Spec for Loss {
 
     fn expect(&self, case: &Case, inputs: &Inputs) -> Expected {
         let (definition, targets) = (definition(case, inputs), targets(inputs));
-        let denominator = definition.denominator(&targets);
+        let divisor = inputs.get("divisor").map(|it| Approx::exact(it[0]));
+        let denominator = divisor.unwrap_or(definition.denominator(&targets));
+        let expected_upstream = f64::from(
+            match self.is_backward {
+                true => case.settings::<CrossEntropyBackward>().expected_upstream,
+                false => case.settings::<CrossEntropy>().expected_upstream,
+            }
+            .unwrap_or(1.0),
+        );
         let (mut expected, mut losses) = (Expected::default(), Vec::new());
         for (row, logits) in inputs.rows_of("logits") {
             let upstream = inputs
                 .get("upstream")
-                .map_or(1.0, |all| all[row % all.len()]);
+                .map_or(expected_upstream, |all| all[row % all.len()]);
             let result = definition.row(logits, targets[row], upstream, denominator);
             losses.push(result.loss);
             expected.add("lse", [result.lse]);
             match inputs.row("gradient", row) {
-                Some(held) if upstream == 1.0 => expected.add("gradient", held.iter().copied()),
+                Some(held) if upstream == expected_upstream => {
+                    expected.add("gradient", held.iter().copied())
+                }
                 _ => expected.add("gradient", result.gradient),
             }
         }
-        expected.add("loss", definition.reduce(&losses, &targets));
+        let losses = definition.reduce(&losses, &targets).into_iter();
+        expected.add(
+            "loss",
+            losses.map(|loss| divisor.map_or(loss, |divisor| loss / divisor)),
+        );
+        let seen = |before: &[f64]| match inputs.get("upstream") {
+            Some(&[upstream]) if upstream != expected_upstream && case.rows > 0 => upstream,
+            _ => before[0],
+        };
+        expected.add("upstream_seen", inputs.get("upstream_seen").map(seen));
         let any_bad = targets.iter().any(|&target| definition.is_bad(target));
         let flag = |before: &[f64]| if any_bad { 1.0 } else { before[0] };
         expected.add("bad_target", inputs.get("bad_target").map(flag));
@@ -67,7 +86,7 @@ impl Spec for Loss {
 
     fn roles(&self) -> Roles {
         let (usual, unusual): (&[_], &[_]) = match self.is_backward {
-            true => (&["upstream"], &["class_weights"]),
+            true => (&["upstream"], &["class_weights", "upstream_seen"]),
             false => (
                 &["gradient"],
                 &["class_weights", "lse", "upstream", "bad_target"],
@@ -90,7 +109,11 @@ impl Spec for Loss {
     }
 
     fn draw(&self, role: Role, _: &mut Dice) -> Option<(f64, f64)> {
-        (role == "class_weights").then_some((1.25, 1.0))
+        match role {
+            "class_weights" => Some((1.25, 1.0)),
+            "divisor" => Some((50.0, 40.0)),
+            _ => None,
+        }
     }
 
     fn cases(&'static self, table: &mut Table) {

@@ -106,14 +106,8 @@ impl LossDefinition<'_> {
         Approx::exact(self.class_weights.map_or(1.0, |weights| weights[class]))
     }
 
-    /// A logit after the softcap, and the softcap's slope there.
     fn capped(&self, logit: f64) -> (Approx, Approx) {
-        let Some(cap) = self.options.softcap.map(f64::from) else {
-            // One step, for the change of base that a GPU's exponential needs.
-            return (Approx::computed(logit, 0.0, 1.0), Approx::exact(1.0));
-        };
-        let tanh = (Approx::exact(logit) / cap).tanh();
-        (tanh * cap, Approx::exact(1.0) - tanh * tanh)
+        Approx::softcapped(logit, self.options.softcap)
     }
 }
 

@@ -43,6 +43,7 @@ impl Spec for Backward {
                 *dweight += result.dweight_terms[column];
                 *dbias += result.dbias_terms[column];
             }
+            expected.add("rounded_dx", result.dx.iter().copied());
             expected.add("dx", result.dx);
         }
         expected.add("dweight", sums.iter().map(|[dweight, _]| dweight.total()));
@@ -58,7 +59,7 @@ impl Spec for Backward {
         Roles {
             needed,
             usual,
-            unusual: &["dsum", "dbias"],
+            unusual: &["dsum", "dbias", "rounded_dx"],
         }
     }
 

@@ -123,6 +123,9 @@ fn shared_memory(table: &mut Table, kind: Kind) {
         );
     }
     let (input, output) = kind.input_and_output();
+    if !kind.may_be_in_place().contains(&(output, input)) {
+        return;
+    }
     let usual = |dtype, columns| Case::usual(kind, dtype, ROWS, columns);
     table.add_aligned_and_ragged("layout/usual-in-place", |dtype, columns| {
         usual(dtype, columns).in_place(output, input)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._routing import needs_gradient, route
+from ..._routing import route
 from ..._settings import LossSettings
 from .labels import checked_loss
 
@@ -37,15 +36,10 @@ def causal_lm_loss(
         return checked_loss(rows, target, None, settings)
 
     count = num_items_in_batch
-    if isinstance(count, Tensor):
-        count = count.to(logits.device)
-    writes_early = chosen == "direct" and needs_gradient(rows) and rows.dtype is not torch.float16
-    if not writes_early or (isinstance(count, Tensor) and count.numel() != 1):
+    if not isinstance(count, Tensor):
+        return checked_loss(rows, target, None, settings, count)
+    count = count.to(logits.device)
+    if count.numel() != 1:
         return checked_loss(rows, target, None, settings) / count
-    # As a weight on every class, the divisor is in the gradient that the forward writes.
-    weight = rows.new_ones(vocab_size, dtype=torch.float32)
-    weight /= count.reshape(()) if isinstance(count, Tensor) else count
-    loss = checked_loss(rows, target, weight, settings)
-    # A count of 0 must give 0 / 0, though no row then reads its infinite weight.
-    loss = torch.add(loss, weight[0].detach(), alpha=0)
-    return loss.reshape(count.shape) if isinstance(count, Tensor) and count.dim() else loss
+    loss = checked_loss(rows, target, None, settings, count)
+    return loss.reshape(count.shape) if count.dim() else loss

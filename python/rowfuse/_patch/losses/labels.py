@@ -23,22 +23,28 @@ _REMEMBERED_LOSSES: Final = 32
 
 
 def checked_loss(
-    logits: Tensor, target: Tensor, weight: Tensor | None, settings: LossSettings
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    settings: LossSettings,
+    divisor: Tensor | float | None = None,
 ) -> Tensor:
     """`wide_loss`, with the two habits of PyTorch's loss that ours lacks: a bad label stops the
     program, and the logits may change before the backward."""
     check_is_tensor("target", target)
     chosen = route(logits, target, weight)
     if chosen == "torch" or target.is_floating_point():
-        return wide_loss(logits, target, weight, settings, "independent")
+        return wide_loss(logits, target, weight, settings, "independent", divisor=divisor)
     if chosen == "operator" or (logits.is_cuda and torch.cuda.is_current_stream_capturing()):
         # No Python runs when a graph is replayed. So the device stops itself, as in PyTorch.
         flag = logits.new_zeros((), dtype=torch.int32)
-        loss = wide_loss(logits, target, weight, settings, "independent", flag)
+        loss = wide_loss(logits, target, weight, settings, "independent", flag, divisor=divisor)
         torch._assert_async(flag == 0, "a label is out of bounds for the number of classes")
         return loss
     alarm = _alarm(logits.is_cuda)
-    loss = wide_loss(logits, target, weight, settings, "independent", host_flag=alarm.address)
+    loss = wide_loss(
+        logits, target, weight, settings, "independent", host_flag=alarm.address, divisor=divisor
+    )
     alarm.recent.append((target, logits.shape[min(1, logits.dim() - 1)], settings.ignore_index))
     alarm.check()
     return loss

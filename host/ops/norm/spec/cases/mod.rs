@@ -25,6 +25,11 @@ const OPTIONS_OF_BOTH: &[Variant] = &[
 const COMMON_FORWARDS: &[Variant] = &[
     ("f32-weight", |case| case.typed("weight", F32)),
     ("residual", |case| case.with(&["residual", "sum"])),
+    ("fp8-by-row", |case| case.quantized_by_row(E4M3)),
+    ("heads", |case| {
+        let heads = Strides::default().slabs(2, 6 * case.columns as i64);
+        case.set(|it| it.rows = 6).laid_out("x", heads)
+    }),
     ("bias", |case| case.with(&["bias"])),
     // The transposed rows are aligned only if they have 16 elements.
     ("fp8", |case| {
@@ -73,8 +78,7 @@ const COMMON_BACKWARDS: &[Variant] = &[
 ];
 
 const OPTIONS_OF_BACKWARDS: &[Variant] = &[
-    // The statistics of a forward with a large eps.
-    ("large-eps", |case| {
+    ("small-values", |case| {
         case.holding("x", [0.001, -0.002, 0.004])
     }),
     ("f32-parameters", |case| {

@@ -38,6 +38,9 @@ fn longer_sums(table: &mut Table) {
             (usual(Rms, 368).with(&["dsum"]), 3),
             (usual(Rms, ALIGNED), 4),
             (usual(Layer, 376), 3),
+            (usual(Layer, 371), 3),
+            (usual(Layer, 368).with(&["dsum"]), 3),
+            (usual(Layer, 373).shifted("x", 3), 3),
         ];
         for (case, steps) in cases {
             let case = case.set(|it| (it.plan, it.options.sm_margin) = (KeptSums(steps), margin));
