@@ -6,6 +6,7 @@
 #![no_std]
 
 pub mod cross_entropy;
+pub mod log_probs;
 pub mod norm;
 
 /// A digest of all the PTX. It changes whenever a kernel does.

@@ -42,4 +42,5 @@ pub fn kind(name: &str) -> crate::spec::Kind {
 catalog! {
     norm,
     cross_entropy,
+    log_probs,
 }

@@ -1,0 +1,52 @@
+//! Each row's log-probability of its target, its entropy, and whether the target is its top class.
+
+mod backward;
+pub mod entries;
+mod forward;
+mod measures;
+
+use rowfuse_rows::{Float, Indices, Rows, Scalars, Softcap, Tiling, Vector};
+
+/// Below this, a probability is 0 in f32. A bound keeps it from being multiplied by an infinity.
+const LEAST_LOG: f32 = -200.0;
+
+/// The forward writes the values of the rows, and the backward reads them.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Args {
+    pub tiling: Tiling,
+    pub logits: Rows,
+    pub targets: Indices,
+    pub ignore_index: i64,
+    pub softcap: Softcap,
+    pub inverse_temperature: f32,
+    pub log_prob: Scalars,
+    pub entropy: Scalars,
+    pub peak: Scalars,
+    pub log_sum: Scalars,
+    pub is_top1: Scalars,
+    pub dlog_prob: Scalars,
+    pub dentropy: Scalars,
+    pub gradient: Rows,
+}
+
+impl Args {
+    /// What the softmax is taken of.
+    fn scores<T: Float>(&self, logits: Vector<T>) -> Vector<T> {
+        self.softcap.apply(logits) * self.inverse_temperature
+    }
+
+    fn score<T: Float>(&self, logit: f32) -> f32 {
+        self.scores(Vector::<T>::splat(logit)).lane(0)
+    }
+
+    /// A target's class, or else what its row's results are: 0 if it is ignored, and NaN if it is
+    /// out of range.
+    fn class(&self, target: Option<i64>) -> Result<u32, f32> {
+        match target.filter(|index| *index != self.ignore_index) {
+            None => Err(0.0),
+            Some(index) if index as u64 >= self.tiling.domain().columns().into() => Err(f32::NAN),
+            Some(index) => Ok(index as u32),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+"""`log_probs`, and its operators."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _fallback, _native
+from ._launch import operation
+from ._routing import DEVICE_TYPES, backward_route, direct_apply, needs_gradient, route
+from ._settings import check_number
+from ._tensors import accumulator, check_is_tensor, check_shape, dense_like, per_row
+
+
+class LogProbs(NamedTuple):
+    """One value for each row. An ignored row has 0, 0 and False."""
+
+    log_prob: Tensor
+    entropy: Tensor
+    is_top1: Tensor
+
+
+# log_prob, entropy, is_top1 as int32, and the backward's peak and log_sum
+Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def log_probs(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+) -> LogProbs:
+    """Each target's log-probability, its row's entropy in nats, and whether it is the top class.
+
+    The classes are the last dimension. Both floats are float32 and carry gradients. The softcap
+    comes before the temperature, and a tie for the top goes to the first class. A target that is
+    out of range gives NaN.
+    """
+    definition = check_definition(temperature, softcap, ignore_index)
+    check_is_tensor("logits", logits)
+    if not logits.is_floating_point():
+        raise TypeError(f"`logits` has dtype {logits.dtype}, but must be floating-point")
+    if logits.dim() == 0 or logits.shape[-1] == 0:
+        raise ValueError("`logits` has no classes")
+    check_shape("target", target, logits.shape[:-1])
+    if target.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"`target` has dtype {target.dtype}, but must be int64 or int32")
+
+    chosen = route(logits, target)
+    if chosen == "torch":
+        return in_torch(logits, target, *definition)
+    if chosen == "operator":
+        outputs = _operator(logits, target, *definition)
+    else:
+        outputs = (_record if needs_gradient(logits) else _forward)(logits, target, *definition)
+    return LogProbs(outputs[0], outputs[1], outputs[2].bool())
+
+
+def check_definition(
+    temperature: float, softcap: float | None, ignore_index: int
+) -> tuple[float, float | None, int]:
+    check_number("ignore_index", ignore_index, whole=True)
+    for name, value in (
+        ("temperature", temperature),
+        ("softcap", 1 if softcap is None else softcap),
+    ):
+        check_number(name, value)
+        if not 0 < value < math.inf:
+            raise ValueError(f"`{name}` is {value}, but must be finite and positive")
+    return float(temperature), None if softcap is None else float(softcap), int(ignore_index)
+
+
+def in_torch(
+    logits: Tensor, target: Tensor, temperature: float, softcap: float | None, ignore_index: int
+) -> LogProbs:
+    scores = logits.to(accumulator(logits.dtype))
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    logs = torch.log_softmax(scores / temperature, -1)
+    is_ignored = target == ignore_index
+    is_class = (target >= 0) & (target < logits.shape[-1]) & ~is_ignored
+    log_prob = logs.gather(-1, target.where(is_class, 0).long()[..., None])[..., 0]
+    entropy = -(logs.exp() * logs.clamp(min=-1000)).sum(-1)
+    spoiler = torch.where(is_class | is_ignored, 1.0, math.nan)
+    log_prob, entropy = (
+        (each * spoiler).masked_fill(is_ignored, 0) for each in (log_prob, entropy)
+    )
+    return LogProbs(log_prob, entropy, is_class & (logits.argmax(-1) == target) & ~log_prob.isnan())
+
+
+def _launcher(name: str, *definition: Any) -> _native.Operation:
+    fields = zip(("temperature", "softcap", "ignore_index"), definition, strict=True)
+    return operation(name, definition=dict(fields))
+
+
+def _new_outputs(logits: Tensor, *_others: Any) -> Outputs:
+    log_prob, entropy, peak, log_sum = (per_row(logits, 1) for _ in range(4))
+    return log_prob, entropy, torch.empty_like(peak, dtype=torch.int32), peak, log_sum
+
+
+def _forward(
+    logits: Tensor, target: Tensor, temperature: float, softcap: float | None, ignore_index: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    outputs = _new_outputs(logits)
+    named = dict(zip(("log_prob", "entropy", "is_top1", "peak", "log_sum"), outputs, strict=True))
+    launch = _launcher("LogProbs", temperature, softcap, ignore_index)
+    launch(1, logits=logits, targets=target, **named)
+    return outputs
+
+
+def _gradient(
+    logits: Tensor,
+    target: Tensor,
+    saved: list[Tensor],
+    dlog_prob: Tensor | None,
+    dentropy: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    ignore_index: int,
+) -> Tensor:
+    gradient = dense_like(logits)
+    named = dict(zip(("log_prob", "entropy", "peak", "log_sum"), saved, strict=True))
+    launch = _launcher("LogProbsBackward", temperature, softcap, ignore_index)
+    launch(
+        1,
+        logits=logits,
+        targets=target,
+        dlog_prob=dlog_prob,
+        dentropy=dentropy,
+        gradient=gradient,
+        **named,
+    )
+    return gradient
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    logits, target, *ctx.definition = inputs
+    log_prob, entropy, is_top1, peak, log_sum = output
+    ctx.mark_non_differentiable(is_top1, peak, log_sum)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(logits, target, log_prob, entropy, peak, log_sum)
+
+
+def _backward(ctx: Any, dlog_prob: Tensor | None, dentropy: Tensor | None, *_unused: Any) -> Any:
+    logits, target, *saved = ctx.saved_tensors
+    given = {place: each for place, each in enumerate((dlog_prob, dentropy)) if each is not None}
+    if not given:
+        return (None,) * 5
+
+    def used_outputs(logits: Tensor) -> Tensor:
+        outputs = in_torch(logits, target, *ctx.definition)
+        return torch.stack([outputs[place] for place in given])
+
+    chosen = backward_route(*given.values(), logits, target, *saved)
+    if chosen == "torch":
+        [gradient] = _fallback.gradients(used_outputs, [logits], torch.stack([*given.values()]))
+    else:
+        run = _gradient if chosen == "direct" else _gradient_operator
+        gradient = run(logits, target, saved, dlog_prob, dentropy, *ctx.definition)
+    return gradient, None, None, None, None
+
+
+class RowfuseLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Outputs:
+        outputs = _forward(*inputs)
+        _save(ctx, inputs, outputs)
+        return outputs
+
+    backward = staticmethod(_backward)
+
+
+_record = direct_apply(RowfuseLogProbs)
+
+_operator = torch.library.custom_op(
+    "rowfuse::log_probs", _forward, mutates_args=(), device_types=DEVICE_TYPES
+)
+_operator.register_fake(_new_outputs)
+_operator.register_autograd(_backward, setup_context=_save)
+
+_gradient_operator = torch.library.custom_op(
+    "rowfuse::log_probs_backward", _gradient, mutates_args=(), device_types=DEVICE_TYPES
+)
+_gradient_operator.register_fake(lambda logits, *_others: dense_like(logits))
