@@ -9,14 +9,19 @@ use std::{env, error::Error, fs, path::PathBuf, process::Command};
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=stub");
     let (target, out) = (env::var("TARGET")?, PathBuf::from(env::var("OUT_DIR")?));
-    if !target.starts_with("x86_64-unknown-linux") {
-        // The stubs are x86-64 assembly. Other targets link the driver in the usual way.
-        return Ok(());
-    }
+    // CUDA runs on no other Linux. Any other target links the driver in the usual way.
+    let jumps = match target.split_once("-unknown-linux") {
+        Some(("x86_64", _)) => include_str!("stub/x86_64.rs"),
+        Some(("aarch64", _)) => include_str!("stub/aarch64.rs"),
+        _ => return Ok(()),
+    };
     let names = include_str!("stub/driver_functions.txt");
     let source = out.join("driver_stub.rs");
     let binder = include_str!("stub/lazy_binding.rs");
-    fs::write(&source, format!("{binder}\nstubs! {{ {names} }}\n"))?;
+    fs::write(
+        &source,
+        format!("{binder}\n{jumps}\nstubs! {{ {names} }}\n"),
+    )?;
     // An rlib is an archive of object files, which is all that the linker asks of a static library.
     let status = Command::new(env::var("RUSTC")?)
         .args(["--edition=2024", "--crate-type=rlib", "--target", &target])

@@ -1,4 +1,5 @@
-//! The source of the stand-in `libcuda.a`. `build.rs` adds the list of functions.
+//! The source of the stand-in `libcuda.a`. `build.rs` adds the target's assembly and the list of
+//! functions.
 #![no_std]
 
 use core::{
@@ -55,28 +56,16 @@ extern "C" fn bind(slot: &Slot) -> *mut c_void {
     function
 }
 
-/// Binds the slot in `r11`, then jumps to its function with the caller's arguments intact.
-#[unsafe(naked)]
-extern "C" fn first_call() {
-    naked_asm!(
-        "push rdi; push rsi; push rdx; push rcx; push r8; push r9",
-        "sub rsp, 24; movsd [rsp], xmm0; movsd [rsp + 8], xmm1",
-        "mov rdi, r11; call {bind}",
-        "movsd xmm0, [rsp]; movsd xmm1, [rsp + 8]; add rsp, 24",
-        "pop r9; pop r8; pop rcx; pop rdx; pop rsi; pop rdi",
-        "jmp rax",
-        bind = sym bind,
-    )
-}
-
 /// Each stub is hidden, so that it never stands in for the real function in another library, and
 /// has sections of its own, so that the linker drops those that are not called.
 macro_rules! stubs {
     ($($name:ident)*) => {
         global_asm!(
             ".macro stub name",
-            r".pushsection .text.\name; .globl \name; .hidden \name; .type \name, @function",
-            r"\name: lea r11, [rip + .Lslot_\name]; jmp qword ptr [r11]; .popsection",
+            r".pushsection .text.\name; .globl \name; .hidden \name; .type \name, %function",
+            r".balign 4; \name:",
+            jump_through_slot!(),
+            ".popsection",
             r#".pushsection .data.\name, "aw"; .balign 8"#,
             r".Lslot_\name: .quad {first_call}, .Lname_\name",
             r#".Lname_\name: .asciz "\name"; .popsection"#,
