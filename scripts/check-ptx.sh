@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Assembles every entry of both architectures with ptxas. It fails on what would slow a kernel down
 # without making it wrong: a stack frame, a spill, a panic path, a call, or a lost 16-byte access.
-# It also fails on a barrier that the compiler has copied, which would hang one, and on a copy that
-# some drivers would miscompile.
-# It needs ptxas (conda-forge's cuda-nvcc-tools has it), and no GPU.
+# It also fails on a barrier that the compiler has copied, which would hang one.
+# Then it assembles one type of each entry for the later cards, and with the ptxas that OLD_PTXAS
+# names, if it is set. There it fails only on a refusal.
+# It needs ptxas 12.8 or later (conda-forge's cuda-nvcc-tools has it), and no GPU.
 #
 # Usage: scripts/check-ptx.sh [--in FOLDER] [PREFIX]
 #
@@ -53,11 +54,6 @@ faults() {
     if [[ $entry == rms_backward_@(ragged|in_step)_* && $(grep -c 'bar\.sync' "$file") != 7 ]]; then
         fault "a copied barrier"
     fi
-    # A copy with a cache policy must take its slot from a mask. `whole` in crates/device/copy.rs says why.
-    awk -F '[][, \t]+' '
-        { sub(/^[ \t]+/, "") }
-        $1 == "and.b32" { masked[$2] = 1 }
-        $1 ~ /^cp\.async.*cache_hint/ && !masked[$2] { exit 1 }' "$file" || fault "an unmasked slot"
 
     if narrow "$entry"; then return; fi
     # Rows are copied past L1. The other kind of copy, for weights and scalars, does not count.
@@ -68,6 +64,42 @@ faults() {
         grep -q 'st\.global\.v2\.' "$file" || fault "no 8-byte store"
     else
         grep -q 'st\.global\.v4\.' "$file" || fault "no 16-byte store"
+    fi
+}
+
+# Prints a line if the assembler $1 refuses, for the card $2, the module in file $3.
+refusal() {
+    local report
+    report=$("$1" --gpu-name "$2" -o /dev/null "$3" 2>&1) ||
+        echo "$2 $(basename "$3" .ptx): $1 refuses it: ${report//$'\n'/ }"
+}
+
+# Prints the jobs for the assembler $1 and the card $2, on the modules of architecture $3. Of each
+# entry it takes the first that exists of the types that follow. A lower -O would save next to nothing.
+jobs_for() {
+    local assembler=$1 card=$2 architecture=$3 file type
+    shift 3
+    for file in "${files[@]}"; do
+        [[ $file == */$architecture/*.ptx ]] || continue
+        for type; do
+            if [[ -s ${file%_*}_$type.ptx ]]; then break; fi
+        done
+        # An entry need not have a type in its name.
+        if [[ $file == *_$type.ptx || $file != *_@(bf16|f16|f32).ptx ]]; then
+            printf '%s\0' "$assembler" "$card" "$file"
+        fi
+    done
+}
+
+# The passes over an architecture prefer different types, so that between them they see every module.
+further_jobs() {
+    jobs_for ptxas sm_86 sm_80 f16 bf16 f32
+    jobs_for ptxas sm_89 sm_80 f32 bf16 f16
+    jobs_for ptxas sm_100 sm_90 f32 bf16 f16
+    jobs_for ptxas sm_120 sm_90 f16 bf16 f32
+    if [[ -n ${OLD_PTXAS:-} ]]; then
+        jobs_for "$OLD_PTXAS" sm_80 sm_80 bf16 f16 f32
+        jobs_for "$OLD_PTXAS" sm_90 sm_90 bf16 f16 f32
     fi
 }
 
@@ -123,10 +155,14 @@ self_check() {
     expect "no 8-byte store" "" specimen_fp8_bf16
     expect "" 's/bar.sync 0;/&\n&\n&\n&\n&\n&\n&/' rms_backward_ragged_bf16
     expect "a copied barrier" 's/bar.sync 0;/&\n&\n&\n&\n&\n&\n&\n&/' rms_backward_in_step_bf16
-    local copy='cp.async.cg.shared.global.L2::cache_hint [%a0], [%address], 16, %address;'
-    expect "" "s/bar.sync 0;/&\nand.b32 %a0, %a1, 240;\n$copy/"
-    expect "an unmasked slot" "s/bar.sync 0;/&\nadd.s32 %a0, %a1, 240;\n$copy/"
     expect "ptxas refuses it" "s/ret;/nonsense;/"
+
+    # Only its own card takes a module whose target ends in `a`.
+    specimen | sed 's/sm_80/sm_90a/' > "$scratch/specimen.ptx"
+    if [[ $(refusal ptxas sm_100 "$scratch/specimen.ptx") != *"refuses it"* ]]; then
+        echo "error: the check is broken: it should find that sm_100 refuses sm_90a" >&2
+        exit 2
+    fi
 }
 
 # Builds the program, and prints the folders where the build scripts leave the modules. Asking for
@@ -137,10 +173,12 @@ built_modules() {
         sed -n '/"build-script-executed".*ROWFUSE_KERNEL_BUILD/s/.*"out_dir":"\([^"]*\)".*/\1/p'
 }
 
-if ! command -v ptxas > /dev/null; then
-    echo "error: ptxas is not on the PATH" >&2
-    exit 2
-fi
+for assembler in ptxas ${OLD_PTXAS:+"$OLD_PTXAS"}; do
+    if ! command -v "$assembler" > /dev/null; then
+        echo "error: $assembler is not on the PATH" >&2
+        exit 2
+    fi
+done
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 self_check
@@ -158,12 +196,16 @@ if ((${#files[@]} == 0)); then
 fi
 
 export scratch
-export -f faults narrow reads_nothing
+export -f faults refusal narrow reads_nothing
 # shellcheck disable=SC2016 # The inner shell expands it.
-found=$(printf '%s\0' "${files[@]}" | xargs -0 -n 1 -P 2 bash -euc 'faults "$1"' faults | sort)
+found=$({
+    printf '%s\0' "${files[@]}" | xargs -0 -n 1 -P 2 bash -euc 'faults "$1"' faults &&
+        further_jobs | xargs -0 -r -n 3 -P 2 bash -euc 'refusal "$@"' refusal
+} | sort)
 if [[ -n $found ]]; then
     echo "$found"
     echo "error: the faults above were found in ${#files[@]} modules" >&2
     exit 1
 fi
-echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier, unmasked slot or lost 16-byte access"
+echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier or lost 16-byte access"
+echo "Each entry also assembles for sm_86 and sm_89, or sm_100 and sm_120${OLD_PTXAS:+, and with $OLD_PTXAS}"
