@@ -117,10 +117,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for cell, implementations in work.items():
         for name, found, ceiling in run_cell(cell, implementations, device, not options.check_only):
             rows.append(make_row(name, cell, found, ceiling))
-            writer.write(rows[-1])
             time = f"{1000 * found.timing.ms:.2f} us" if found.timing else ""
             print(f"{cell!s:38} {name:17} {time:>11}  {found.note}", flush=True)
             wrong |= found.wrong and name.startswith("rowfuse")
+            try:
+                writer.write(rows[-1])
+            except OSError as error:
+                writer.close()
+                parser.error(f"cannot write to --out: {error}")
+    writer.close()
     if not options.check_only:
         print(f"\n{summarise(rows)}")
     return int(wrong)

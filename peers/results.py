@@ -1,7 +1,11 @@
 """Result files in the format of `rowfuse bench`, one for each implementation."""
 
 import csv
+import fcntl
+import io
 import math
+import os
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -60,25 +64,62 @@ def describe_run(device: str) -> dict[str, str]:
 
 
 class Writer:
-    """Writes each row to `TAG.tsv` at once. A file's first row replaces what it held."""
+    """Writes each row to `TAG.tsv` at once. A file's first row replaces what it held.
+
+    As in `rowfuse bench`, a write that fails is undone, and no other run shares a file.
+    """
 
     def __init__(self, folder: Path, facts: dict[str, str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._facts = facts
-        self._started: set[str] = set()
+        self._descriptors: dict[str, int] = {}
+        self._ends: dict[str, int] = {}
 
     def write(self, row: Row) -> None:
-        tag = row["tag"]
-        first = tag not in self._started
-        self._started.add(tag)
-        with open(self._folder / f"{tag}.tsv", "w" if first else "a", encoding="utf-8") as file:
-            table = csv.DictWriter(file, list(row), delimiter="\t", lineterminator="\n")
-            if first:
-                facts = self._facts | {"tag": tag}
-                file.writelines(f"# {key}={value}\n" for key, value in facts.items())
-                table.writeheader()
-            table.writerow(row)
+        tag, text = row["tag"], io.StringIO()
+        table = csv.DictWriter(text, list(row), delimiter="\t", lineterminator="\n")
+        if tag not in self._ends:
+            facts = self._facts | {"tag": tag}
+            text.writelines(f"# {key}={value}\n" for key, value in facts.items())
+            table.writeheader()
+        table.writerow(row)
+        if tag not in self._descriptors:
+            self._descriptors[tag] = _claim(self._folder / f"{tag}.tsv")
+        data = text.getvalue().encode()
+        self._ends[tag] = _replace_from(self._descriptors[tag], self._ends.get(tag, 0), data)
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+
+def _claim(path: Path) -> int:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise OSError(f"another run is writing {path}") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+    return descriptor
+
+
+def _replace_from(descriptor: int, offset: int, data: bytes) -> int:
+    """Returns the file's new length."""
+    length, covered = os.fstat(descriptor).st_size, os.pread(descriptor, len(data), offset)
+    try:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(descriptor, data[written:], offset + written)
+    except OSError:
+        with suppress(OSError):
+            os.ftruncate(descriptor, length)
+            os.pwrite(descriptor, covered, offset)
+        raise
+    os.ftruncate(descriptor, offset + written)
+    return offset + written
 
 
 def read(path: Path) -> list[Row]:

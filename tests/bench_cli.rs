@@ -1,11 +1,12 @@
 //! `rowfuse bench` and `rowfuse info` as a user runs them, on the simulator.
 #![cfg(feature = "cli")]
 
-use rowfuse::results::{ResultFile, Row};
+use rowfuse::results::{Format, Metadata, ResultFile, Row, Writer};
 use std::{
     fs,
     io::{self, BufRead, BufReader},
     process::{Command, Output, Stdio},
+    time::Instant,
 };
 use tempfile::TempDir;
 
@@ -31,18 +32,42 @@ impl Sandbox {
 
     /// Standard output and standard error, of a run that must end with `status`.
     fn run(&self, words: &str, status: i32) -> (String, String) {
+        self.finish(self.command(words), status)
+    }
+
+    /// The same under a limit, which is given as to `ulimit`.
+    fn run_within(&self, limit: &str, words: &str, status: i32) -> (String, String) {
+        let mut shell = Command::new("bash");
+        shell
+            .arg("-c")
+            .arg(format!("ulimit {limit} && exec \"$0\" {words}"));
+        shell
+            .arg(env!("CARGO_BIN_EXE_rowfuse"))
+            .current_dir(&self.0);
+        self.finish(shell, status)
+    }
+
+    fn finish(&self, mut command: Command, status: i32) -> (String, String) {
         let Output {
             status: found,
             stdout,
             stderr,
-        } = self.command(words).output().unwrap();
+        } = command.output().unwrap();
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert_eq!(found.code(), Some(status), "{words}\n{stdout}\n{stderr}");
+        assert_eq!(
+            found.code(),
+            Some(status),
+            "{command:?}\n{stdout}\n{stderr}"
+        );
         (stdout, stderr)
     }
 
     fn read(&self, name: &str) -> String {
         fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.0.path().join(name), text).unwrap();
     }
 
     fn rows(&self, name: &str) -> Vec<Row> {
@@ -136,7 +161,7 @@ fn a_cell_that_is_too_large_is_a_row_and_the_run_goes_on() {
 #[test]
 fn bad_usage_is_refused_and_leaves_the_file_alone() {
     let sandbox = Sandbox::new();
-    fs::write(sandbox.0.path().join("kept.tsv"), "earlier results").unwrap();
+    sandbox.write("kept.tsv", "earlier results");
     sandbox.run("bench --fail-below 0.9", 2);
     for (flags, message) in [
         ("--shapes 8192", "not a shape"),
@@ -156,6 +181,12 @@ fn bad_usage_is_refused_and_leaves_the_file_alone() {
         ("--rep-ms 1e300", "milliseconds"),
         ("--fail-below 0.9", "--fail-below"),
         ("--device cuda", "no usable CUDA device"),
+        ("--device cuda:1", "no usable CUDA device"),
+        ("--device cuda:", "cuda:N"),
+        ("--device cuda:-1", "cuda:N"),
+        ("--device sim:0", "cuda:N"),
+        ("--strict", "--strict"),
+        ("--list", "--list"),
     ] {
         let (table, error) = sandbox.run(&format!("bench --out kept.tsv {flags}"), 2);
         assert!(
@@ -191,6 +222,173 @@ fn an_interrupted_run_keeps_its_rows() {
         assert!(!child.wait().unwrap().success());
         assert_eq!(sandbox.rows(name)[0].m, 4);
     }
+}
+
+#[test]
+fn a_write_that_fails_part_way_keeps_every_row_before_it() {
+    let sandbox = Sandbox::new();
+    for name in ["a.tsv", "a.csv", "a.json"] {
+        let words = format!("bench --device sim --shapes 1x8,2x8,3x8 --json --out {name}");
+        let (json, error) = sandbox.run_within("-f 1", &words, 2);
+        assert!(error.contains(&format!("cannot write {name}")), "{error}");
+        let printed = ResultFile::parse(json.as_bytes()).unwrap().rows;
+        let saved = sandbox.rows(name);
+        assert_eq!(saved.len(), printed.len() - 1);
+        assert_eq!(saved.last().unwrap().note, printed[0].note);
+    }
+}
+
+#[test]
+fn a_first_write_that_fails_keeps_the_earlier_file() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("bench {ONE_CELL} --out a.tsv"), 0);
+    let long_row = format!("bench --device sim {ONE_CELL} --tag {}", "t".repeat(900));
+    for words in [&long_row, "plot a.tsv"] {
+        for earlier in ["<svg/>".to_owned(), "<svg/>".repeat(999)] {
+            sandbox.write("kept", &earlier);
+            let (_, error) = sandbox.run_within("-f 1", &format!("{words} --out kept"), 2);
+            assert!(error.contains("cannot write kept"), "{error}");
+            assert_eq!(sandbox.read("kept"), earlier);
+        }
+        sandbox.run_within("-f 1", &format!("{words} --out new"), 2);
+        assert!(!sandbox.0.path().join("new").exists());
+    }
+}
+
+#[test]
+fn a_file_that_another_run_writes_is_refused_at_once() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("bench {ONE_CELL} --out a.tsv"), 0);
+    let (row, path) = (&sandbox.rows("a.tsv")[0], sandbox.0.path().join("b.json"));
+    let mut first = Writer::create(&path, Format::Json, &Metadata::default()).unwrap();
+    for _ in ["before its first row", "after it"] {
+        for words in ["bench --out b.json", "plot a.tsv --out b.json"] {
+            let (table, error) = sandbox.run(words, 2);
+            assert!(table.is_empty() && error.contains("another run"), "{error}");
+        }
+        first.write(row).unwrap();
+    }
+    assert_eq!(sandbox.rows("b.json").len(), 2);
+    drop(first);
+    sandbox.run(&format!("bench {ONE_CELL} --out b.json"), 0);
+}
+
+#[test]
+fn a_pipe_gets_a_whole_file() {
+    let sandbox = Sandbox::new();
+    std::os::unix::fs::symlink("/dev/stderr", sandbox.0.path().join("a.json")).unwrap();
+    let (_, json) = sandbox.run(&format!("bench --device sim {ONE_CELL} --out a.json"), 0);
+    assert_eq!(ResultFile::parse(json.as_bytes()).unwrap().rows.len(), 1);
+}
+
+#[test]
+fn the_largest_files_are_compared_or_refused_within_a_gigabyte() {
+    let sandbox = Sandbox::new();
+    let compare = |text: String, status| {
+        sandbox.write("a", &text);
+        sandbox.run_within("-v 1000000", "compare a b --strict", status)
+    };
+    let header = "kind,dtype,quant,M,N,ms,tag,suite,weight_dtype,timing,plan,note\n";
+    let text = "x".repeat(50);
+    let row = |m| format!("fwd,bf16,none,{m},8,0.5,t,training,bf16,cold,{text},{text}\n");
+    let file = |first| header.to_owned() + &(first..first + 400_000).map(row).collect::<String>();
+    // Files that share no cell make the most pairs.
+    sandbox.write("b", &file(399_999));
+    assert!(compare(file(0), 1).0.ends_with("count 1\n"));
+
+    let json_row = r#"{"kind":"a","dtype":"b","quant":"","M":1,"N":1},"#;
+    let facts = |fact: fn(u32) -> String| (0..10_001).map(fact).collect::<String>();
+    for (start, rest, what) in [
+        (header, "a,b,,1,1,1\n".repeat(5_500_000), "400000 rows"),
+        (header, ",".repeat(60 << 20), "65536 separators"),
+        (header, facts(|key| format!("#{key}=\n")), "10000 facts"),
+        (
+            r#"{"rowfuse_format":1,"rows":["#,
+            json_row.repeat(400_001) + "0]}",
+            "400000 rows",
+        ),
+        (
+            r#"{"rowfuse_format":1,"metadata":{"#,
+            facts(|key| format!(r#""{key}":"","#)) + r#""":""}}"#,
+            "10000 facts",
+        ),
+    ] {
+        let (_, error) = compare(start.to_owned() + &rest, 2);
+        assert!(error.contains(what), "{error}");
+    }
+}
+
+#[test]
+fn list_names_the_cells_that_would_run() {
+    let sandbox = Sandbox::new();
+    let (cells, _) = sandbox.run(&format!("bench {ONE_CELL} --autotune --list"), 0);
+    assert_eq!(cells, "training fwd bf16 none 4x64 tuned\n");
+    assert!(!sandbox.0.path().join("plans.json").exists());
+    assert_eq!(sandbox.run("bench --list", 0).0.lines().count(), 16);
+    let (cells, _) = sandbox.run("bench --list --device cuda:1", 0);
+    assert!(
+        cells.contains("training bwd bf16 none 8192x4096\n"),
+        "{cells}"
+    );
+}
+
+#[test]
+fn every_command_takes_a_gpus_number() {
+    use rowfuse::check::DeviceChoice;
+    for (text, choice) in [
+        ("GPU", DeviceChoice::Cuda(0)),
+        ("cuda:3", DeviceChoice::Cuda(3)),
+    ] {
+        assert_eq!(text.parse(), Ok(choice));
+        assert_eq!(choice.to_string().parse(), Ok(choice));
+    }
+    let sandbox = Sandbox::new();
+    assert!(
+        sandbox
+            .run("check --device cuda:1", 2)
+            .1
+            .contains("no usable CUDA device")
+    );
+    assert!(
+        sandbox
+            .run("info --device cuda:1", 0)
+            .0
+            .contains("a usable GPU: ")
+    );
+    assert!(
+        sandbox
+            .run("info --device sim", 0)
+            .0
+            .contains("CPU simulator")
+    );
+}
+
+#[test]
+fn a_held_lock_on_the_tuning_cache_costs_one_wait_and_no_result() {
+    let sandbox = Sandbox::new();
+    let lock = fs::File::create(sandbox.0.path().join("plans.json.lock")).unwrap();
+    lock.lock().unwrap();
+    let start = Instant::now();
+    let words = "bench --kinds fwd --quant none --shapes 1x8,2x8,3x8 --autotune --out a.tsv";
+    let (_, notes) = sandbox.run(words, 0);
+    assert!(start.elapsed().as_secs() < 40, "each of six cells waited");
+    for warning in ["waiting up to 10s for the", "not writing the"] {
+        assert_eq!(notes.matches(warning).count(), 1, "{notes}");
+    }
+    assert!(notes.contains("plans.json.lock: another process holds"));
+    let rows = sandbox.rows("a.tsv");
+    assert!(rows.len() == 6 && rows.iter().all(|row| row.ms.is_some()));
+}
+
+#[test]
+fn a_damaged_tuning_cache_is_reported_with_its_field() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "plans.json",
+        r#"{"format": 1, "entries": [{"key": {"device": 7}}]}"#,
+    );
+    let (_, notes) = sandbox.run(&format!("bench {ONE_CELL} --autotune"), 0);
+    assert!(notes.contains("entries[0].key.device: invalid"), "{notes}");
 }
 
 #[test]

@@ -74,7 +74,7 @@ fn version_1_opens_whole_and_is_what_is_written() {
 #[test]
 fn the_file_is_whole_after_each_row_and_untouched_before_the_first() {
     let (folder, ours) = (tempfile::tempdir().unwrap(), parse(OURS));
-    for name in ["out.tsv", "out.json"] {
+    for name in ["out.tsv", "out.csv", "out.json"] {
         let path = folder.path().join(name);
         let create = || Writer::create(&path, Format::of(&path), &ours.metadata).unwrap();
         drop(create());
@@ -167,6 +167,45 @@ fn the_gate_fails_on_a_regression_and_on_no_evidence() {
         run("compare a.tsv b.tsv --fail-below nan", OURS, OURS).status,
         Some(2)
     );
+}
+
+#[test]
+fn the_strict_gate_fails_on_a_cell_that_either_file_lacks() {
+    let (whole, part) = (times(&["1"; 16], ""), times(&["1"; 2], ""));
+    let lenient = run("compare a.tsv b.tsv --fail-below 0.9", &whole, &part);
+    assert_eq!(lenient.status, Some(0));
+    assert!(
+        lenient
+            .errors
+            .contains("14 of 16 cells are in one file only")
+    );
+    for command in [
+        "compare a.tsv b.tsv --strict",
+        "bench --compare a.tsv b.tsv --fail-below 0.9 --strict",
+    ] {
+        for (a, b, message, count) in [
+            (&whole, &whole, "regression", 0),
+            (&whole, &part, "is not in B", 14),
+            (&part, &whole, "is not in A", 14),
+            (&part, &times(&["1", "nan"], ""), "failed in B", 1),
+        ] {
+            let outcome = run(command, a, b);
+            assert_eq!(outcome.status, Some(i32::from(count > 0)));
+            assert_eq!(outcome.errors.matches(message).count(), count);
+        }
+    }
+}
+
+#[test]
+fn a_csv_has_commas_and_reads_back_whole() {
+    let mut file = parse(OURS);
+    file.rows[0].tag = "a, \"b\",".into();
+    let metadata = file.metadata.with("tag", &file.rows[0].tag);
+    let format = Format::of(Path::new("x.CSV"));
+    let csv = format.render(&metadata, &file.rows).unwrap();
+    assert!(csv.contains("\nkind,tag,dtype,quant,M,N,ms,") && !csv.contains('\t'));
+    let again = parse(&csv);
+    assert_eq!((again.metadata, again.rows), (metadata, file.rows));
 }
 
 #[test]
@@ -302,6 +341,23 @@ fn what_is_ambiguous_or_broken_is_refused_with_its_line_and_cause() {
             JSON.replace("format\":1", "format\":2"),
             "its format is \"2\"",
         ),
+        (
+            JSON.replacen("\"M\":8192", "\"M\":\"many\"", 1),
+            "row 1: `M`: invalid type",
+        ),
+        (
+            JSON.replacen("\"kind\":\"bwd\",", "", 1),
+            "row 3: missing field `kind`",
+        ),
+        (
+            JSON.replace("\"Example GPU\"", "7"),
+            "`metadata`: `device`: invalid type",
+        ),
+        (
+            JSON.replace("format\":1", "format\":[]"),
+            "`rowfuse_format`: invalid type",
+        ),
+        (JSON.repeat(2), "trailing characters"),
         (HEADER.into(), "it has no rows"),
         (String::new(), "it is empty"),
     ] {
@@ -391,9 +447,24 @@ fn plot_refuses_before_it_writes() {
 
 #[test]
 fn plot_replaces_no_results_and_warns_of_a_misleading_name() {
-    let outcome = run("plot -o a.tsv b.tsv", ORIGINAL, ORIGINAL);
-    assert!(outcome.status == Some(2) && outcome.errors.contains("a.tsv holds results"));
-    assert_eq!(outcome.read("a.tsv"), ORIGINAL);
+    let newer = OURS.replace("format=1", "format=2");
+    for kept in [
+        ORIGINAL,
+        &format!("{OURS}fwd\tbad <svg>\n"),
+        &newer,
+        &JSON[..300],
+    ] {
+        let outcome = run("plot -o a.tsv b.tsv", kept, ORIGINAL);
+        assert!(outcome.status == Some(2) && outcome.errors.contains("a.tsv is not an SVG"));
+        assert_eq!(outcome.read("a.tsv"), kept);
+    }
+    let figure = run("plot b.tsv", "", ORIGINAL).read("b.svg");
+    for replaced in ["", &figure.repeat(2), "<?xml version=\"1.0\"?>\n<svg/>"] {
+        assert_eq!(
+            run("plot -o a.tsv b.tsv", replaced, ORIGINAL).read("a.tsv"),
+            figure
+        );
+    }
     let outcome = run("plot a.tsv -o a.png", ORIGINAL, "");
     assert!(outcome.status == Some(0) && outcome.errors.contains("a.png is written as an SVG"));
 }

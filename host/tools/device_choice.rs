@@ -1,23 +1,57 @@
-//! The `--device` flag, which `check` and `bench` share.
+//! The `--device` flag, which `bench`, `check` and `info` share.
 
 use super::console::note;
 use crate::{Architecture, Device, Error, Result};
+use std::{fmt, str::FromStr};
 
 /// Where to run the kernels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceChoice {
-    /// The GPU if there is one, else the simulator
+    /// The first GPU if there is one, else the simulator.
     #[default]
     Auto,
-    /// The first GPU
-    #[value(alias = "gpu")]
-    Cuda,
-    /// The CPU simulator
-    #[value(alias = "simulator", alias = "cpu")]
+    /// The GPU that the driver gives this number.
+    Cuda(u32),
+    /// The CPU simulator.
     Sim,
 }
 
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        let text = text.trim().to_lowercase();
+        let choice = match (text.as_str(), text.split_once(':')) {
+            ("auto", _) => Some(Self::Auto),
+            ("cuda" | "gpu", _) => Some(Self::Cuda(0)),
+            ("sim" | "simulator" | "cpu", _) => Some(Self::Sim),
+            (_, Some(("cuda" | "gpu", ordinal))) => ordinal.parse().ok().map(Self::Cuda),
+            _ => None,
+        };
+        choice.ok_or("expected auto, sim, cuda, or cuda:N for the GPU of that number, from 0")
+    }
+}
+
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => formatter.write_str("auto"),
+            Self::Cuda(0) => formatter.write_str("cuda"),
+            Self::Cuda(ordinal) => write!(formatter, "cuda:{ordinal}"),
+            Self::Sim => formatter.write_str("sim"),
+        }
+    }
+}
+
 impl DeviceChoice {
+    /// The number of the GPU, if one is opened.
+    pub fn ordinal(self) -> u32 {
+        match self {
+            Self::Cuda(ordinal) => ordinal,
+            Self::Auto | Self::Sim => 0,
+        }
+    }
+
     /// Opens the device with `architecture`, else with that of `ROWFUSE_ARCH`, else with the newest.
     /// When `Auto` falls back on the simulator, it says why on stderr.
     pub fn open(self, architecture: Option<Architecture>) -> Result<Device> {
@@ -26,12 +60,12 @@ impl DeviceChoice {
             given => given,
         };
         let gpu = || match architecture {
-            Some(architecture) => Device::cuda_with(0, architecture),
-            None => Device::cuda(0),
+            Some(architecture) => Device::cuda_with(self.ordinal(), architecture),
+            None => Device::cuda(self.ordinal()),
         };
         let simulator = || Device::simulator(architecture.unwrap_or(Architecture::Sm90), 0);
         match self {
-            Self::Cuda => gpu(),
+            Self::Cuda(_) => gpu(),
             Self::Sim => Ok(simulator()),
             Self::Auto => match gpu() {
                 Err(error @ Error::NoDevice { .. }) => {

@@ -1,5 +1,6 @@
 import math
 import os
+import resource
 import sys
 from collections import Counter
 
@@ -88,6 +89,23 @@ def test_the_summary_shows_a_loss(tmp_path):
         writer.write(results.make_row(tag, cell, found, ceiling_ms=1.0))
     summary = summarise(row for path in tmp_path.iterdir() for row in results.read(path))
     assert "fp8 bfloat16 8x8 | 1000.00 | 4000.00 | 25.0 | fast 2000.00 | 0.500 |" in summary
+
+
+def test_a_second_run_and_a_failed_write_leave_the_rows_whole(tmp_path):
+    row, path = {"tag": "a", "note": "x" * 100}, tmp_path / "a.tsv"
+    first, second = results.Writer(tmp_path, {}), results.Writer(tmp_path, {})
+    first.write(row)
+    with pytest.raises(OSError, match="another run"):
+        second.write(row)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 10, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            first.write(row)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    first.close()
+    assert results.read(path) == [row]
 
 
 @pytest.mark.parametrize(

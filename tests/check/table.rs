@@ -96,7 +96,7 @@ fn a_gpu_passes_if_there_is_one() {
         cases.extend((0..1000).map(random_case));
         assert_right_and_complete(&device, &cases);
         for proof in PROOFS {
-            match proof.run(&device) {
+            match proof.run(&device, 0) {
                 Outcome::Passed(_) => {}
                 Outcome::Skipped(why) => announce(&format!("{} DID NOT RUN: {why}.", proof.name)),
                 Outcome::Failed(error) => panic!("{} on {device:?}: {error:#}", proof.name),

@@ -49,7 +49,7 @@ pub fn rows_survive_writing(rows: &[Row]) {
             row.extra_bytes,
         )
     };
-    for format in [Format::Tsv, Format::Json] {
+    for format in [Format::Tsv, Format::Csv, Format::Json] {
         let text = format.render(&Default::default(), rows).unwrap();
         let again = ResultFile::parse(text.as_bytes()).unwrap().rows;
         assert_eq!(again.len(), rows.len(), "{text}");

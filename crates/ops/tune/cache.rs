@@ -6,18 +6,28 @@
 use super::{lock, warn};
 use crate::Plan;
 use rowfuse_runtime::Device;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use std::{
     collections::HashSet,
-    env, fs,
+    env,
+    fmt::Display,
+    fs::{self, TryLockError},
     io::{self, ErrorKind, Read, Write},
     path::{Path, PathBuf},
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
 };
 
 pub const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: u64 = 64 << 20;
+/// A writer holds the lock for milliseconds, so one that keeps it this long is stopped or stuck.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const SILENT_WAIT: Duration = Duration::from_secs(3);
 
 /// All that the best plan depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -72,17 +82,24 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>, Unusable> {
     struct Version {
         format: u64,
     }
-    let damaged = |error: serde_json::Error| Unusable::Damaged(error.to_string());
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    let version: Version = serde_json::from_slice(bytes).map_err(damaged)?;
+    let version: Version = from_json(bytes)?;
     match version.format {
         0 => Err(Unusable::Damaged("there is no format 0".into())),
         FORMAT_VERSION => {
-            let contents: Contents = serde_json::from_slice(bytes).map_err(damaged)?;
+            let contents: Contents = from_json(bytes)?;
             Ok(contents.entries)
         }
         newer => Err(Unusable::Newer(newer)),
     }
+}
+
+/// An error names the field.
+fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Unusable> {
+    let mut reader = serde_json::Deserializer::from_slice(bytes);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|why| why.to_string());
+    let whole = value.and_then(|value| reader.end().map(|()| value).map_err(|why| why.to_string()));
+    whole.map_err(Unusable::Damaged)
 }
 
 pub(super) fn default_path() -> Option<PathBuf> {
@@ -100,18 +117,23 @@ pub(super) fn default_path() -> Option<PathBuf> {
 pub struct Cache {
     path: PathBuf,
     warnings: Mutex<HashSet<String>>,
+    /// Whether the last wait for the lock was in vain. The next write then tries it only once.
+    is_stuck: AtomicBool,
 }
 
 impl Cache {
     pub fn new(path: PathBuf) -> Self {
-        let warnings = Mutex::default();
-        Self { path, warnings }
+        Self {
+            path,
+            warnings: Mutex::default(),
+            is_stuck: AtomicBool::new(false),
+        }
     }
 
     pub fn get(&self, key: &Key) -> Option<Plan> {
         let entries = read(&self.path).inspect_err(|why| self.warn_once("ignoring", why));
         let entry = entries.ok()?.into_iter().find(|entry| entry.key == *key)?;
-        let plan = serde_json::from_value(entry.plan);
+        let plan = serde_path_to_error::deserialize(entry.plan);
         plan.inspect_err(|why| self.warn_once("ignoring a plan in", why))
             .ok()
     }
@@ -128,10 +150,7 @@ impl Cache {
         require_regular(&path)?;
         let folder = path.parent().unwrap_or(&path);
         fs::create_dir_all(folder)?;
-        let mut options = fs::File::options();
-        let guard = options.append(true).create(true);
-        let guard = guard.open(path.with_added_extension("lock"))?;
-        guard.lock()?;
+        let guard = self.take_lock(&path.with_added_extension("lock"))?;
 
         let mut entries = match read(&path) {
             Err(why @ Unusable::Damaged(_)) => {
@@ -160,7 +179,32 @@ impl Cache {
         Ok(())
     }
 
-    fn warn_once(&self, action: &str, why: &dyn std::fmt::Display) {
+    /// The standard library's wait for a lock has no timeout, so this one polls.
+    fn take_lock(&self, path: &Path) -> io::Result<fs::File> {
+        let fault = |why: &dyn Display| io::Error::other(format!("{}: {why}", path.display()));
+        // Opening a pipe would wait for ever too.
+        require_regular(path).map_err(|why| fault(&why))?;
+        let file = fs::File::options().append(true).create(true).open(path)?;
+        let start = Instant::now();
+        while let Err(error) = file.try_lock() {
+            if let TryLockError::Error(error) = error {
+                return Err(error);
+            }
+            let held = fault(&"another process holds this lock");
+            if start.elapsed() >= LONGEST_WAIT || self.is_stuck.load(Ordering::Relaxed) {
+                self.is_stuck.store(true, Ordering::Relaxed);
+                return Err(held);
+            }
+            if start.elapsed() >= SILENT_WAIT {
+                self.warn_once(&format!("waiting up to {LONGEST_WAIT:?} for"), &held);
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+        self.is_stuck.store(false, Ordering::Relaxed);
+        Ok(file)
+    }
+
+    fn warn_once(&self, action: &str, why: &dyn Display) {
         let message = format!("{action} the tuning cache {}: {why}", self.path.display());
         if lock(&self.warnings).insert(message.clone()) {
             warn(&message);

@@ -47,14 +47,8 @@ pub struct Args {
     #[arg(long, help_heading = "Cells")]
     pub(super) no_bwd: bool,
 
-    /// Where to run
-    #[arg(
-        long,
-        value_enum,
-        ignore_case = true,
-        default_value_t,
-        help_heading = "Method"
-    )]
+    /// Where to run: auto, sim, cuda, or cuda:N for one GPU of several
+    #[arg(long, default_value_t, help_heading = "Method")]
     pub(super) device: DeviceChoice,
     /// The schedule of a norm's forward
     #[arg(
@@ -87,7 +81,7 @@ pub struct Args {
     /// A label for this run in the result file
     #[arg(long, default_value = "rowfuse", help_heading = "Output")]
     pub(super) tag: String,
-    /// Write a result file: TSV, or JSON if the name ends in .json
+    /// Write a result file: TSV, or by its name .csv or .json
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub(super) out: Option<PathBuf>,
     /// Print JSON in place of the table
@@ -96,12 +90,18 @@ pub struct Args {
     /// Print each ceiling's variants on stderr; when autotuning, time and print every plan
     #[arg(short, long, help_heading = "Output")]
     pub(super) verbose: bool,
+    /// Print the cells that the flags select, and run nothing
+    #[arg(long, conflicts_with_all = ["out", "json", "compare", "fail_below", "strict"], help_heading = "Output")]
+    pub(super) list: bool,
     /// Run nothing, and compare two result files as `rowfuse compare` does
     #[arg(long, num_args = 2, value_names = ["A", "B"], action = clap::ArgAction::Set, conflicts_with_all = ["out", "json"], help_heading = "Output")]
     pub(super) compare: Vec<PathBuf>,
     /// With --compare, exit with status 1 if B is slower than this speedup allows
     #[arg(long, value_name = "RATIO", value_parser = results::parse_ratio, requires = "compare", conflicts_with_all = ["out", "json"], help_heading = "Output")]
     pub(super) fail_below: Option<f64>,
+    /// With --compare, exit with status 1 if either file lacks a cell of the other
+    #[arg(long, requires = "compare", conflicts_with_all = ["out", "json"], help_heading = "Output")]
+    pub(super) strict: bool,
 }
 
 impl Args {

@@ -30,6 +30,7 @@ use crate::{
     Device, Stream,
     tools::{
         console::{self, Console},
+        device_choice::DeviceChoice,
         results::{self, CompareArgs, Format, Metadata, Row, Writer},
     },
 };
@@ -50,10 +51,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             a,
             b,
             fail_below,
+            strict: args.strict,
             ..Default::default()
         });
     }
     let selection = Selection::parse(args)?;
+    if args.list {
+        return list(args.device, &selection).map(|()| ExitCode::SUCCESS);
+    }
     let device = args.device.open(None)?;
     let metadata = Metadata::new(&device, &args.tag);
     let create = |path| Writer::create(path, Format::of(path), &metadata);
@@ -72,13 +77,29 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let (failed, count) = (outcome.failed, outcome.rows.len());
         console::note(&format!("error: {failed} of {count} cells failed"));
     }
+    outcome.saved?;
     Ok(ExitCode::from(u8::from(outcome.failed > 0)))
+}
+
+fn list(device: DeviceChoice, selection: &Selection) -> Result<()> {
+    // A GPU's cells can be listed on a machine that has none.
+    let is_simulated = match device {
+        DeviceChoice::Cuda(_) => false,
+        other => other.open(None)?.is_simulator(),
+    };
+    let console = Console::default();
+    selection.cells(is_simulated).iter().try_for_each(|cell| {
+        let tuned = if cell.tuned { " tuned" } else { "" };
+        console.print(&format!("{} {cell}{tuned}", cell::name(&cell.suite)))
+    })
 }
 
 struct Outcome {
     rows: Vec<Row>,
     /// It leaves out the cells that were too large to run.
     failed: usize,
+    /// A row that the file could not take ends the run, but is still printed.
+    saved: Result<()>,
 }
 
 /// Hands each row to the file and the table as it finishes.
@@ -98,13 +119,13 @@ fn run_cells(
     };
 
     show(Table::title(device))?;
-    let (mut rows, mut failed) = (Vec::<Row>::new(), 0);
+    let (mut rows, mut failed, mut saved) = (Vec::<Row>::new(), 0, Ok(()));
     for cell in cells {
         progress.set_message(cell.to_string());
         let (mut row, failure) = bench.run(cell);
         row.tag.clone_from(&args.tag);
         if let Some(file) = &mut file {
-            file.write(&row)?;
+            saved = file.write(&row);
         }
         if rows.last().is_none_or(|last| last.suite != row.suite) {
             show(table.heading(&row))?;
@@ -121,13 +142,17 @@ fn run_cells(
         failed +=
             usize::from(lost || matches!(failure, Some(Failure::Wrong(_) | Failure::Fault(_))));
         let nobody_reads = console.is_closed() && file.is_none();
-        if lost || nobody_reads || (failed > 0 && args.fail_fast) {
+        if lost || saved.is_err() || nobody_reads || (failed > 0 && args.fail_fast) {
             break;
         }
     }
     progress.finish_and_clear();
     show(table.summary(&rows))?;
-    Ok(Outcome { rows, failed })
+    Ok(Outcome {
+        rows,
+        failed,
+        saved,
+    })
 }
 
 /// On standard error, and only if that is a terminal.

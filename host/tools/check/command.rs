@@ -16,8 +16,8 @@ const FAILURES_IN_DETAIL: usize = 10;
 pub struct Args {
     /// Run only the cases and proofs whose names contain one of these
     filters: Vec<String>,
-    /// Where to run the kernels
-    #[arg(long, value_enum, default_value_t)]
+    /// Where to run: auto, sim, cuda, or cuda:N for one GPU of several
+    #[arg(long, default_value_t)]
     device: DeviceChoice,
     /// The build of the kernels: sm_80 or sm_90 [default: the newest that the device runs]
     #[arg(long)]
@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     print(&format!("{device:?}"))?;
     let mut passed = cases.is_empty() || run_cases(args, &device, &cases)?;
     for proof in proofs {
-        passed &= run_proof(proof, &device)?;
+        passed &= run_proof(proof, &device, args.device.ordinal())?;
     }
     Ok(ExitCode::from(u8::from(!passed)))
 }
@@ -108,7 +108,7 @@ fn run_cases(args: &Args, device: &Device, cases: &[Case]) -> Result<bool> {
             print(&format!("    {}", failure.details.replace('\n', "\n    ")))?;
             print(&format!(
                 "    to repeat: {}",
-                command_for(&failure.name, device)
+                command_for(&failure.name, device, args.device.ordinal())
             ))?;
         }
     }
@@ -126,8 +126,12 @@ fn run_cases(args: &Args, device: &Device, cases: &[Case]) -> Result<bool> {
     Ok(report_coverage(&report, args.filters.is_empty())? && failed == 0)
 }
 
-fn command_for(name: &str, device: &Device) -> String {
-    let choice = if device.is_simulator() { "sim" } else { "cuda" };
+fn command_for(name: &str, device: &Device, ordinal: u32) -> String {
+    let choice = if device.is_simulator() {
+        DeviceChoice::Sim
+    } else {
+        DeviceChoice::Cuda(ordinal)
+    };
     let source = match name
         .strip_prefix("random/")
         .and_then(|rest| rest.split_once('/'))
@@ -152,9 +156,9 @@ fn report_coverage(report: &Report, must_be_whole: bool) -> Result<bool> {
     Ok(!falls_short)
 }
 
-fn run_proof(proof: &Proof, device: &Device) -> Result<bool> {
+fn run_proof(proof: &Proof, device: &Device, ordinal: u32) -> Result<bool> {
     let start = Instant::now();
-    let outcome = proof.run(device);
+    let outcome = proof.run(device, ordinal);
     let (name, seconds) = (proof.name, start.elapsed().as_secs_f64());
     match &outcome {
         Outcome::Passed(what) => print(&format!("ok {name} ({seconds:.1} s): {what}"))?,

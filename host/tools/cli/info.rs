@@ -1,7 +1,9 @@
 //! `rowfuse info`: the device, the driver, the embedded PTX, and what is missing.
 
 use crate::{
-    Architecture, Device, DeviceInfo, Error, catalog::library_modules, tools::console::Console,
+    Architecture, Device, DeviceInfo, Error,
+    catalog::library_modules,
+    tools::{console::Console, device_choice::DeviceChoice},
 };
 use anyhow::Result;
 use indicatif::BinaryBytes;
@@ -11,6 +13,9 @@ use tool_kernels::{bench, guide};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The device to describe: cuda:N for one GPU of several, or sim
+    #[arg(long, default_value = "cuda")]
+    device: DeviceChoice,
     /// List every kernel entry
     #[arg(short, long)]
     verbose: bool,
@@ -21,7 +26,11 @@ pub struct Args {
 
 /// Having no GPU is something to report, so it is no error.
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let device = match Device::cuda(0) {
+    let opened = match args.device {
+        DeviceChoice::Sim => args.device.open(None),
+        gpu => Device::cuda(gpu.ordinal()),
+    };
+    let device = match opened {
         Err(error @ Error::Invalid { .. }) => return Err(error.into()),
         opened => opened,
     };
@@ -106,7 +115,7 @@ fn describe(info: &DeviceInfo, free_bytes: usize) -> [(&'static str, String); 5]
             format!("{}, {} free", size(info.memory_bytes), size(free_bytes)),
         ),
         ("L2 cache", size(info.l2_bytes).to_string()),
-        ("driver", driver.unwrap_or_default()),
+        ("driver", driver.unwrap_or("none".into())),
     ]
 }
 

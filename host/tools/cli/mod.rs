@@ -23,6 +23,9 @@ enum Command {
 
 /// Runs the command. An error gives the status 2, as bad usage does.
 pub fn main() -> ExitCode {
+    // At `ulimit -f` a write then fails and is undone, where the signal would kill it half-way.
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let outcome = match Command::parse() {
         Command::Bench(args) => bench::run(&args),
         Command::Check(args) => check::run(&args),

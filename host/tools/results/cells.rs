@@ -1,7 +1,8 @@
 //! What makes two rows the same cell of the benchmark.
 
 use super::{ResultFile, Row, printable};
-use std::{collections::HashMap, fmt, hash::Hash};
+use indexmap::IndexMap;
+use std::{fmt, hash::Hash};
 
 /// The standard columns that name a cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,19 +86,25 @@ impl Variant {
 }
 
 /// Groups `items` by `key`, in order of first appearance.
-pub fn group_by<T, K: Clone + Eq + Hash>(
+pub fn group_by<T, K: Eq + Hash>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> Vec<(K, Vec<T>)> {
-    let mut places = HashMap::new();
-    let mut groups = Vec::new();
+    grouped(items, key).into_iter().collect()
+}
+
+/// The same as a map.
+pub fn grouped<T, K: Eq + Hash>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> IndexMap<K, Vec<T>> {
+    let mut groups = IndexMap::new();
     for item in items {
-        let place = *places.entry(key(&item)).or_insert_with_key(|key| {
-            groups.push((key.clone(), Vec::new()));
-            groups.len() - 1
-        });
-        groups[place].1.push(item);
+        // Most groups have one item, and a `Vec` would make room for four.
+        let group = groups.entry(key(&item));
+        group.or_insert_with(|| Vec::with_capacity(1)).push(item);
     }
+    groups.shrink_to_fit();
     groups
 }
 

@@ -3,13 +3,15 @@
 use super::{
     ResultFile, Row,
     cells::{Variant, distinct_rows, group_by, identity},
-    pairing::{Pair, is_below, pair},
+    gate,
+    pairing::{Pair, geomean, is_below, pair},
     print_warnings, printable,
     write::significant,
 };
 use crate::tools::console::{Console, note};
 use anyhow::{Result, bail, ensure};
 use std::{
+    iter,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -27,6 +29,9 @@ pub struct CompareArgs {
     /// if a cell failed in B alone
     #[arg(long, value_name = "RATIO", value_parser = parse_ratio)]
     pub fail_below: Option<f64>,
+    /// Exit with status 1 if either file lacks a cell of the other, or if a cell failed in B alone
+    #[arg(long)]
+    pub strict: bool,
     /// Take only the rows of A with this tag
     #[arg(long, value_name = "TAG")]
     pub tag_a: Option<String>,
@@ -49,28 +54,33 @@ pub fn compare(args: &CompareArgs) -> Result<ExitCode> {
     let b = select(&file_b, &args.b, args.tag_b.as_deref(), &mut warnings)?;
     let pairs = pair(&a, &b);
     warnings.extend(doubts(&file_a, &file_b, &pairs));
+    if args.fail_below.is_some() && !args.strict {
+        warnings.extend(gate::blind_spot(&pairs));
+    }
     print_warnings(&warnings);
 
-    let sections = [
-        vec![
-            heading("A", &args.a, &file_a, &a),
-            heading("B", &args.b, &file_b, &b),
-        ],
-        table(&pairs),
-        leftovers(&pairs),
-    ];
     let console = Console::default();
-    for lines in sections.iter().filter(|lines| !lines.is_empty()) {
-        console.print(&(lines.join("\n") + "\n"))?;
-    }
+    let headings = [
+        heading("A", &args.a, &file_a, &a),
+        heading("B", &args.b, &file_b, &b),
+    ];
+    print_section(&console, headings)?;
+    print_section(&console, table(&pairs))?;
+    print_section(&console, pairs.iter().flat_map(leftovers))?;
     // The summary stays the last line, even where both streams go to one place.
-    let regressions = args.fail_below.map(|limit| regressions(&pairs, limit));
-    let regressions = regressions.unwrap_or_default();
-    for regression in &regressions {
-        note(&format!("regression: {regression}"));
-    }
+    let regressions = gate::regressions(&pairs, args.fail_below, args.strict);
+    let count = regressions
+        .inspect(|text| note(&format!("regression: {text}")))
+        .count();
     console.print(&summary(&pairs))?;
-    Ok(ExitCode::from(u8::from(!regressions.is_empty())))
+    Ok(ExitCode::from(u8::from(count > 0)))
+}
+
+/// Lines are printed as they are made, since large files leave no room to keep them.
+fn print_section(console: &Console, lines: impl IntoIterator<Item = String>) -> Result<()> {
+    let mut lines = lines.into_iter().peekable();
+    let gap = lines.peek().map(|_| String::new());
+    lines.chain(gap).try_for_each(|line| console.print(&line))
 }
 
 /// The rows to compare: one for each cell.
@@ -136,21 +146,18 @@ fn heading(side: &str, path: &Path, file: &ResultFile, rows: &[&Row]) -> String 
     printable(&parts.join(", "))
 }
 
-fn table(pairs: &[Pair]) -> Vec<String> {
+fn table(pairs: &[Pair]) -> impl Iterator<Item = String> {
     const TITLES: [&str; 12] = [
         "kind", "dtype", "quant", "M", "N", "A ms", "B ms", "A GB/s", "B GB/s", "A/B", "", "",
     ];
     const NUMBERS: std::ops::Range<usize> = 3..10;
-    let mut rows = vec![TITLES.map(String::from)];
-    rows.extend(pairs.iter().filter_map(table_row));
-    if rows.len() == 1 {
-        return Vec::new();
-    }
-    let widths: [usize; 12] = std::array::from_fn(|column| {
-        let widths = rows.iter().map(|row| row[column].chars().count());
-        widths.max().unwrap_or(0).min(40)
+    // They are made twice, which takes less memory than keeping them.
+    let rows = || iter::once(TITLES.map(String::from)).chain(pairs.iter().filter_map(table_row));
+    let is_empty = rows().nth(1).is_none();
+    let widths = rows().fold([0; 12], |widths, row| {
+        std::array::from_fn(|column| row[column].chars().count().clamp(widths[column], 40))
     });
-    let line = |row: &[String; 12]| {
+    let line = move |row: [String; 12]| {
         let cells = row.iter().zip(widths).enumerate();
         let cells = cells.map(|(column, (cell, width))| match NUMBERS.contains(&column) {
             true => format!("{cell:>width$}"),
@@ -158,11 +165,9 @@ fn table(pairs: &[Pair]) -> Vec<String> {
         });
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
-    let mut lines: Vec<_> = rows.iter().map(line).collect();
-    if pairs.iter().any(Pair::is_within_noise) {
-        lines.push("~ marks a difference that is inside the noise".into());
-    }
-    lines
+    let legend = pairs.iter().any(Pair::is_within_noise);
+    let legend = legend.then(|| "~ marks a difference that is inside the noise".into());
+    rows().skip(usize::from(is_empty)).map(line).chain(legend)
 }
 
 fn table_row(pair: &Pair) -> Option<[String; 12]> {
@@ -175,11 +180,11 @@ fn table_row(pair: &Pair) -> Option<[String; 12]> {
     ];
     let marks = marks.into_iter().filter(|(applies, _)| *applies);
     Some([
-        printable(pair.key.kind),
-        printable(pair.key.dtype),
-        printable(pair.key.quant),
-        pair.key.m.to_string(),
-        pair.key.n.to_string(),
+        printable(pair.key().kind),
+        printable(pair.key().dtype),
+        printable(pair.key().quant),
+        pair.key().m.to_string(),
+        pair.key().n.to_string(),
         significant(a.ms?, 4, 4),
         significant(b.ms?, 4, 4),
         bandwidth(a),
@@ -190,36 +195,23 @@ fn table_row(pair: &Pair) -> Option<[String; 12]> {
     ])
 }
 
-/// The cells that one side lacks, and those that failed.
-fn leftovers(pairs: &[Pair]) -> Vec<String> {
-    let mut lines = Vec::new();
-    for pair in pairs.iter().filter(|pair| pair.speedup().is_none()) {
-        for (side, row, partner) in [("A", pair.a, pair.b), ("B", pair.b, pair.a)] {
-            let Some(row) = row else { continue };
-            let verdict = match (row.ms, partner) {
-                (Some(_), Some(_)) => continue,
-                (Some(_), None) => format!("only in {side}"),
-                (None, Some(_)) => format!("failed in {side}"),
-                (None, None) => format!("only in {side}, and failed"),
-            };
-            let mut parts = vec![verdict, pair.name()];
-            if row.ms.is_none() && !row.note.is_empty() {
-                parts.push(printable(&row.note));
-            }
-            lines.push(parts.join(": "));
+/// What there is to say of a cell that one side lacks, or that failed.
+fn leftovers(pair: &Pair) -> impl Iterator<Item = String> {
+    let sides = [("A", pair.a, pair.b), ("B", pair.b, pair.a)];
+    sides.into_iter().filter_map(|(side, row, partner)| {
+        let row = row?;
+        let verdict = match (row.ms, partner) {
+            (Some(_), Some(_)) => return None,
+            (Some(_), None) => format!("only in {side}"),
+            (None, Some(_)) => format!("failed in {side}"),
+            (None, None) => format!("only in {side}, and failed"),
+        };
+        let mut parts = vec![verdict, pair.name()];
+        if row.ms.is_none() && !row.note.is_empty() {
+            parts.push(printable(&row.note));
         }
-    }
-    lines
-}
-
-fn geomean(pairs: &[Pair]) -> Option<f64> {
-    let logarithms: Vec<_> = pairs
-        .iter()
-        .filter_map(Pair::speedup)
-        .map(f64::ln)
-        .collect();
-    let mean = logarithms.iter().sum::<f64>() / logarithms.len() as f64;
-    Some(mean.exp()).filter(|mean| !mean.is_nan())
+        Some(parts.join(": "))
+    })
 }
 
 fn summary(pairs: &[Pair]) -> String {
@@ -232,23 +224,4 @@ fn summary(pairs: &[Pair]) -> String {
     let [geomean, min, max] = figures.map(|x| x.map_or("n/a".into(), |x| format!("{x:.3}")));
     let count = speedups().count();
     format!("geomean {geomean}  min {min}  max {max}  count {count}")
-}
-
-fn regressions(pairs: &[Pair], limit: f64) -> Vec<String> {
-    let of_pair = |pair: &Pair| match pair.speedup() {
-        Some(speedup) if is_below(speedup, limit) && !pair.is_within_noise() => {
-            Some(format!("{} is at {speedup:.3}, below {limit}", pair.name()))
-        }
-        None if pair.a?.ms.is_some() && pair.b?.ms.is_none() => {
-            Some(format!("{} ran in A, and failed in B", pair.name()))
-        }
-        _ => None,
-    };
-    let overall = match geomean(pairs) {
-        None => Some("nothing could be compared".into()),
-        Some(mean) => {
-            is_below(mean, limit).then(|| format!("all cells average {mean:.3}, below {limit}"))
-        }
-    };
-    pairs.iter().filter_map(of_pair).chain(overall).collect()
 }

@@ -25,17 +25,16 @@ enum Marks {
 }
 
 impl Locale {
-    pub fn of<'a>(numbers: impl Iterator<Item = &'a str>, delimiter: u8) -> Self {
-        let mut locale = Self {
-            semicolons: delimiter == b';',
-            ..Self::default()
-        };
-        for text in numbers {
-            let marks = marks(text);
-            locale.point |= marks == Marks::Decimal('.');
-            locale.comma |= marks == Marks::Decimal(',');
-        }
-        locale
+    /// Takes note of a number's decimal mark, if it has one beyond doubt.
+    pub fn learn(&mut self, text: &str) {
+        let marks = marks(text);
+        self.point |= marks == Marks::Decimal('.');
+        self.comma |= marks == Marks::Decimal(',');
+    }
+
+    pub fn separated_by(mut self, delimiter: u8) -> Self {
+        self.semicolons = delimiter == b';';
+        self
     }
 
     /// A figure, or `None` for the ways of writing that there is none.
@@ -132,7 +131,9 @@ mod tests {
     use super::Locale;
 
     fn locale(numbers: &[&str]) -> Locale {
-        Locale::of(numbers.iter().copied(), b'\t')
+        let mut locale = Locale::default();
+        numbers.iter().for_each(|number| locale.learn(number));
+        locale
     }
 
     #[test]

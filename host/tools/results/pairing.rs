@@ -2,7 +2,7 @@
 
 use super::{
     Row,
-    cells::{Key, Variant, group_by},
+    cells::{Key, Variant, grouped},
 };
 
 /// A difference this small is an artefact of binary fractions: 0.105 / 0.1 is 1.05.
@@ -10,14 +10,17 @@ const ROUNDING: f64 = 1e-9;
 
 /// A row of A and its partner in B. One of them may be absent.
 pub struct Pair<'a> {
-    pub key: Key<'a>,
-    /// What tells it from other pairs with this key.
+    /// What tells it from other pairs with its key.
     pub variant: String,
     pub a: Option<&'a Row>,
     pub b: Option<&'a Row>,
 }
 
 impl Pair<'_> {
+    pub fn key(&self) -> Key<'_> {
+        Key::of(self.a.or(self.b).expect("a pair has a row"))
+    }
+
     /// A's time over B's, if both have one.
     pub fn speedup(&self) -> Option<f64> {
         Some(self.a?.ms? / self.b?.ms?)
@@ -34,8 +37,8 @@ impl Pair<'_> {
 
     pub fn name(&self) -> String {
         match self.variant.as_str() {
-            "" => self.key.to_string(),
-            variant => format!("{} ({variant})", self.key),
+            "" => self.key().to_string(),
+            variant => format!("{} ({variant})", self.key()),
         }
     }
 }
@@ -49,20 +52,19 @@ pub fn is_below(speedup: f64, limit: f64) -> bool {
 /// Partners agree on each further column that both have. If each file ran a cell in one way only,
 /// that way may differ, so that a tuned run can be compared with an untuned one.
 pub fn pair<'a>(a: &[&'a Row], b: &[&'a Row]) -> Vec<Pair<'a>> {
-    let sides = a.iter().map(|&row| (row, 0));
-    let sides = sides.chain(b.iter().map(|&row| (row, 1)));
-    let groups = group_by(sides, |&(row, _)| Key::of(row));
-    let pairs = groups.into_iter().flat_map(|(key, rows)| {
-        let [a, b] = [0, 1].map(|side| {
-            let of_side = rows.iter().filter(|(_, found)| *found == side);
-            of_side.map(|(row, _)| *row).collect::<Vec<_>>()
-        });
-        pair_within(key, &a, &b)
+    let sides = [a, b].map(|rows| grouped(rows.iter().copied(), |row| Key::of(row)));
+    let [of_a, of_b] = &sides;
+    let keys = of_a
+        .keys()
+        .chain(of_b.keys().filter(|&key| !of_a.contains_key(key)));
+    let pairs = keys.flat_map(|key| {
+        let [a, b] = [of_a, of_b].map(|side| side.get(key).map_or(&[][..], Vec::as_slice));
+        pair_within(a, b)
     });
     pairs.collect()
 }
 
-fn pair_within<'a>(key: Key<'a>, a: &[&'a Row], b: &[&'a Row]) -> Vec<Pair<'a>> {
+fn pair_within<'a>(a: &[&'a Row], b: &[&'a Row]) -> Vec<Pair<'a>> {
     let (in_a, in_b) = (Variant::varying(a), Variant::varying(b));
     let clash = |variant: Variant, x: &Row, y: &Row| {
         let values = variant.of(x).zip(variant.of(y));
@@ -81,7 +83,7 @@ fn pair_within<'a>(key: Key<'a>, a: &[&'a Row], b: &[&'a Row]) -> Vec<Pair<'a>> 
         let descriptions = [a, b].into_iter().flatten();
         let descriptions = descriptions.map(|row| Variant::describe(&deciding, row));
         let variant = descriptions.max_by_key(String::len).unwrap_or_default();
-        Pair { key, variant, a, b }
+        Pair { variant, a, b }
     };
 
     let mut pairs = Vec::new();
@@ -96,4 +98,15 @@ fn pair_within<'a>(key: Key<'a>, a: &[&'a Row], b: &[&'a Row]) -> Vec<Pair<'a>> 
     let alone = b.iter().filter(|y| !a.iter().any(|x| agree(x, y)));
     pairs.extend(alone.map(|&y| new(None, Some(y))));
     pairs
+}
+
+/// Of the speedups, if there is one.
+pub fn geomean(pairs: &[Pair]) -> Option<f64> {
+    let logarithms: Vec<_> = pairs
+        .iter()
+        .filter_map(Pair::speedup)
+        .map(f64::ln)
+        .collect();
+    let mean = logarithms.iter().sum::<f64>() / logarithms.len() as f64;
+    Some(mean.exp()).filter(|mean| !mean.is_nan())
 }

@@ -4,13 +4,13 @@ use super::{
     ResultFile, Row,
     cells::{Key, Variant, distinct_rows, group_by},
     draw::{Cell, Figure, Group, MAX_SERIES, draw},
+    limits,
+    output::Output,
     print_warnings,
-    write::cannot_write,
 };
 use crate::tools::console::Console;
 use anyhow::{Context, Result, ensure};
 use std::{
-    fs,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -43,20 +43,18 @@ struct Point<'a> {
 }
 
 pub fn plot(args: &PlotArgs) -> Result<ExitCode> {
-    let files = args.files.iter().map(|path| ResultFile::open(path));
-    let files = files.collect::<Result<Vec<_>>>()?;
+    let mut files = Vec::new();
+    for path in &args.files {
+        files.push(ResultFile::open(path)?);
+        let rows = files.iter().map(|file| file.rows.len()).sum();
+        limits::ROWS.check(rows).context("in the files together")?;
+    }
     let out = args.out.clone();
     let out = out.unwrap_or_else(|| args.files[0].with_extension("svg"));
     let replaces = |path: &PathBuf| same_file(path, &out);
     ensure!(
         !args.files.iter().any(replaces),
         "{} is one of the result files",
-        out.display()
-    );
-    // As after `plot -o *.tsv`, where the first file becomes the output.
-    ensure!(
-        !(out.is_file() && ResultFile::open(&out).is_ok()),
-        "{} holds results, and would be replaced by the SVG",
         out.display()
     );
 
@@ -70,12 +68,27 @@ pub fn plot(args: &PlotArgs) -> Result<ExitCode> {
     }
     let figure = gather(args, &files, &mut warnings)?;
     print_warnings(&warnings);
-    fs::write(&out, draw(&figure)?).with_context(|| cannot_write(&out))?;
+    write_svg(&out, &draw(&figure)?)?;
     // The SVG itself may be going to standard output.
     if out.is_file() && !same_file(&out, Path::new("/dev/stdout")) {
         Console::default().print(&format!("wrote {}", out.display()))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Replaces nothing but a figure. After `plot -o *.tsv` the output is a result file, and one with a
+/// bad line or a newer format cannot be told from any other text.
+fn write_svg(path: &Path, svg: &str) -> Result<()> {
+    let mut output = Output::claim(path)?;
+    let start = output.read(0, 4096)?;
+    let start = String::from_utf8_lossy(&start);
+    let start = start.trim_start_matches('\u{feff}').trim_start();
+    ensure!(
+        start.is_empty() || (start.starts_with('<') && start.contains("<svg")),
+        "{} is not an SVG, and may hold results: remove it, or give another --out",
+        path.display()
+    );
+    output.replace_from(0, svg)
 }
 
 fn same_file(a: &Path, b: &Path) -> bool {

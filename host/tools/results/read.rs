@@ -2,16 +2,15 @@
 
 use super::{
     decode::decode,
+    json::{self, Contents, Version},
+    limits::{self, MAX_BYTES},
     number::Locale,
     row::{FORMAT_KEY, FORMAT_VERSION, Metadata, Row},
     table::{self, Record},
     text::unescape,
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::Deserialize;
 use std::{fs::File, io::Read, path::Path};
-
-const MAX_BYTES: u64 = 64 << 20;
 
 /// The contents of a result file.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,19 +63,9 @@ fn check_version(version: &str) -> Result<()> {
 }
 
 fn from_json(text: &str) -> Result<ResultFile> {
-    #[derive(Deserialize)]
-    struct Version {
-        rowfuse_format: u64,
-    }
-    #[derive(Deserialize)]
-    struct Contents {
-        #[serde(default)]
-        metadata: Metadata,
-        rows: Vec<Row>,
-    }
-    let Version { rowfuse_format } = serde_json::from_str(text)?;
+    let Version { rowfuse_format } = json::parse(text)?;
     check_version(&rowfuse_format.to_string())?;
-    let Contents { metadata, rows } = serde_json::from_str(text)?;
+    let Contents { metadata, rows } = json::parse(text)?;
     Ok(ResultFile {
         metadata,
         places: (1..=rows.len()).map(|row| format!("row {row}")).collect(),
@@ -85,7 +74,15 @@ fn from_json(text: &str) -> Result<ResultFile> {
 }
 
 fn from_table(text: &str) -> Result<ResultFile> {
-    let mut table = table::parse(text)?;
+    // A number's meaning may rest on a later one. Two passes spare keeping every cell until then.
+    let (mut locale, mut count) = (Locale::default(), 0);
+    let mut table = table::parse(text, |record| {
+        locale.learn(record.get("ms"));
+        locale.learn(record.get("GBs"));
+        count += 1;
+        limits::ROWS.check(count)
+    })?;
+    let locale = locale.separated_by(table.delimiter);
     let version = table.facts.remove(FORMAT_KEY);
     if let Some((line, version)) = &version {
         check_version(version).with_context(|| format!("line {line}"))?;
@@ -96,20 +93,18 @@ fn from_table(text: &str) -> Result<ResultFile> {
     } else {
         str::to_owned
     };
-    let records = &table.records;
-    let figures = records
-        .iter()
-        .flat_map(|row| [row.get("ms"), row.get("GBs")]);
-    let locale = Locale::of(figures, table.delimiter);
-
-    let row = |record: &Record| {
-        row_of(record, locale, plain).with_context(|| format!("line {}", record.line))
-    };
+    let (mut rows, mut places) = (Vec::with_capacity(count), Vec::with_capacity(count));
+    table::parse(text, |record| {
+        let place = format!("line {}", record.line);
+        rows.push(row_of(record, locale, plain).with_context(|| place.clone())?);
+        places.push(place);
+        Ok(())
+    })?;
     let facts = table.facts.into_iter();
     Ok(ResultFile {
         metadata: Metadata(facts.map(|(key, (_, text))| (key, plain(&text))).collect()),
-        rows: records.iter().map(row).collect::<Result<_>>()?,
-        places: records.iter().map(|r| format!("line {}", r.line)).collect(),
+        rows,
+        places,
     })
 }
 

@@ -1,7 +1,7 @@
 //! Finds the table in delimited text: the facts, the header, and the cells of each row by column.
 
-use super::row::COLUMNS;
-use anyhow::{Result, bail, ensure};
+use super::{limits, row::COLUMNS};
+use anyhow::{Context, Result, bail, ensure};
 use csv::StringRecord;
 use std::{collections::BTreeMap, rc::Rc};
 
@@ -12,7 +12,6 @@ pub struct Table {
     pub delimiter: u8,
     /// The `# key=value` lines, with their numbers. The first of each key counts.
     pub facts: BTreeMap<String, (usize, String)>,
-    pub records: Vec<Record>,
 }
 
 pub struct Record {
@@ -95,15 +94,20 @@ impl Header {
     }
 }
 
-pub fn parse(text: &str) -> Result<Table> {
+/// Hands each row to `visit`.
+pub fn parse(text: &str, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<Table> {
+    for (line, text) in (1..).zip(text.lines()) {
+        let separators = text.bytes().filter(|byte| DELIMITERS.contains(byte));
+        let checked = limits::SEPARATORS.check(separators.count());
+        checked.with_context(|| format!("line {line}"))?;
+    }
     let (lines_before, start, delimiter) = find_header(text)?;
     let mut table = Table {
         delimiter,
         facts: BTreeMap::new(),
-        records: Vec::new(),
     };
     for (line, text) in (1..).zip(text[..start].lines()) {
-        table.note_fact(line, text);
+        table.note_fact(line, text)?;
     }
 
     let body = &text.as_bytes()[start..];
@@ -130,41 +134,41 @@ pub fn parse(text: &str) -> Result<Table> {
             }
         }
         let header = Rc::clone(&header);
-        table.add(Record {
+        let record = Record {
             line,
             cells,
             header,
-        })?;
+        };
+        if table.sift(&record)? {
+            visit(&record)?;
+        }
     }
     Ok(table)
 }
 
 impl Table {
-    fn add(&mut self, record: Record) -> Result<()> {
+    /// Whether `record` is a row, and not a blank line or a fact.
+    fn sift(&mut self, record: &Record) -> Result<bool> {
         let cells = record.cells.iter().map(bare).enumerate();
         let mut filled = cells.filter(|(_, cell)| !cell.is_empty());
         let Some((place, first)) = filled.next() else {
-            return Ok(());
+            return Ok(false);
         };
         let free_text = !matches!(record.header.0.get(place), Some(Some("kind")));
         let is_a_row = free_text && filled.count() >= REQUIRED.len();
         if first.starts_with('#') && !is_a_row {
-            self.note_fact(record.line, first);
-        } else {
-            let known = record.header.missing().is_empty();
-            ensure!(
-                known,
-                "line {}: a quote in the header is not closed",
-                record.line
-            );
-            record.check(self.delimiter)?;
-            self.records.push(record);
+            return self.note_fact(record.line, first).map(|()| false);
         }
-        Ok(())
+        ensure!(
+            record.header.missing().is_empty(),
+            "line {}: a quote in the header is not closed",
+            record.line
+        );
+        record.check(self.delimiter).map(|()| true)
     }
 
     /// A spreadsheet may have quoted the line, and filled it up with empty cells.
-    fn note_fact(&mut self, line: usize, text: &str) {
+    fn note_fact(&mut self, line: usize, text: &str) -> Result<()> {
         let delimiter = char::from(self.delimiter);
         let mut text = text.trim().trim_matches(delimiter);
         while let Some(rest) = text
@@ -183,6 +187,7 @@ impl Table {
             let fact = self.facts.entry(key.trim().to_lowercase());
             fact.or_insert((line, value.trim().into()));
         }
+        limits::FACTS.check(self.facts.len())
     }
 }
 

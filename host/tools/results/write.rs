@@ -1,29 +1,28 @@
 //! Writes a result file, a row at a time.
 
 use super::{
+    output::Output,
     row::{COLUMNS, FORMAT_KEY, FORMAT_VERSION, Metadata, Row},
     text::escape,
 };
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::Value;
-use std::{
-    fs::File,
-    io::{self, ErrorKind, Seek, Write},
-    path::{Path, PathBuf},
-};
+use std::path::Path;
 
 /// The syntax of a result file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Tsv,
+    Csv,
     Json,
 }
 
 impl Format {
-    /// JSON for a name that ends in `.json`, else TSV.
+    /// By the name: `.json`, `.csv`, or else TSV.
     pub fn of(path: &Path) -> Self {
         match path.extension() {
             Some(extension) if extension.eq_ignore_ascii_case("json") => Self::Json,
+            Some(extension) if extension.eq_ignore_ascii_case("csv") => Self::Csv,
             _ => Self::Tsv,
         }
     }
@@ -44,14 +43,16 @@ impl Format {
                 "{{\"{FORMAT_KEY}\":{FORMAT_VERSION},\"metadata\":{metadata},\"rows\":["
             ));
         }
-        let facts = metadata.0.iter();
-        let facts: String = facts
-            .map(|(key, value)| format!("# {key}={}\n", escape(value)))
-            .collect();
-        let header = COLUMNS.join("\t");
-        Ok(format!(
-            "# {FORMAT_KEY}={FORMAT_VERSION}\n{facts}{header}\n"
-        ))
+        let mut head = format!("# {FORMAT_KEY}={FORMAT_VERSION}\n");
+        for (key, value) in &metadata.0 {
+            let fact = format!("# {key}={}", escape(value));
+            head += &match self {
+                // It may hold a comma, but never a tab.
+                Self::Csv => self.line(&[fact])?,
+                _ => fact + "\n",
+            };
+        }
+        Ok(head + &self.line(&COLUMNS)?)
     }
 
     fn row(self, row: &Row, first: bool) -> Result<String> {
@@ -60,16 +61,20 @@ impl Format {
             return Ok(format!("{separator}\n{}", serde_json::to_string(row)?));
         }
         let fields = serde_json::to_value(row)?;
+        self.line(&COLUMNS.map(|column| cell(column, &fields[column])))
+    }
+
+    fn line(self, cells: &[impl AsRef<[u8]>]) -> Result<String> {
         let mut line = csv::WriterBuilder::new()
-            .delimiter(b'\t')
+            .delimiter(if self == Self::Csv { b',' } else { b'\t' })
             .from_writer(Vec::new());
-        line.write_record(COLUMNS.map(|column| cell(column, &fields[column])))?;
+        line.write_record(cells)?;
         Ok(String::from_utf8(line.into_inner()?)?)
     }
 
     fn tail(self) -> &'static str {
         match self {
-            Self::Tsv => "",
+            Self::Tsv | Self::Csv => "",
             Self::Json => "\n]}\n",
         }
     }
@@ -100,74 +105,50 @@ pub(super) fn significant(value: f64, digits: usize, decimals: usize) -> String 
     format!("{value:.decimals$}")
 }
 
-/// A result file that is whole after every row, so that an interrupted run keeps them.
+/// A result file that is whole after every row, so that a run that is interrupted, or fills the
+/// disk, keeps them.
 pub struct Writer {
-    path: PathBuf,
+    output: Output,
     format: Format,
     head: String,
-    /// Absent until the first row, if the path is new.
-    file: Option<File>,
-    started: bool,
+    /// Where the rows end and the tail begins. It is 0 before the first row.
+    end: u64,
 }
 
 impl Writer {
-    /// Checks that `path` can be written. Nothing there changes before the first row.
+    /// Checks that `path` can be written, and keeps other runs from it. What it holds stays until
+    /// the first row.
     pub fn create(path: &Path, format: Format, metadata: &Metadata) -> Result<Self> {
-        let file = match File::options().write(true).open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => try_creating(path).map(|()| None),
-            opened => opened.map(Some),
-        };
         Ok(Self {
-            path: path.into(),
+            output: Output::claim(path)?,
             format,
             head: format.head(metadata)?,
-            file: file.with_context(|| cannot_write(path))?,
-            started: false,
+            end: 0,
         })
     }
 
-    /// Adds a row. The first one replaces what the file held.
+    /// Adds a row. The first one replaces what the file held. After an error the file is as it was.
     pub fn write(&mut self, row: &Row) -> Result<()> {
-        let line = self.format.row(row, !self.started)?;
-        self.append(&line).with_context(|| cannot_write(&self.path))
-    }
-
-    fn append(&mut self, line: &str) -> io::Result<()> {
-        let file = match &mut self.file {
-            Some(file) => file,
-            absent => absent.insert(File::create(&self.path)?),
+        let is_first = self.end == 0;
+        let head = if is_first { &self.head } else { "" };
+        let text = head.to_owned() + &self.format.row(row, is_first)?;
+        // A pipe cannot be rewound, so it gets its tail on drop.
+        let tail = if self.output.is_regular() {
+            self.format.tail()
+        } else {
+            ""
         };
-        // A pipe can be neither cut nor rewound, so it gets its tail on drop.
-        let seekable = file.metadata()?.is_file();
-        if seekable && !self.started {
-            file.set_len(0)?;
-        }
-        let head = if self.started { "" } else { &self.head };
-        let tail = if seekable { self.format.tail() } else { "" };
-        self.started = true;
-        file.write_all([head, line, tail].concat().as_bytes())?;
-        if seekable {
-            file.seek_relative(-(tail.len() as i64))?;
-        }
+        self.output
+            .replace_from(self.end, &[&text, tail].concat())?;
+        self.end += text.len() as u64;
         Ok(())
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        if let Some(file) = self.file.as_mut().filter(|_| self.started) {
-            // In a regular file these bytes are in place already.
-            let _ = file.write_all(self.format.tail().as_bytes());
+        if self.end > 0 && !self.output.is_regular() {
+            let _ = self.output.replace_from(self.end, self.format.tail());
         }
     }
-}
-
-/// Makes the file and takes it away again, keeping any link that leads to it.
-fn try_creating(path: &Path) -> io::Result<()> {
-    File::options().append(true).create(true).open(path)?;
-    std::fs::remove_file(path.canonicalize()?)
-}
-
-pub(super) fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

@@ -15,7 +15,7 @@ fn operations() -> impl Iterator<Item = (&'static str, Case)> {
     (kinds().into_iter()).flat_map(|kind| kind.every_kernel(64, 4096))
 }
 
-pub fn time(device: &Device) -> Result<String> {
+pub fn time(device: &Device, ordinal: u32) -> Result<String> {
     let mut times = Vec::new();
     for (name, case) in operations() {
         let first = OnceCell::new();
@@ -26,7 +26,7 @@ pub fn time(device: &Device) -> Result<String> {
             first.get_or_init(|| start.elapsed());
             Ok(())
         };
-        let checked = Tester::new(&reopen(device)?)?.check_with(&case, &timed);
+        let checked = Tester::new(&reopen(device, ordinal)?)?.check_with(&case, &timed);
         checked.context(case.name)?;
         times.extend(
             first
@@ -44,7 +44,7 @@ pub fn time(device: &Device) -> Result<String> {
     ))
 }
 
-pub fn capture(device: &Device) -> Result<String> {
+pub fn capture(device: &Device, ordinal: u32) -> Result<String> {
     let record = |call: &Call, stream: &Stream| Graph::capture(stream, || launch(call, stream));
     let replay = |call: &Call, stream: &Stream| {
         let graph = record(call, stream)?;
@@ -54,7 +54,7 @@ pub fn capture(device: &Device) -> Result<String> {
     };
     let only_record = |call: &Call, stream: &Stream| record(call, stream).map(drop);
     for (_, case) in operations() {
-        let mut tester = Tester::new(&reopen(device)?)?;
+        let mut tester = Tester::new(&reopen(device, ordinal)?)?;
         let checked = tester.check_with(&case, &replay);
         checked.with_context(|| case.name.clone())?;
         let untouched = tester.check_untouched(&case, &only_record);

@@ -45,16 +45,21 @@ pub fn wrong_stream(device: &Device) -> Result<String> {
     Ok("a fill and a norm, captured on a non-blocking stream, replayed in order".into())
 }
 
-pub fn threads(device: &Device) -> Result<String> {
+pub fn threads(device: &Device, ordinal: u32) -> Result<String> {
     const LAUNCHES: usize = 50;
-    let cases = race(device, &[(300, 1024), (29, 17389)], LAUNCHES)?;
+    let cases = race(device, ordinal, &[(300, 1024), (29, 17389)], LAUNCHES)?;
     Ok(format!(
         "{THREADS} threads ran {cases} cases {LAUNCHES} times each, to the same bits"
     ))
 }
 
 /// The threads share a fresh device, so they also race to load each kernel.
-fn race(device: &Device, shapes: &[(usize, usize)], launches: usize) -> Result<usize> {
+fn race(
+    device: &Device,
+    ordinal: u32,
+    shapes: &[(usize, usize)],
+    launches: usize,
+) -> Result<usize> {
     let mut expected = Vec::new();
     let mut tester = Tester::new(device)?;
     for &(rows, columns) in shapes {
@@ -69,7 +74,7 @@ fn race(device: &Device, shapes: &[(usize, usize)], launches: usize) -> Result<u
         }
     }
 
-    let (fresh, start) = (reopen(device)?, Barrier::new(THREADS));
+    let (fresh, start) = (reopen(device, ordinal)?, Barrier::new(THREADS));
     let repeat =
         |call: &Call, stream: &Stream| (0..launches).try_for_each(|_| launch(call, stream));
     let work = || {
@@ -106,7 +111,7 @@ mod tests {
 
     #[test]
     fn threads_share_a_simulator() {
-        race(&Device::simulator(Architecture::Sm90, 0), &[(3, 75)], 2).unwrap();
+        race(&Device::simulator(Architecture::Sm90, 0), 0, &[(3, 75)], 2).unwrap();
     }
 
     #[test]
