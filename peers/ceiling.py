@@ -1,5 +1,6 @@
 """The ceiling of a cell: the fastest of a few plain copies that move as many bytes."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -53,7 +54,8 @@ def ceiling_ms(cell: Cell) -> float:
     times = []
     has_dependent_launch = torch.cuda.get_device_capability() >= (9, 0)
     kernels = [(1024, False), (2048, False), (1024, has_dependent_launch)]
-    for copy in (*(partial(_by_kernel, *kernel) for kernel in kernels), _by_driver):
+    copies: list[Callable[[Tensor], Outputs]] = [partial(_by_kernel, *each) for each in kernels]
+    for copy in (*copies, _by_driver):
         jobs = [Job(partial(copy, source)) for source in sources]
         jobs[0].run()
         timing, outputs = time_jobs(jobs, restore=lambda: None)

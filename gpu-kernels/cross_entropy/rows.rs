@@ -144,29 +144,29 @@ impl<'a, T: Float> Logits<'a, T> {
     }
 
     fn softmax(&self, team: &Team) -> Picked {
-        let read = |span| self.held.read(span);
+        let take = |span| self.held.take(span);
         team.combine(
             self.spans
-                .fold_with(read, Picked::IDENTITY, |own, span, logits| {
-                    own.include(span, self.target.column(), self.capped(logits))
+                .fold_with(take, Picked::IDENTITY, |own, span, logits| {
+                    own.include(span, self.target.column(), self.capped(logits.open()))
                 }),
         )
     }
 
     /// An f32 cannot hold both a large maximum and the logarithm of the sum, so that is taken again.
     fn softmax_near(&self, team: &Team, lse: f32) -> Picked {
-        let (read, near) = (
-            |span| self.held.read(span),
+        let (take, near) = (
+            |span| self.held.take(span),
             Picked {
                 max: lse,
                 ..Picked::IDENTITY
             },
         );
-        let own = self.spans.fold_with(read, near, |own, span, logits| {
+        let own = self.spans.fold_with(take, near, |own, span, logits| {
             own.add(
                 span,
                 self.target.column(),
-                near.unnormalized(self.capped(logits)),
+                near.unnormalized(self.capped(logits.open())),
             )
         });
         let Sum([own, others]) = team.combine(Sum([own.own, own.others]));
@@ -220,9 +220,9 @@ impl<'a, T: Float> Logits<'a, T> {
                 .for_each(|span| line.store(span, Vector::splat(0.0)));
         }
         let gradient = definition.gradient(&self.args.tiling.domain(), softmax, self.target, scale);
-        let read = |span| self.held.read(span);
-        (self.spans).for_each_with(read, |span, logits| {
-            line.store(span, gradient(span, self.capped(logits)))
+        let take = |span| self.held.take(span);
+        (self.spans).for_each_with(take, |span, logits| {
+            line.store(span, gradient(span, self.capped(logits.open())))
         });
     }
 }

@@ -41,9 +41,9 @@ pub fn backward<T: Float>(args: &Args) {
         let at_target = -on_log_prob * exp_m1(log_prob) - of_entropy;
 
         spans(row).for_each_with(
-            |span| stash.at(row).read(span),
+            |span| stash.at(row).take(span),
             |span, logits| {
-                let capped = args.softcap.apply(logits);
+                let capped = args.softcap.apply(logits.open());
                 let logs = capped * args.inverse_temperature - peak - log_sum;
                 let mut gradient =
                     logs.map(|log| exp(log) * math::fma(-on_entropy, log.max(LEAST_LOG), -level));

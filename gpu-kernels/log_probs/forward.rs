@@ -17,10 +17,11 @@ pub fn forward<T: Float>(args: &Args) {
         fetch,
         |row| args.targets.get(row),
         |row, target| {
-            let (read, class) = (|span| stash.at(row).read(span), args.class(target));
+            let (take, class) = (|span| stash.at(row).take(span), args.class(target));
             let column = class.unwrap_or(u32::MAX);
             let start = (Distribution::IDENTITY, Rivals::IDENTITY);
-            let (own, rivals) = spans(row).fold_with(read, start, |(own, rivals), span, logits| {
+            let (own, rivals) = spans(row).fold_with(take, start, |(own, rivals), span, logits| {
+                let logits = logits.open();
                 let (all, earlier) = (span.max_of(logits), span.max_left_of(column, logits));
                 let own = own.include(span, column, args.scores(logits), args.score::<T>(all));
                 (own, rivals.combine(Rivals { all, earlier }))
@@ -30,12 +31,14 @@ pub fn forward<T: Float>(args: &Args) {
             let (peak, log_sum) = (distribution.softmax.max, distribution.softmax.log_sum());
             // The thread that has the target's logit writes the results.
             let results = match class {
-                Ok(class) => spans(row).find(class, read).map(|logit| {
-                    let log_prob = args.score::<T>(logit) - peak - log_sum;
-                    let is_top1 =
-                        logit == rivals.all && logit > rivals.earlier && !log_prob.is_nan();
-                    (log_prob, distribution.entropy(), is_top1)
-                }),
+                Ok(class) => spans(row)
+                    .find(class, |span| take(span).open())
+                    .map(|logit| {
+                        let log_prob = args.score::<T>(logit) - peak - log_sum;
+                        let is_top1 =
+                            logit == rivals.all && logit > rivals.earlier && !log_prob.is_nan();
+                        (log_prob, distribution.entropy(), is_top1)
+                    }),
                 Err(value) => team.is_leader().then_some((value, value, false)),
             };
             if let Some((log_prob, entropy, is_top1)) = results {

@@ -28,7 +28,7 @@ pub use number::{Loaded, Number, NumberType};
 pub use scalars::{Indices, Scalars};
 pub use shape::{Domain, Row, Shape, Slabs};
 pub use span::{FRINGE_THREADS, MAX_BATCH, Span, Spans};
-pub use stash::{Held, ScalarStash, Stash};
+pub use stash::{Held, ScalarStash, Stash, Taken};
 pub use strips::Strips;
 pub use team::Team;
 pub use tiling::{Framing, LINE_BYTES, NARROW_STEPS, Tiling, TilingPlan};

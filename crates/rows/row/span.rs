@@ -122,17 +122,30 @@ impl<T: Float> Span<T> {
 
     /// The lane of `column` from `there`, and all others from `elsewhere`.
     pub fn choose(self, column: u32, there: Vector<T>, elsewhere: Vector<T>) -> Vector<T> {
-        Vector::from_fn(|lane| match self.holds(lane, column) {
-            true => there.lane(lane),
-            false => elsewhere.lane(lane),
-        })
+        let ahead = self.ahead(column);
+        Vector::from_fn(
+            |lane| match self.counts(lane) && self.offset_of(lane) == ahead {
+                true => there.lane(lane),
+                false => elsewhere.lane(lane),
+            },
+        )
+    }
+
+    /// From the first lane to `column`. The compiler would otherwise keep a counter for each lane.
+    fn ahead(self, column: u32) -> u32 {
+        unhoisted(column.wrapping_sub(self.column as u32))
+    }
+
+    fn offset_of(self, lane: usize) -> u32 {
+        self.distance().wrapping_mul(lane as u32)
     }
 
     /// The largest of the lanes that lie in the row and left of `column`, or minus infinity.
     pub fn max_left_of(self, column: u32, values: Vector<T>) -> f32 {
         if self.is_scattered() || self.contains(column) {
             rarely();
-            let left = |lane| self.column_of(lane) < column;
+            let ahead = self.ahead(column) as i32;
+            let left = |lane| (self.offset_of(lane) as i32) < ahead;
             return self.max_of(Vector::from_fn(|lane| {
                 if left(lane) {
                     values.lane(lane)
@@ -174,7 +187,7 @@ impl<T: Float> Span<T> {
     }
 
     pub(super) fn column_of(self, lane: usize) -> u32 {
-        (self.column as u32).wrapping_add(self.distance().wrapping_mul(lane as u32))
+        (self.column as u32).wrapping_add(self.offset_of(lane))
     }
 
     /// From one lane's column to the next one's.

@@ -5,7 +5,7 @@
 //! a slot is only a word or two, and a warp packs those together.
 
 use super::{
-    Line, Row, Scalars, Source, Span, Spans, Team,
+    Format, Line, Row, Scalars, Source, Span, Spans, Team,
     tiling::{SLOT_STEP, closing_up},
 };
 use crate::{element::Float, vector::Vector};
@@ -150,6 +150,19 @@ impl Held {
         }
     }
 
+    /// Starts to [`read`](Self::read). Until it is opened, a span of 16-bit elements takes half as many
+    /// registers, so a thread can have more on their way.
+    pub fn take<T: Float>(&self, span: Span<T>) -> Taken<T> {
+        if self.line.format() != Format::Native || span.is_scattered() {
+            Taken::Open(self.read(span))
+        } else if self.on_chip {
+            // SAFETY: the slot is this thread's, and the team has waited for it.
+            Taken::Packed(unsafe { shared::load(self.slots(span)[0]) })
+        } else {
+            Taken::Packed(self.line.run::<T, T>(span, 0).load())
+        }
+    }
+
     /// Puts other bytes in the place of a span that is on chip and is not needed again.
     pub fn replace<T: Float>(&self, span: Span<T>, bytes: Packet) {
         assert!(self.on_chip && self.is_present() && !span.is_scattered());
@@ -160,6 +173,22 @@ impl Held {
     fn slots<T>(&self, span: Span<T>) -> [u32; 2] {
         let first = self.first_slot.wrapping_add(span.slot_offset);
         [first, first + self.plane_bytes]
+    }
+}
+
+/// What [`Held::take`] gives.
+#[derive(Clone, Copy)]
+pub enum Taken<T> {
+    Packed(Packet),
+    Open(Vector<T>),
+}
+
+impl<T: Float> Taken<T> {
+    pub fn open(self) -> Vector<T> {
+        match self {
+            Self::Packed(packet) => Vector::unpack(packet),
+            Self::Open(values) => values,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
-//! Cross-entropy's kind of cell, and the steps that an eager framework takes for it.
+//! Cross-entropy's kinds of cell, and the steps that an eager framework takes for it.
 
-use super::FORWARD;
+use super::{BACKWARD, Defining, FORWARD};
 use crate::{
     DType, Result,
     raw::{CrossEntropy, Matrix},
@@ -13,11 +13,37 @@ use crate::{
 };
 use tool_kernels::bench::unfused::{Fold, Formula::*};
 
-pub static ALL: &[Benchmark] = &[Benchmark {
-    times_backward: true,
-    baseline: Some(&UNFUSED),
-    ..Benchmark::forward("ce", &["cross_entropy", "crossentropy", "ce"], calls)
-}];
+const FAMILY: &[&str] = &["cross_entropy", "crossentropy", "ce"];
+
+pub static ALL: &[Benchmark] = &[
+    Benchmark {
+        baseline: Some(&UNFUSED),
+        ..with_gradient("ce", |setting| in_place(mean(setting)))
+    },
+    with_gradient("ce_softcap", |setting| {
+        in_place(mean(setting).defining(|loss| loss.softcap = Some(30.0)))
+    }),
+    with_gradient("ce_smoothed", |setting| {
+        in_place(mean(setting).defining(|loss| (loss.label_smoothing, loss.z_loss) = (0.1, 1e-4)))
+    }),
+    Benchmark::forward("ce_fwd", FAMILY, |setting| checked(mean(setting))),
+    Benchmark::backward("ce_bwd", FAMILY, |setting| Calls {
+        setup: Some(FORWARD.row_by_row(mean(setting)).with(&["lse"])),
+        ..Calls::of(Case::usual(
+            BACKWARD,
+            setting.dtype,
+            setting.rows,
+            setting.columns,
+        ))
+    }),
+];
+
+const fn with_gradient(name: &'static str, calls: fn(&Setting) -> Calls) -> Benchmark {
+    Benchmark {
+        times_backward: true,
+        ..Benchmark::forward(name, FAMILY, calls)
+    }
+}
 
 static UNFUSED: Unfused = Unfused {
     scratch: |dtype, rows, columns| {
@@ -32,12 +58,22 @@ static UNFUSED: Unfused = Unfused {
     slack: 16.0,
 };
 
-/// The mean and its gradient in place. The losses of the rows come first, to check the mean against.
-fn calls(setting: &Setting) -> Calls {
-    let case = Case::new(FORWARD, setting.dtype, setting.rows, setting.columns);
+fn mean(setting: &Setting) -> Case {
+    Case::new(FORWARD, setting.dtype, setting.rows, setting.columns)
+}
+
+/// The losses of the rows come first, to check the mean against.
+fn checked(mean: Case) -> Calls {
     Calls {
-        setup: Some(FORWARD.row_by_row(case.clone())),
-        ..Calls::of(case.in_place("gradient", "logits"))
+        setup: Some(FORWARD.row_by_row(mean.clone())),
+        ..Calls::of(mean)
+    }
+}
+
+fn in_place(mean: Case) -> Calls {
+    Calls {
+        timed: vec![mean.clone().in_place("gradient", "logits")],
+        ..checked(mean)
     }
 }
 
