@@ -57,3 +57,11 @@ pub fn polynomial<const N: usize>(coefficients: [f32; N], x: f32) -> f32 {
         fma(sum, x, coefficients[index])
     })
 }
+
+/// The lesser of the two, or NaN if either is.
+pub fn min_or_nan(one: f32, other: f32) -> f32 {
+    either!(
+        gpu: compute!("min.NaN.f32 {}, {}, {};" -> reg32, reg32 one, reg32 other),
+        host: if one.is_nan() || one < other { one } else { other },
+    )
+}

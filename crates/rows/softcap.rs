@@ -4,7 +4,7 @@ use crate::{Float, Precision, Specialiser, Vector};
 use core::f32::consts::LOG2_E;
 use rowfuse_device::math;
 
-/// Up to here, the quick formula is within 2e-5 of the true logit.
+/// Up to here, the quick formula is within 5e-5 of the true logit.
 const LARGEST_QUICK_CAP: f32 = 64.0;
 
 /// How a cap is computed. The GPU's own tanh has only 11 good bits, and the cap multiplies its error.
@@ -42,14 +42,25 @@ impl Softcap {
         }
     }
 
+    pub fn is_present(self) -> bool {
+        self.capping != Capping::None
+    }
+
     pub fn apply<T: Float>(self, logits: Vector<T>) -> Vector<T> {
-        // tanh is 1 minus twice this.
-        let lack =
-            |logit: f32| math::reciprocal(math::exp2(logit * (2.0 * LOG2_E * self.inverse)) + 1.0);
-        let far = |logit| math::fma(-2.0 * self.cap, lack(logit), self.cap);
+        let power = |logit: f32| logit * (2.0 * LOG2_E * self.inverse);
+        // tanh is `1 - 2 / (exp2(power) + 1)`.
+        let capped = |reciprocal| math::fma(-2.0 * self.cap, reciprocal, self.cap);
+        let far = |logit| capped(math::reciprocal(math::exp2(power(logit)) + 1.0));
         match self.capping {
             Capping::None => logits,
-            Capping::Quick => logits.map(far),
+            Capping::Quick => {
+                // A GPU has few units for reciprocals, so two lanes share that of their product.
+                let sums =
+                    logits.map(|logit| math::exp2(math::min_or_nan(power(logit), 60.0)) + 1.0);
+                let shared =
+                    |lane: usize| math::reciprocal(sums.lane(lane & !1) * sums.lane(lane | 1));
+                Vector::from_fn(|lane| capped(shared(lane) * sums.lane(lane ^ 1)))
+            }
             Capping::Exact => logits.map(|logit| {
                 let x = logit * self.inverse;
                 let series = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];

@@ -23,7 +23,13 @@ pub fn forward<T: Float>(args: &Args) {
             let (own, rivals) = spans(row).fold_with(take, start, |(own, rivals), span, logits| {
                 let logits = logits.open();
                 let (all, earlier) = (span.max_of(logits), span.max_left_of(column, logits));
-                let own = own.include(span, column, args.scores(logits), args.score::<T>(all));
+                let scores = args.scores(logits);
+                let max = if args.softcap.is_present() {
+                    span.max_of(scores)
+                } else {
+                    all * args.inverse_temperature
+                };
+                let own = own.include(span, column, scores, max);
                 (own, rivals.combine(Rivals { all, earlier }))
             });
             let (distribution, rivals) = (team.combine(own), team.combine(rivals));
@@ -34,7 +40,8 @@ pub fn forward<T: Float>(args: &Args) {
                 Ok(class) => spans(row)
                     .find(class, |span| take(span).open())
                     .map(|logit| {
-                        let log_prob = args.score::<T>(logit) - peak - log_sum;
+                        let score = spans(row).find(class, |span| args.scores(take(span).open()));
+                        let log_prob = score.unwrap_or(f32::NAN) - peak - log_sum;
                         let is_top1 =
                             logit == rivals.all && logit > rivals.earlier && !log_prob.is_nan();
                         (log_prob, distribution.entropy(), is_top1)

@@ -36,10 +36,6 @@ impl Args {
         self.softcap.apply(logits) * self.inverse_temperature
     }
 
-    fn score<T: Float>(&self, logit: f32) -> f32 {
-        self.scores(Vector::<T>::splat(logit)).lane(0)
-    }
-
     /// A target's class, or else what its row's results are: 0 if it is ignored, and NaN if it is
     /// out of range.
     fn class(&self, target: Option<i64>) -> Result<u32, f32> {

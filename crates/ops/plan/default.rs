@@ -16,6 +16,11 @@ use rowfuse_runtime::DeviceInfo;
 /// What keeps the memory busy, for each multiprocessor.
 const BYTES_IN_FLIGHT: f32 = 49_000.0;
 
+/// The most that threads with two spans each can have on their way.
+const TWO_STEPS_IN_FLIGHT: f32 = 56_000.0;
+/// For each multiprocessor: about 25 microseconds of work.
+const SHORT_SPANS: u64 = 20_000;
+
 pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
     let problem = &if problem.batch_invariant {
         whatever_the_batch(problem)
@@ -139,6 +144,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let is_plain = self.problem.is_plain();
         let eighths = if is_plain { 6 } else { 7 };
         let is_light = profile.work == Work::Light;
+        let is_hungry = memory::in_flight(BYTES_IN_FLIGHT, self.device) > TWO_STEPS_IN_FLIGHT;
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
             12800.. if framing == Framing::Shifted && is_exponential => (10, 4608),
@@ -146,8 +152,15 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             16..1024 if framing == Framing::Shifted && self.fills(4, eighths) => (4, 3072),
             16.. if framing == Framing::Shifted => (6, 3072),
             ..=8 => (2, 2048),
+            // A short problem gains more from many blocks than from long threads.
+            64.. if is_exponential
+                && !latency::is_within(self.problem, self.device, SHORT_SPANS) =>
+            {
+                (16, 2048)
+            }
             13..16 if is_light => (2, 2048),
-            ..=256 if is_light && self.fills(2, 7) => (2, 2048),
+            ..=256 if is_light && !is_hungry && self.fills(2, 7) => (2, 2048),
+            257..=512 if is_hungry && !is_light && self.problem.staged_slots == 1 => (8, 2048),
             9..=512 => (4, 2048),
             ..=2048 if is_light => (4, 2048),
             ..4096 if is_light => (4, 1024),

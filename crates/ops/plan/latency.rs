@@ -75,7 +75,7 @@ fn evenly(plan: Plan, problem: &Problem, device: &DeviceInfo) -> Plan {
     }
 }
 
-fn is_within(problem: &Problem, device: &DeviceInfo, spans_each: u64) -> bool {
+pub fn is_within(problem: &Problem, device: &DeviceInfo, spans_each: u64) -> bool {
     let spans = u64::from(problem.shape.rows) * u64::from(problem.spans());
     spans <= spans_each * u64::from(device.multiprocessors)
 }

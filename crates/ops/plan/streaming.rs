@@ -11,7 +11,7 @@ const BLOCK_THREADS: u32 = 128;
 /// So many spans a thread make up for its set-up and its reduction.
 const STEPS: u32 = 16;
 /// With so many threads for each multiprocessor, the last ones to run leave it idle for little time.
-const THREADS_EACH: u64 = 8192;
+const THREADS_EACH: u64 = 2048;
 
 pub fn plan(problem: &Problem, device: &DeviceInfo) -> Option<Plan> {
     let wanted =
@@ -19,7 +19,7 @@ pub fn plan(problem: &Problem, device: &DeviceInfo) -> Option<Plan> {
     let most = problem.spans().div_ceil(STEPS);
     let threads = wanted.clamp(BLOCK_THREADS.into(), 1 << 12) as u32;
     let threads = threads.min(most).next_power_of_two();
-    let cluster = threads.div_ceil(2 * BLOCK_THREADS).min(USUAL_CLUSTER);
+    let cluster = threads.div_ceil(4 * BLOCK_THREADS).min(USUAL_CLUSTER);
     let plans = [cluster, 1].map(|cluster| with_team(problem, threads / cluster, cluster));
     plans
         .into_iter()
