@@ -1,4 +1,4 @@
-"""Counts the models whose norms `rowfuse.patch` swaps, and writes the tables in docs/patch.md.
+"""Counts the models whose parts `rowfuse.patch` swaps, and writes the tables in docs/patch.md.
 
 Each model is built on the meta device, in bf16, from its default configuration. It needs
 Transformers, timm and Diffusers, and no GPU or download.
@@ -38,6 +38,7 @@ class Count(NamedTuple):
     swapped: int
     missed: dict[str, str]  # the reason, by the module's name
     has_our_loss: bool
+    keeps_logits: str  # the reason, or nothing if the head is fused
 
 
 def count(model: nn.Module) -> Count:
@@ -53,7 +54,10 @@ def count(model: nn.Module) -> Count:
         name: report.left_alone.get(name, "it was not seen")
         for name in sorted((norms | set(report.left_alone)) - set(report))
     }
-    return Count(len(report), missed, bool(rowfuse.patch(model, parts="loss")))
+    has_our_loss = bool(rowfuse.patch(model, parts="loss"))
+    heads = rowfuse.patch(model, parts="head")
+    keeps_logits = "" if heads else next(iter(heads.left_alone.values()), "it was not seen")
+    return Count(len(report), missed, has_our_loss, keeps_logits)
 
 
 def count_causal_models() -> tuple[dict[str, Count], list[str]]:
@@ -83,25 +87,29 @@ def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count
         f"| Some are | {number(lambda each: each.swapped and each.missed)} |",
         f"| None is | {number(lambda each: not each.swapped)} |",
         f"| The loss is swapped | {number(lambda each: each.has_our_loss)} |",
+        f"| The head is fused | {number(lambda each: not each.keeps_logits)} |",
         "",
         f"Another {len(unbuilt)} cannot be built from their default configuration on PyTorch "
         f"{release('torch')}.",
-        "",
-        "| A norm is left alone because | In |",
-        "|---|---|",
     ]
-    by_reason = defaultdict(set)
-    for family, each in (counts | others).items():
-        for reason in each.missed.values():
-            # The error that a probe met would split one cause into many.
-            by_reason[reason.partition(" (")[0]].add(family)
-    for reason, families in sorted(by_reason.items()):
-        lines.append(f"| {reason} | {', '.join(sorted(families))} |")
+    norms = {family: list(each.missed.values()) for family, each in (counts | others).items()}
+    heads = {family: [each.keeps_logits] for family, each in counts.items() if each.keeps_logits}
+    lines += reasons_table("norm", norms) + reasons_table("head", heads)
     libraries = f"timm {release('timm')}, Diffusers {release('diffusers')}"
     lines += ["", f"| Other models ({libraries}) | Norms swapped |", "|---|---|"]
     for name, each in others.items():
         lines.append(f"| {name} | {each.swapped} of {each.swapped + len(each.missed)} |")
     return "\n".join(lines) + "\n"
+
+
+def reasons_table(part: str, reasons: dict[str, list[str]]) -> list[str]:
+    by_reason = defaultdict(set)
+    for family, of_family in reasons.items():
+        for reason in of_family:
+            # The error that a probe met would split one cause into many.
+            by_reason[reason.partition(" (")[0]].add(family)
+    rows = [f"| {reason} | {', '.join(sorted(by_reason[reason]))} |" for reason in sorted(by_reason)]
+    return ["", f"| A {part} is left alone because | In |", "|---|---|", *rows]
 
 
 def is_full(each: Count) -> bool:

@@ -1,4 +1,4 @@
-"""Subclasses of PyTorch's modules, with the same arguments and state dicts."""
+"""Modules with the arguments and state dicts of their namesakes in PyTorch."""
 
 from abc import ABCMeta
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._head.loss import linear_cross_entropy
 from ._loss import cross_entropy
 from ._norm import layer_norm, rms_norm
 from ._settings import Rounding
@@ -13,6 +14,7 @@ from ._settings import Rounding
 # `torch.fx` records these calls whole, as it does PyTorch's modules.
 torch.fx.wrap("cross_entropy")
 torch.fx.wrap("layer_norm")
+torch.fx.wrap("linear_cross_entropy")
 torch.fx.wrap("rms_norm")
 
 
@@ -158,6 +160,66 @@ class CrossEntropyLoss(nn.CrossEntropyLoss, LaunchOptions):
             bad_target=bad_target,
             batch_invariant=self.batch_invariant,
             sm_margin=self.sm_margin,
+        )
+
+
+class LinearCrossEntropyLoss(nn.Module):
+    """A head, `linear`, and its loss, with the keywords of `linear_cross_entropy`.
+
+    It reads the parameters of `linear`, and never calls it.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = -100,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        chunk_rows: int | None = None,
+        skip_ignored: bool = False,
+    ) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
+        self.register_buffer("weight", weight)
+        self.reduction = reduction
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.z_loss = z_loss
+        self.softcap = softcap
+        self.logit_scale = logit_scale
+        self.chunk_rows = chunk_rows
+        self.skip_ignored = skip_ignored
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not isinstance(self.linear, nn.Linear) or type(self.linear).forward != nn.Linear.forward:
+            # An adapter still shows the weight that it wraps, and would silently not be trained.
+            kind = type(self.linear)
+            raise TypeError(f"`linear` is a {kind.__module__}.{kind.__name__}, not a plain Linear")
+        return linear_cross_entropy(
+            input,
+            self.linear.weight,
+            target,
+            linear_bias=self.linear.bias,
+            weight=self.weight,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            logit_scale=self.logit_scale,
+            chunk_rows=self.chunk_rows,
+            skip_ignored=self.skip_ignored,
         )
 
 

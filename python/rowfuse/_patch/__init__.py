@@ -6,7 +6,7 @@ from typing import Final
 from torch import nn
 
 from .._settings import check_sm_margin
-from . import losses, norms
+from . import head, losses, norms
 from .losses.causal import causal_lm_loss
 from .norms.registry import register_norm
 from .part import Options, Part
@@ -15,13 +15,14 @@ from .report import Report
 # Pickles of patched models name `causal_lm_loss` by this module.
 __all__ = ["causal_lm_loss", "patch", "register_norm", "unpatch"]
 
-PARTS: Final[dict[str, Part]] = {"norms": norms.PART, "loss": losses.PART}
+PARTS: Final[dict[str, Part]] = {"norms": norms.PART, "loss": losses.PART, "head": head.PART}
 
 
 def patch(
     model: nn.Module,
     *,
     parts: str | Iterable[str] | None = None,
+    fused_head: bool = False,
     batch_invariant: bool | None = None,
     sm_margin: int | None = None,
 ) -> Report:
@@ -31,7 +32,9 @@ def patch(
     FSDP2 see no change. A part that is not shown to compute one of our formulas is left alone.
 
     Args:
-        parts: Some of "norms" and "loss". The default is all.
+        parts: Some of "norms", "loss" and "head". The default is the first two.
+        fused_head: Adds "head". Given labels, a language model then returns its loss and no logits,
+            except in evaluation mode with gradients off.
         batch_invariant: As in `rms_norm`, for each of those parts that is or becomes rowfuse's.
         sm_margin: Likewise. None leaves an option as it is.
 
@@ -39,7 +42,11 @@ def patch(
         A dict from the qualified name of everything that was swapped to the name of what it was.
         It prints as a report, and its `left_alone` gives the reason for each part that was not.
     """
-    chosen = _chosen_parts(model, parts)
+    if not isinstance(fused_head, bool):
+        raise TypeError(f"`fused_head` must be a bool, not {type(fused_head).__name__}")
+    chosen = _chosen_parts(model, ("norms", "loss") if parts is None else parts)
+    if fused_head and head.PART not in chosen:
+        chosen.append(head.PART)
     options: Options = {}
     if batch_invariant is not None:
         options["batch_invariant"] = bool(batch_invariant)

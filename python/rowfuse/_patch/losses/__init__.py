@@ -67,6 +67,12 @@ def _arguments(function: Any) -> set[str]:
     return {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}
 
 
+def is_next_token_loss(function: object) -> bool:
+    if _is_ours(function):
+        return True
+    return _is_theirs(function) and _arguments(function) <= _arguments(causal_lm_loss)
+
+
 def _is_ours(function: object) -> bool:
     return (function.func if isinstance(function, partial) else function) is causal_lm_loss
 

@@ -1,0 +1,64 @@
+"""A language model's head as a part: with its loss, it becomes `linear_cross_entropy`."""
+
+import inspect
+from typing import Any, Final
+
+from torch import nn
+
+from .. import classes
+from ..norms.observing import in_fresh_thread
+from ..part import Options, Outcome, Part, Unproven
+from .deferred import Transform
+from .forward import obstacle
+from .probe import prove
+from .swapped import RECIPE, fused_class
+
+
+def _swap(model: Any, options: Options) -> Outcome | None:
+    kind = type(model)
+    if hasattr(kind, RECIPE) or not hasattr(kind, "get_output_embeddings"):
+        return None
+    if "labels" not in inspect.signature(kind.forward).parameters:
+        return None
+    head = model.get_output_embeddings()
+    name = next((name for name, each in model.named_modules() if each is head), None)
+    if name is None:
+        return None
+    try:
+        if not hasattr(model, "loss_function"):
+            raise Unproven("the model has no `loss_function`")
+        if reason := obstacle(model, head):
+            raise Unproven(reason)
+        if "." in name:
+            if hasattr(type(model.get_submodule(name.rpartition(".")[0])), "loss_function"):
+                # That inner model gets its own turn.
+                return None
+            raise Unproven("the model calls it through another module")
+        classes.check_forward_is_the_classes(model)
+        transform = in_fresh_thread(prove, model, name)
+    except Unproven as unproven:
+        return Outcome(type(head).__name__, str(unproven), True, name)
+    classes.set_class(model, fused_class(kind, name))
+    return Outcome(type(head).__name__, _describe(transform), attribute=name)
+
+
+def _describe(transform: Transform) -> str:
+    scale = f"{transform.logit_scale():g}"
+    words = ["linear_cross_entropy"]
+    if scale != "1":
+        words.append(f"logit_scale={scale}")
+    if transform.outer is not None:
+        words.append(f"softcap={transform.outer:g}")
+    return ", ".join(words)
+
+
+def _restore(model: nn.Module) -> Outcome | None:
+    ours = next((each for each in type(model).__mro__ if RECIPE in vars(each)), None)
+    if ours is None:
+        return None
+    original, name = vars(ours)[RECIPE]
+    classes.replace_base(model, ours, original)
+    return Outcome(nn.Linear.__name__, attribute=name)
+
+
+PART: Final = Part(_swap, _restore)
