@@ -21,9 +21,9 @@ def with_ddp(model):
     return DistributedDataParallel(model)
 
 
-def with_fsdp(model):
+def with_fsdp(model, *units):
     mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
-    for module in (*model.model.layers, model):
+    for module in (*model.model.layers, *units, model):
         fully_shard(module, mesh=mesh)
     return model
 
@@ -38,11 +38,31 @@ def patched_after_fsdp(model):
     return model
 
 
-def train(model, tokens):
+def head_with_ddp(model):
+    assert "lm_head" in rowfuse.patch(model, fused_head=True)
+    return DistributedDataParallel(model)
+
+
+def head_after_fsdp(model):
+    assert "lm_head" in rowfuse.patch(with_fsdp(model), fused_head=True)
+    return model
+
+
+def head_sharded_as_accelerate_does(model):
+    rowfuse.patch(model, fused_head=True)
+    return with_fsdp(model, [model.model.norm, model.lm_head])
+
+
+FUSING = (head_with_ddp, head_after_fsdp, head_sharded_as_accelerate_does)
+
+
+def train(model, tokens, has_logits=True):
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
         optimiser.zero_grad()
-        model(tokens, labels=tokens).loss.backward()
+        output = model(tokens, labels=tokens)
+        assert ("logits" in output) == has_logits
+        output.loss.backward()
         optimiser.step()
 
 
@@ -59,11 +79,11 @@ def worker(rank, store):
     start, tokens = tiny_model("qwen3"), indices(VOCABULARY, PROCESSES, 7)
     expected = copy.deepcopy(start)
     train(expected, tokens)
-    for distribute in (with_ddp, patched_before_fsdp, patched_after_fsdp):
+    for distribute in (with_ddp, patched_before_fsdp, patched_after_fsdp, *FUSING):
         model = distribute(copy.deepcopy(start))
-        train(model, tokens[rank : rank + 1])
+        train(model, tokens[rank : rank + 1], distribute not in FUSING)
         for found, whole in zip(model.parameters(), expected.parameters(), strict=True):
-            if distribute is with_ddp:
+            if isinstance(model, DistributedDataParallel):
                 assert_near_in_norm(found.grad, whole.grad, 1e-4)
             else:
                 assert_near_in_norm(found.grad.to_local(), whole.grad.chunk(PROCESSES)[rank], 1e-4)

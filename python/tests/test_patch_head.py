@@ -1,0 +1,258 @@
+"""A model with a fused head has its own loss and gradients, or else keeps its logits."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+import transformers
+from models import (
+    VOCABULARY,
+    assert_same_results,
+    assert_same_run,
+    optional,
+    randomised,
+    run,
+    tiny_config,
+    tiny_model,
+)
+from support import DEVICE, assert_near, indices
+from torch import nn
+from transformers.modeling_outputs import CausalLMOutput
+
+import rowfuse
+from rowfuse._patch.head.deferred import Transform
+
+FUSED = "linear_cross_entropy"
+
+
+def fused_copy(model, detail=FUSED):
+    patched = copy.deepcopy(model)
+    assert str(rowfuse.patch(patched, parts="head")).endswith(f"Linear: {detail}\nLeft alone: 0")
+    return patched
+
+
+def assert_same_but_for_logits(original, patched, tolerance=2e-5, **keywords):
+    tokens = indices(VOCABULARY, 2, 7)
+    found, expected = (run(model, tokens, **keywords) for model in (patched, original))
+    assert found[1] is None
+    assert_same_results(found[::2], expected[::2], tolerance)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "detail"),
+    [
+        ("llama", {"tie_word_embeddings": True}, ""),
+        ("phi", {}, ""),
+        ("opt", {}, ""),
+        ("gpt2", {}, ""),
+        ("mamba", {}, ""),
+        ("gemma2", {"final_logit_softcapping": 0.7}, ", softcap=0.7"),
+        ("granite", {"logits_scaling": 0.25}, ", logit_scale=4"),
+        ("cohere", {"logit_scale": 3.0}, ", logit_scale=3"),
+        ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 1.0}, ""),
+    ],
+)
+def test_the_loss_and_gradients_are_the_models_own(family, changes, detail):
+    original = tiny_model(family, **changes)
+    assert_same_but_for_logits(original, fused_copy(original, FUSED + detail))
+
+
+def test_a_vision_language_model():
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1,
+        image_size=4, patch_size=4,
+    )  # fmt: skip
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=tiny_config("llama"), image_token_index=0
+    )
+    original = randomised(transformers.LlavaForConditionalGeneration(config))
+    tokens, pixels = torch.arange(7, device=DEVICE)[None], torch.randn(1, 3, 4, 4, device=DEVICE)
+    found, expected = (run(each, tokens, pixel_values=pixels) for each in (fused_copy(original), original))
+    assert found[1] is None
+    assert_same_results(found[::2], expected[::2], 2e-5)
+
+
+@pytest.mark.parametrize("count", [20, torch.tensor(20), torch.tensor([20])], ids=str)
+def test_the_trainers_count_of_tokens(count):
+    original = tiny_model("llama")
+    keywords = {"num_items_in_batch": count, "shift_labels": indices(VOCABULARY, 2, 7)}
+    assert_same_but_for_logits(original, fused_copy(original), **keywords)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_with_the_other_parts(dtype):
+    original = tiny_model("llama")
+    patched = copy.deepcopy(original)
+    assert {"lm_head", "loss_function", "model.norm"} < set(rowfuse.patch(patched, fused_head=True))
+    with torch.autocast(DEVICE, dtype):
+        assert_same_but_for_logits(original, patched, 4e-2)
+
+
+def test_when_there_are_logits():
+    original, tokens = tiny_model("llama"), indices(VOCABULARY, 2, 7)
+    patched, expected = fused_copy(original), original(tokens, labels=tokens)
+    assert torch.equal(patched(tokens).logits, expected.logits)
+    with torch.no_grad():
+        assert torch.equal(patched(tokens, labels=tokens).logits, expected.logits)
+        assert "logits" not in patched.train()(tokens, labels=tokens)
+    loss, logits, cache = patched(tokens, None, None, None, None, tokens, return_dict=False)
+    assert (logits, type(cache)) == (None, type(expected.past_key_values))
+    assert_near(loss, expected.loss)
+
+
+def test_it_passes_for_its_class_and_can_be_copied_and_restored():
+    original = tiny_model("llama")
+    patched = pickle.loads(pickle.dumps(copy.deepcopy(fused_copy(original))))
+    assert repr(type(patched)) == repr(type(original))
+    assert inspect.signature(patched.forward) == inspect.signature(original.forward)
+    assert not rowfuse.patch(patched, parts="head")
+    assert_same_but_for_logits(original, patched)
+    assert rowfuse.unpatch(patched) == {"lm_head": "Linear"}
+    assert type(patched) is type(original)
+    assert "lm_head" not in rowfuse.patch(patched)
+
+
+def test_a_setting_that_changes_after_the_patch():
+    original = tiny_model("gemma2", final_logit_softcapping=None)
+    patched = fused_copy(original)
+    for model in (original, patched):
+        model.config.final_logit_softcapping = 0.5
+    assert_same_but_for_logits(original, patched)
+
+
+def with_hook(model):
+    model.lm_head.register_forward_hook(lambda module, input, output: output.flip(-1))
+    return model
+
+
+def with_own_loss(model):
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    return model
+
+
+def with_adapter(model, target="lm_head"):
+    peft = optional("peft")
+    torch.manual_seed(1)
+    config = peft.LoraConfig(target_modules=[target], init_lora_weights=False)
+    return peft.get_peft_model(model, config).requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [(with_hook, "has a hook"), (with_own_loss, "next-token"), (with_adapter, "not a plain Linear")],
+)
+def test_a_head_that_needs_its_logits_keeps_them(change, reason):
+    original = tiny_model("llama")
+    changed_after, changed_before = change(fused_copy(original)), change(copy.deepcopy(original))
+    (given,) = rowfuse.patch(changed_before, parts="head").left_alone.values()
+    assert reason in given
+    assert_same_run(change(original), changed_after, 0)
+
+
+def test_an_adapter_elsewhere():
+    original = with_adapter(tiny_model("llama"), "q_proj")
+    assert_same_but_for_logits(original, fused_copy(original))
+
+
+class Toy(nn.Module):
+    loss_function = staticmethod(transformers.loss.loss_utils.ForCausalLMLoss)
+
+    def __init__(self, transform=lambda logits: logits, extra=lambda logits: 0):
+        super().__init__()
+        self.body, self.head = nn.Embedding(VOCABULARY, 8), nn.Linear(8, VOCABULARY)
+        self.transform, self.extra = transform, extra
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def forward(self, input_ids, labels=None):
+        logits = self.transform(self.head(self.body(input_ids)))
+        loss = self.loss_function(logits, labels, logits.shape[-1])
+        return CausalLMOutput(loss + self.extra(logits), logits)
+
+
+def masking(logits):
+    logits[..., 0] = -10.0
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("changes", "step"),
+    [
+        ({"transform": lambda logits: logits.clamp(max=1)}, "clamp"),
+        ({"transform": lambda logits: torch.tanh((logits / 2).tanh() * 3)}, "tanh"),
+        ({"transform": lambda logits: -2 * logits.tanh()}, "mul"),
+        ({"transform": lambda logits: torch.cat([logits.float(), logits], -1)}, "cat"),
+        ({"transform": masking}, "setitem"),
+        ({"extra": lambda logits: logits.logsumexp(-1).mean()}, "logsumexp"),
+    ],
+)
+def test_a_step_that_cannot_be_fused(changes, step):
+    original = Toy().to(DEVICE)
+    changed_after = fused_copy(original)
+    for model in (original, changed_after):
+        vars(model).update(changes)
+    assert_same_run(original, changed_after, 2e-5)
+    assert f"`{step}`" in rowfuse.patch(original, parts="head").left_alone["head"]
+
+
+def test_a_scale_and_a_cap_together():
+    original = Toy(lambda logits: 3 * torch.tanh(logits * 0.5 / 2).float()).to(DEVICE)
+    patched = fused_copy(original, f"{FUSED}, logit_scale=0.75, softcap=3")
+    assert_same_but_for_logits(original, patched)
+
+
+def test_the_probe_sees_a_wide_cap_that_went_missing(monkeypatch):
+    def without_cap(inner, outer=None):
+        return tuple.__new__(Transform, (inner, None))
+
+    monkeypatch.setattr("rowfuse._patch.head.deferred.Transform", without_cap)
+    report = rowfuse.patch(Toy(lambda logits: (logits / 50).tanh() * 50), parts="head")
+    assert "differs" in report.left_alone["head"]
+
+
+def test_a_bad_label_is_named():
+    model, tokens = fused_copy(Toy().to(DEVICE)), indices(VOCABULARY, 2, 7)
+
+    def two_steps():
+        model(tokens, labels=torch.full_like(tokens, VOCABULARY)).loss.item()
+        model(tokens, labels=tokens)
+
+    with pytest.raises(IndexError, match=f"label {VOCABULARY} is out of bounds"):
+        two_steps()
+
+
+def test_compiling():
+    torch.compiler.reset()
+    original = tiny_model("gemma2", final_logit_softcapping=0.7, use_cache=False)
+    patched = fused_copy(original, f"{FUSED}, softcap=0.7")
+    patched.compile(fullgraph=True, backend="aot_eager")
+    assert_same_but_for_logits(original, patched)
+
+
+def test_the_trainer_trains_and_gets_logits_for_its_metrics(tmp_path):
+    optional("accelerate")
+    original, results = tiny_model("llama"), []
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(VOCABULARY, (4, 7))]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
+        num_train_epochs=2,
+        optim="sgd",
+        learning_rate=0.5,
+        save_strategy="no",
+        use_cpu=DEVICE == "cpu",
+    )
+
+    def metrics(prediction):
+        return {"spread": prediction.predictions.std()}
+
+    for model in (fused_copy(original), original):
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, compute_metrics=metrics)
+        loss, found = trainer.train().training_loss, trainer.evaluate(data)
+        results.append([loss, found["eval_loss"], found["eval_spread"]])
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
