@@ -4,13 +4,13 @@ For a sum, the forward also computes the gradients while it has each chunk's log
 backward only scales them. Otherwise the backward computes the logits again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 
-from .. import _fallback
+from .. import _fallback, _native
 from .._launch import operation
 from .._loss_autograd import new_loss
 from .._routing import backward_route
@@ -44,33 +44,6 @@ def loss_in_torch(
     return loss if divisor is None else loss / divisor
 
 
-def _row_losses(
-    losses: Tensor,
-    target: Tensor,
-    class_weights: Tensor | None,
-    upstream: Tensor | None,
-    settings: LossSettings,
-    host_flag: int | None = None,
-) -> Callable[[slice, Tensor], None]:
-    """What to do with each chunk. Given `upstream`, its gradient replaces its logits."""
-    options = settings._replace(reduction="none")._asdict()
-    launch_options = {name: options.pop(name) for name in ("batch_invariant", "sm_margin")}
-    launch = operation("CrossEntropy", loss_options=options, **launch_options)
-
-    def visit(rows: slice, logits: Tensor) -> None:
-        launch(
-            logits=logits,
-            targets=target[rows],
-            loss=losses[rows],
-            class_weights=class_weights,
-            gradient=None if upstream is None else logits,
-            upstream=upstream[rows] if upstream is not None and upstream.dim() else upstream,
-            bad_target=host_flag,
-        )
-
-    return visit
-
-
 def _f16_scale(like: Tensor, class_weights: Tensor | None, z_loss: float) -> Tensor:
     """The forward cannot know the loss scale, without which most of an f16 gradient would
     underflow. So it fills the format with a scale of its own."""
@@ -96,18 +69,25 @@ def _forward(
 ) -> tuple[Tensor, list[Tensor]]:
     """The loss. With `wanted` gradients, also those and then a factor that they still lack."""
     settings, losses = LossSettings(*fields), per_row(head.input, 1)
-    gradients, upstream, factors = _early_gradients(head, wanted), None, []
-    if any(wanted):
-        factor = losses.new_ones(())
-        upstream = _share(factor, divisor)
-        if head.dtype == torch.float16:
-            scale = _f16_scale(losses, class_weights, settings.z_loss)
-            factor, upstream = upstream / scale, scale
-        factors.append(factor)
-    sweep(head, _row_losses(losses, target, class_weights, upstream, settings, host_flag), gradients)
-    loss = losses if settings.reduction == "none" else losses.sum()
+    gradients = _early_gradients(head, wanted)
     early = [each for each in gradients if each is not None]
-    return loss if divisor is None else loss / divisor, early + factors
+    # The kernel divides by this, and the factor makes up the difference.
+    applied = losses.new_ones(()) if divisor is None else divisor.where(divisor != 0, 1.0)
+    if early and head.dtype == torch.float16:
+        applied = 1 / _f16_scale(losses, class_weights, settings.z_loss)
+    unreduced = settings._replace(reduction="none")
+
+    def visit(rows: slice, logits: Tensor) -> None:
+        outputs = losses[rows], None, logits if early else None
+        _native.cross_entropy(
+            unreduced, logits, target[rows], class_weights, *outputs, host_flag, applied
+        )
+
+    sweep(head, visit, gradients)
+    if settings.reduction == "none":
+        return losses, []
+    loss = losses.sum() * (applied if divisor is None else applied / divisor)
+    return loss, [*early, _share(applied, divisor)] if early else []
 
 
 def _share(upstream: Tensor, divisor: Tensor | None) -> Tensor:
@@ -135,7 +115,20 @@ def _recompute(
     *fields: Any,
 ) -> list[Tensor]:
     upstream, losses = _share(upstream, divisor).contiguous(), per_row(head.input, 1)
-    visit = _row_losses(losses, target, class_weights, upstream, LossSettings(*fields))
+    options = LossSettings(*fields)._replace(reduction="none")._asdict()
+    launch_options = {name: options.pop(name) for name in ("batch_invariant", "sm_margin")}
+    launch = operation("CrossEntropy", loss_options=options, **launch_options)
+
+    def visit(rows: slice, logits: Tensor) -> None:
+        launch(
+            logits=logits,
+            targets=target[rows],
+            loss=losses[rows],
+            class_weights=class_weights,
+            gradient=logits,
+            upstream=upstream[rows] if upstream.dim() else upstream,
+        )
+
     return late_gradients(head, wanted, visit)
 
 
