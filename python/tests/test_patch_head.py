@@ -19,6 +19,7 @@ from models import (
 )
 from support import DEVICE, assert_near, indices
 from torch import nn
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
 import rowfuse
@@ -157,7 +158,7 @@ def test_an_adapter_elsewhere():
 
 
 class Toy(nn.Module):
-    loss_function = staticmethod(transformers.loss.loss_utils.ForCausalLMLoss)
+    loss_function = staticmethod(ForCausalLMLoss)
 
     def __init__(self, transform=lambda logits: logits, extra=lambda logits: 0):
         super().__init__()

@@ -69,7 +69,7 @@ def checked_indices(target: Tensor, input: Tensor) -> Tensor:
 
 
 def head_route(head: Head, *others: Tensor | None) -> Route:
-    return route(*head.tensors, *others) if head.weight.numel() else "torch"
+    return route(*head.tensors(), *others) if head.weight.numel() else "torch"
 
 
 def may_wait(tensor: Tensor, chosen: Route) -> bool:

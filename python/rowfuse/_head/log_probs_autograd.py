@@ -5,31 +5,23 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from .._launch import operation
+from .. import _fallback
+from .._log_probs import Outputs, _launcher, _new_outputs, in_torch
 from .._routing import backward_route
-from .._tensors import per_row
 from .operators import HEAD_FIELDS, fake_gradients, for_every_input, head_operator, load, save, spread
 from .products import Head, late_gradients, sweep
 
 _SETTINGS: Final = "float temperature, float? softcap, int ignore_index"
-# What the forward writes for the backward, by the kernels' names.
+# By the kernels' names.
+_OUTPUTS: Final = ("log_prob", "entropy", "is_top1", "peak", "log_sum")
 _SAVED: Final = ("log_prob", "entropy", "peak", "log_sum")
 
 
-def _definition(temperature: float, softcap: float | None, ignore_index: int) -> dict[str, object]:
-    return {"temperature": temperature, "softcap": softcap, "ignore_index": ignore_index}
-
-
-def _new_outputs(head: Head, *others: object) -> tuple[Tensor, ...]:
-    is_top1 = head.input.new_empty(head.input.shape[0], dtype=torch.int32)
-    return *(per_row(head.input, 1) for _ in _SAVED), is_top1
-
-
-def _forward(head: Head, target: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    outputs = _new_outputs(head)
-    operands = dict(zip((*_SAVED, "is_top1"), outputs, strict=True), targets=target)
-    launch = operation("LogProbs", definition=_definition(*settings))
-    sweep(head, lambda rows, logits: launch(logits=logits, **_of_rows(operands, rows)))
+def _forward(head: Head, target: Tensor, *settings: Any) -> Outputs:
+    outputs = _new_outputs(head.input)
+    operands = dict(zip(_OUTPUTS, outputs, strict=True), targets=target)
+    launch = _launcher("LogProbs", *settings)
+    sweep(head, lambda rows, logits: launch(1, logits=logits, **_of_rows(operands, rows)))
     return outputs
 
 
@@ -46,10 +38,10 @@ def _recompute(
     for name, upstream in (("dlog_prob", dlog_prob), ("dentropy", dentropy)):
         if upstream is not None:
             operands[name] = upstream.contiguous()
-    launch = operation("LogProbsBackward", definition=_definition(*settings))
+    launch = _launcher("LogProbsBackward", *settings)
 
     def visit(rows: slice, logits: Tensor) -> None:
-        launch(logits=logits, gradient=logits, **_of_rows(operands, rows))
+        launch(1, logits=logits, gradient=logits, **_of_rows(operands, rows))
 
     return late_gradients(head, wanted, visit)
 
@@ -63,7 +55,7 @@ linear_log_probs: Final = head_operator(
     f"Tensor target, {_SETTINGS}",
     "(Tensor, Tensor, Tensor, Tensor, Tensor)",
     _forward,
-    _new_outputs,
+    lambda head, *_others: _new_outputs(head.input),
 )
 linear_log_probs_backward: Final = head_operator(
     "linear_log_probs_backward",
@@ -77,18 +69,25 @@ linear_log_probs_backward: Final = head_operator(
 def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     target, *ctx.settings = inputs[HEAD_FIELDS:]
     ctx.mark_non_differentiable(*output[2:])
-    save(ctx, inputs, target, *output[: len(_SAVED)])
+    save(ctx, inputs, target, *output[:2], *output[3:])
 
 
 def _backward(
     ctx: Any, dlog_prob: Tensor | None, dentropy: Tensor | None, *_others: object
 ) -> tuple[Tensor | None, ...]:
-    upstreams = [each for each in (dlog_prob, dentropy) if each is not None]
-    if not upstreams:
+    given = {place: each for place, each in enumerate((dlog_prob, dentropy)) if each is not None}
+    if not given:
         return for_every_input(ctx, [])
     head, wanted, (target, *saved) = load(ctx)
-    if backward_route(*upstreams, *head.tensors) == "torch":
-        TORCH
+    if backward_route(*given.values(), *head.tensors()) == "torch":
+
+        def used_outputs(*tensors: Any) -> Tensor:
+            logits = Head(*tensors, *ctx.head_settings).whole_logits()
+            outputs = in_torch(logits, target, *ctx.settings)
+            return torch.stack([outputs[place] for place in given])
+
+        upstream = torch.stack([*given.values()])
+        return for_every_input(ctx, _fallback.gradients(used_outputs, head.tensors(), upstream))
     found = linear_log_probs_backward(
         *head, wanted, target, saved, dlog_prob, dentropy, *ctx.settings
     )

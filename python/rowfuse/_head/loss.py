@@ -94,7 +94,7 @@ def wide_head_loss(
     if settings.reduction == "mean":
         divisor = _total_weight(target, class_weights, settings.ignore_index)
         settings = settings._replace(reduction="sum")
-    wanted = [settings.reduction == "sum" and needs_gradient(each) for each in head.tensors]
+    wanted = [settings.reduction == "sum" and needs_gradient(each) for each in head.tensors()]
     results: tuple[Tensor, list[Tensor]] = loss_autograd.linear_cross_entropy(
         *head, wanted, target, class_weights, divisor, host_flag, *settings
     )

@@ -117,7 +117,7 @@ def _recompute(
     upstream, losses = _share(upstream, divisor).contiguous(), per_row(head.input, 1)
     options = LossSettings(*fields)._replace(reduction="none")._asdict()
     launch_options = {name: options.pop(name) for name in ("batch_invariant", "sm_margin")}
-    launch = operation("CrossEntropy", loss_options=options, **launch_options)
+    launch = operation("CrossEntropy", loss_options=options, options=launch_options)
 
     def visit(rows: slice, logits: Tensor) -> None:
         launch(
@@ -160,13 +160,13 @@ def _backward(ctx: Any, upstream: Tensor | None, _early: object) -> tuple[Tensor
         return for_every_input(ctx, [])
     head, wanted, (target, class_weights, divisor, *early) = load(ctx)
     targets = target, class_weights, divisor
-    chosen = backward_route(upstream, *head.tensors)
+    chosen = backward_route(upstream, *head.tensors())
     if chosen == "torch":
 
         def loss(*tensors: Any) -> Tensor:
             return loss_in_torch(Head(*tensors, *ctx.head_settings), *targets, ctx.settings)
 
-        return for_every_input(ctx, _fallback.gradients(loss, head.tensors, upstream))
+        return for_every_input(ctx, _fallback.gradients(loss, head.tensors(), upstream))
     if ctx.early != wanted:
         found = linear_cross_entropy_backward(*head, wanted, *targets, upstream, *ctx.settings)
         return for_every_input(ctx, spread(found, wanted))
@@ -177,7 +177,7 @@ def _backward(ctx: Any, upstream: Tensor | None, _early: object) -> tuple[Tensor
         ctx.early = None
     scaled = [
         None if each is None or of is None else _scaled(each, factor, of.dtype, chosen == "direct")
-        for each, of in zip(gradients, head.tensors, strict=True)
+        for each, of in zip(gradients, head.tensors(), strict=True)
     ]
     return for_every_input(ctx, scaled)
 

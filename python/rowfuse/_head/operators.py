@@ -41,14 +41,14 @@ def head_operator(
 
 
 def fake_gradients(head: Head, wanted: Sequence[bool], *others: object) -> list[Tensor]:
-    pairs = zip(head.tensors, wanted, strict=True)
+    pairs = zip(head.tensors(), wanted, strict=True)
     return [each.new_empty(each.shape) for each, is_wanted in pairs if is_wanted and each is not None]
 
 
 def save(ctx: Any, inputs: Sequence[Any], *tensors: Tensor | None) -> None:
     head = Head(*inputs[:HEAD_FIELDS])
-    ctx.save_for_backward(*head.tensors, *tensors)
-    ctx.head_settings = head[len(head.tensors) :]
+    ctx.save_for_backward(*head.tensors(), *tensors)
+    ctx.head_settings = head[len(head.tensors()) :]
     # Otherwise an output that is not used would get a gradient of zeros.
     ctx.set_materialize_grads(False)
 

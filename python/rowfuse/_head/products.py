@@ -26,7 +26,6 @@ class Head(NamedTuple):
     logit_scale: float
     chunk_rows: int | None
 
-    @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.input, self.weight, self.bias
 
@@ -49,7 +48,7 @@ def new_gradients(head: Head, wanted: Sequence[bool], wide: bool = False) -> Gra
         if tensor is not None and is_wanted
         else None
         for tensor, is_wanted, is_sum in zip(
-            head.tensors, wanted, (False, has_chunks, True), strict=True
+            head.tensors(), wanted, (False, has_chunks, True), strict=True
         )
     ]
 
@@ -97,7 +96,7 @@ def late_gradients(
     """The wanted gradients, each in its tensor's dtype, from logits that are computed again."""
     gradients = new_gradients(head, wanted)
     sweep(head, visit, gradients)
-    pairs = zip(gradients, head.tensors, strict=True)
+    pairs = zip(gradients, head.tensors(), strict=True)
     return [each.to(of.dtype) for each, of in pairs if each is not None and of is not None]
 
 

@@ -36,6 +36,9 @@ class StandIn:
     """`target`, but for some attributes. The model itself never changes, so threads, checkpointing
     and exceptions find nothing half done."""
 
+    # `torch.compile` inspects an instance before it is initialised.
+    _rowfuse_target: Any = None
+
     def __init__(self, target: nn.Module, replaced: dict[str, object]) -> None:
         object.__setattr__(self, "_rowfuse_target", target)
         for name, value in replaced.items():

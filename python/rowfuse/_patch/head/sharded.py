@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_FSDP: Final = "torch.distributed.fsdp._fully_shard."
+_FSDP: Final = "torch.distributed.fsdp"
 
 
 def is_sharded_linear(head: object) -> bool:

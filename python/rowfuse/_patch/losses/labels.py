@@ -7,6 +7,7 @@ optimiser's step, which costs one read.
 import ctypes
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Final
 
 import torch
@@ -14,12 +15,13 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._loss import wide_loss
-from ..._routing import route
+from ..._routing import Route, route
 from ..._settings import LossSettings
 from ..._tensors import check_is_tensor
 
 # More losses than the host can be ahead of the GPU, whose queue of launches is bounded.
 _REMEMBERED_LOSSES: Final = 32
+_OUT_OF_BOUNDS: Final = "a label is out of bounds for the number of classes"
 
 
 def checked_loss(
@@ -39,7 +41,7 @@ def checked_loss(
         # No Python runs when a graph is replayed. So the device stops itself, as in PyTorch.
         flag = logits.new_zeros((), dtype=torch.int32)
         loss = wide_loss(logits, target, weight, settings, "independent", flag, divisor=divisor)
-        torch._assert_async(flag == 0, "a label is out of bounds for the number of classes")
+        torch._assert_async(flag == 0, _OUT_OF_BOUNDS)
         return loss
     alarm = _alarm(logits.is_cuda)
     loss = wide_loss(
@@ -48,6 +50,30 @@ def checked_loss(
     alarm.recent.append((target, logits.shape[min(1, logits.dim() - 1)], settings.ignore_index))
     alarm.check()
     return loss
+
+
+def stopping_at_bad_labels(
+    loss_of: Callable[[int | None], Tensor],
+    target: Tensor,
+    classes: int,
+    ignore_index: int,
+    chosen: Route,
+) -> Tensor:
+    """The same stop for another loss, which takes the address of a flag in the host's memory."""
+    if chosen == "torch":
+        return loss_of(None)
+    if chosen == "operator" or (target.is_cuda and torch.cuda.is_current_stream_capturing()):
+        torch._assert_async(~_is_bad(target, classes, ignore_index).any(), _OUT_OF_BOUNDS)
+        return loss_of(None)
+    alarm = _alarm(target.is_cuda)
+    loss = loss_of(alarm.address)
+    alarm.recent.append((target, classes, ignore_index))
+    alarm.check()
+    return loss
+
+
+def _is_bad(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    return ((target < 0) | (target >= classes)) & (target != ignore_index)
 
 
 class Alarm:
@@ -70,7 +96,7 @@ class Alarm:
         self._flag.value = 0
         self.recent.clear()
         for target, classes, ignore_index in recent:
-            bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+            bad = target[_is_bad(target, classes, ignore_index)]
             if bad.numel():
                 raise IndexError(
                     f"label {bad[0].item()} is out of bounds: there are {classes} classes, and "
