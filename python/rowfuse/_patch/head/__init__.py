@@ -6,6 +6,7 @@ from typing import Any, Final
 from torch import nn
 
 from .. import classes
+from ..losses import names_in_forward
 from ..norms.observing import in_fresh_thread
 from ..part import Options, Outcome, Part, Unproven
 from .deferred import Transform
@@ -16,30 +17,32 @@ from .swapped import RECIPE, fused_class
 
 def _swap(model: Any, options: Options) -> Outcome | None:
     kind = type(model)
-    if hasattr(kind, RECIPE) or not hasattr(kind, "get_output_embeddings"):
-        return None
-    if "labels" not in inspect.signature(kind.forward).parameters:
+    if hasattr(kind, RECIPE) or not _is_a_model(model):
         return None
     head = model.get_output_embeddings()
     name = next((name for name, each in model.named_modules() if each is head), None)
-    if name is None:
+    # An inner model that holds the head gets its own turn.
+    if not name or ("." in name and _is_a_model(model.get_submodule(name.rpartition(".")[0]))):
         return None
     try:
-        if not hasattr(model, "loss_function"):
-            raise Unproven("the model has no `loss_function`")
+        if "loss_function" not in names_in_forward(model) or not hasattr(model, "loss_function"):
+            raise Unproven("the model's forward does not call `loss_function`")
+        if "." in name:
+            raise Unproven("the model calls it through another module")
         if reason := obstacle(model, head):
             raise Unproven(reason)
-        if "." in name:
-            if hasattr(type(model.get_submodule(name.rpartition(".")[0])), "loss_function"):
-                # That inner model gets its own turn.
-                return None
-            raise Unproven("the model calls it through another module")
         classes.check_forward_is_the_classes(model)
         transform = in_fresh_thread(prove, model, name)
     except Unproven as unproven:
         return Outcome(type(head).__name__, str(unproven), True, name)
     classes.set_class(model, fused_class(kind, name))
     return Outcome(type(head).__name__, _describe(transform), attribute=name)
+
+
+def _is_a_model(module: nn.Module) -> bool:
+    kind = type(module)
+    has_head = hasattr(kind, "get_output_embeddings")
+    return has_head and "labels" in inspect.signature(kind.forward).parameters
 
 
 def _describe(transform: Transform) -> str:

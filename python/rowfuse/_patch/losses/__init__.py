@@ -42,9 +42,7 @@ def _swap_module(module: nn.Module, options: Options) -> Outcome | None:
 
 def _swap_function(module: Any, options: Options) -> Outcome | None:
     # Every model of Transformers has a `loss_function`, but many never call it.
-    forwards = (vars(base).get("forward") for base in type(module).__mro__)
-    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in forwards if each)
-    names = {name for code in codes if code for name in code.co_names}
+    names = names_in_forward(module)
     if _ATTRIBUTE not in names:
         if names.isdisjoint({"CrossEntropyLoss", "cross_entropy"}):
             return None
@@ -60,6 +58,12 @@ def _swap_function(module: Any, options: Options) -> Outcome | None:
     keywords = {**getattr(function, "keywords", {}), **options}
     module.loss_function = partial(causal_lm_loss, **keywords) if keywords else causal_lm_loss
     return None if is_ours else Outcome(_THEIRS, "cross_entropy", attribute=_ATTRIBUTE)
+
+
+def names_in_forward(module: nn.Module) -> set[str]:
+    forwards = (vars(base).get("forward") for base in type(module).__mro__)
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in forwards if each)
+    return {name for code in codes if code for name in code.co_names}
 
 
 def _arguments(function: Any) -> set[str]:
