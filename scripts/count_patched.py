@@ -108,7 +108,9 @@ def reasons_table(part: str, reasons: dict[str, list[str]]) -> list[str]:
         for reason in of_family:
             # The error that a probe met would split one cause into many.
             by_reason[reason.partition(" (")[0]].add(family)
-    rows = [f"| {reason} | {', '.join(sorted(by_reason[reason]))} |" for reason in sorted(by_reason)]
+    rows = [
+        f"| {reason} | {', '.join(sorted(by_reason[reason]))} |" for reason in sorted(by_reason)
+    ]
     return ["", f"| A {part} is left alone because | In |", "|---|---|", *rows]
 
 

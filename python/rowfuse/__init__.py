@@ -3,12 +3,12 @@
 from ._fp8 import Fp8Output as Fp8Output, rms_norm_fp8 as rms_norm_fp8
 from ._head.log_probs import linear_log_probs as linear_log_probs
 from ._head.loss import linear_cross_entropy as linear_cross_entropy
-from ._modules import LinearCrossEntropyLoss as LinearCrossEntropyLoss
 from ._log_probs import LogProbs as LogProbs, log_probs as log_probs
 from ._loss import cross_entropy as cross_entropy
 from ._modules import (
     CrossEntropyLoss as CrossEntropyLoss,
     LayerNorm as LayerNorm,
+    LinearCrossEntropyLoss as LinearCrossEntropyLoss,
     RMSNorm as RMSNorm,
 )
 from ._native import VERSION as _VERSION

@@ -135,7 +135,9 @@ def test_dweight_is_summed_in_f32():
     # In bf16, a sum of 300 halves would stop at 128.
     x, weight = normal(300, 1, dtype=torch.bfloat16).fill_(1), normal(2, 1, dtype=torch.bfloat16)
     weight.zero_().requires_grad_()
-    rowfuse.linear_cross_entropy(x, weight, indices(1, 300), reduction="sum", chunk_rows=1).backward()
+    rowfuse.linear_cross_entropy(
+        x, weight, indices(1, 300), reduction="sum", chunk_rows=1
+    ).backward()
     assert weight.grad.flatten().tolist() == [-150, 150]
 
 
@@ -225,7 +227,9 @@ def test_the_module():
     module = rowfuse.LinearCrossEntropyLoss(8, CLASSES, bias=True, device=DEVICE, **keywords)
     assert list(module.state_dict()) == ["weight", "linear.weight", "linear.bias"]
     tensors, target = (normal(7, 8), *module.parameters()), torch.arange(7, device=DEVICE)
-    assert_is_the_formula(tensors, target, 1e-5, lambda *_, **__: module(tensors[0], target), **keywords)
+    assert_is_the_formula(
+        tensors, target, 1e-5, lambda *_, **__: module(tensors[0], target), **keywords
+    )
     module.linear = torch.nn.Sequential(module.linear)
     with pytest.raises(TypeError, match="not a plain Linear"):
         module(tensors[0], target)

@@ -49,6 +49,7 @@ def assert_same_but_for_logits(original, patched, tolerance=2e-5, **keywords):
         ("opt", {}, ""),
         ("gpt2", {}, ""),
         ("mamba", {}, ""),
+        ("roberta", {"is_decoder": True}, ""),
         ("gemma2", {"final_logit_softcapping": 0.7}, ", softcap=0.7"),
         ("granite", {"logits_scaling": 0.25}, ", logit_scale=4"),
         ("cohere", {"logit_scale": 3.0}, ", logit_scale=3"),
@@ -70,7 +71,9 @@ def test_a_vision_language_model():
     )
     original = randomised(transformers.LlavaForConditionalGeneration(config))
     tokens, pixels = torch.arange(7, device=DEVICE)[None], torch.randn(1, 3, 4, 4, device=DEVICE)
-    found, expected = (run(each, tokens, pixel_values=pixels) for each in (fused_copy(original), original))
+    found, expected = (
+        run(each, tokens, pixel_values=pixels) for each in (fused_copy(original), original)
+    )
     assert found[1] is None
     assert_same_results(found[::2], expected[::2], 2e-5)
 
@@ -142,7 +145,11 @@ def with_adapter(model, target="lm_head"):
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [(with_hook, "has a hook"), (with_own_loss, "next-token"), (with_adapter, "not a plain Linear")],
+    [
+        (with_hook, "has a hook"),
+        (with_own_loss, "next-token"),
+        (with_adapter, "not a plain Linear"),
+    ],
 )
 def test_a_head_that_needs_its_logits_keeps_them(change, reason):
     original = tiny_model("llama")
@@ -150,6 +157,11 @@ def test_a_head_that_needs_its_logits_keeps_them(change, reason):
     (given,) = rowfuse.patch(changed_before, parts="head").left_alone.values()
     assert reason in given
     assert_same_run(change(original), changed_after, 0)
+
+
+def test_a_hook_on_a_module_that_holds_the_head():
+    original = tiny_model("roberta", is_decoder=True)
+    assert_same_run(*map(with_hook, (original, fused_copy(original))), 0)
 
 
 def test_an_adapter_elsewhere():
@@ -253,7 +265,9 @@ def test_the_trainer_trains_and_gets_logits_for_its_metrics(tmp_path):
         return {"spread": prediction.predictions.std()}
 
     for model in (fused_copy(original), original):
-        trainer = transformers.Trainer(model, arguments, train_dataset=data, compute_metrics=metrics)
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=data, compute_metrics=metrics
+        )
         loss, found = trainer.train().training_loss, trainer.evaluate(data)
         results.append([loss, found["eval_loss"], found["eval_spread"]])
     assert results[0] == pytest.approx(results[1], rel=1e-4)

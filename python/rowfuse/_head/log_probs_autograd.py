@@ -8,7 +8,15 @@ from torch import Tensor
 from .. import _fallback
 from .._log_probs import Outputs, _launcher, _new_outputs, in_torch
 from .._routing import backward_route
-from .operators import HEAD_FIELDS, fake_gradients, for_every_input, head_operator, load, save, spread
+from .operators import (
+    HEAD_FIELDS,
+    fake_gradients,
+    for_every_input,
+    head_operator,
+    load,
+    save,
+    spread,
+)
 from .products import Head, late_gradients, sweep
 
 _SETTINGS: Final = "float temperature, float? softcap, int ignore_index"
@@ -59,7 +67,8 @@ linear_log_probs: Final = head_operator(
 )
 linear_log_probs_backward: Final = head_operator(
     "linear_log_probs_backward",
-    f"bool[] wanted, Tensor target, Tensor[] saved, Tensor? dlog_prob, Tensor? dentropy, {_SETTINGS}",
+    f"bool[] wanted, Tensor target, Tensor[] saved, Tensor? dlog_prob, Tensor? dentropy, "
+    f"{_SETTINGS}",
     "Tensor[]",
     _recompute,
     fake_gradients,

@@ -16,7 +16,15 @@ from .._loss_autograd import new_loss
 from .._routing import backward_route
 from .._settings import LossSettings
 from .._tensors import per_row
-from .operators import HEAD_FIELDS, fake_gradients, for_every_input, head_operator, load, save, spread
+from .operators import (
+    HEAD_FIELDS,
+    fake_gradients,
+    for_every_input,
+    head_operator,
+    load,
+    save,
+    spread,
+)
 from .products import Gradients, Head, late_gradients, new_gradients, sweep
 
 # The reduction is "sum" or "none". Only a sum has a divisor.

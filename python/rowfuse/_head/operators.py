@@ -42,7 +42,9 @@ def head_operator(
 
 def fake_gradients(head: Head, wanted: Sequence[bool], *others: object) -> list[Tensor]:
     pairs = zip(head.tensors(), wanted, strict=True)
-    return [each.new_empty(each.shape) for each, is_wanted in pairs if is_wanted and each is not None]
+    return [
+        each.new_empty(each.shape) for each, is_wanted in pairs if is_wanted and each is not None
+    ]
 
 
 def save(ctx: Any, inputs: Sequence[Any], *tensors: Tensor | None) -> None:

@@ -58,8 +58,8 @@ def sweep(
     visit: Callable[[slice, Tensor], None],
     gradients: Sequence[Tensor | None] = (None, None, None),
 ) -> None:
-    """Gives `visit` the rows and the logits of each chunk. If there are `gradients` to fill, it must
-    overwrite the logits with their own gradient."""
+    """Gives `visit` the rows and the logits of each chunk. If there are `gradients` to fill, it
+    must overwrite the logits with their own gradient."""
     dinput, dweight, dbias = gradients
     tokens, classes, scale = len(head.input), len(head.weight), head.logit_scale
     if dbias is not None:

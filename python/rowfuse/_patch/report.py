@@ -14,6 +14,9 @@ class Report(dict[str, str]):
         self._outcomes: Counter[Outcome] = Counter()
 
     def add(self, module_name: str, outcome: Outcome) -> None:
+        if outcome.path(module_name) in self or outcome.path(module_name) in self.left_alone:
+            # A model and its inner model may share a head. The outer one is what the user calls.
+            return
         if outcome.is_left_alone:
             self.left_alone[outcome.path(module_name)] = outcome.detail
         else:

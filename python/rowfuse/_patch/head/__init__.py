@@ -10,26 +10,27 @@ from ..losses import names_in_forward
 from ..norms.observing import in_fresh_thread
 from ..part import Options, Outcome, Part, Unproven
 from .deferred import Transform
-from .forward import obstacle
+from .forward import modules_on, obstacle
 from .probe import prove
 from .swapped import RECIPE, fused_class
 
 
 def _swap(model: Any, options: Options) -> Outcome | None:
-    kind = type(model)
+    kind: Any = type(model)
     if hasattr(kind, RECIPE) or not _is_a_model(model):
         return None
     head = model.get_output_embeddings()
     name = next((name for name, each in model.named_modules() if each is head), None)
-    # An inner model that holds the head gets its own turn.
-    if not name or ("." in name and _is_a_model(model.get_submodule(name.rpartition(".")[0]))):
+    if not name:
+        return None
+    calls_loss = "loss_function" in names_in_forward(model) and hasattr(model, "loss_function")
+    if not calls_loss and any(map(_is_a_model, modules_on(model, name))):
+        # The inner model may be given the labels, and gets its own turn.
         return None
     try:
-        if "loss_function" not in names_in_forward(model) or not hasattr(model, "loss_function"):
+        if not calls_loss:
             raise Unproven("the model's forward does not call `loss_function`")
-        if "." in name:
-            raise Unproven("the model calls it through another module")
-        if reason := obstacle(model, head):
+        if reason := obstacle(model, name):
             raise Unproven(reason)
         classes.check_forward_is_the_classes(model)
         transform = in_fresh_thread(prove, model, name)

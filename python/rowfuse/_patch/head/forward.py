@@ -13,23 +13,38 @@ from .loss import fused_causal_lm_loss
 from .sharded import is_sharded_linear, is_sharding_hook
 
 
-def obstacle(model: Any, head: Any) -> str:
+def modules_on(model: nn.Module, path: str) -> list[Any]:
+    """The modules through which the model calls its head, and last the head."""
+    modules: list[Any] = [model]
+    for name in path.split("."):
+        modules.append(getattr(modules[-1], name, None))
+    return modules[1:]
+
+
+def obstacle(model: Any, path: str) -> str:
     """Why the logits are needed as the model is now. It is empty if they are not."""
+    *holders, head = modules_on(model, path)
     if type(head) is not nn.Linear and not is_sharded_linear(head):
         return f"it is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
-    hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
-    if (
-        not all(is_sharding_hook(each) for each in hooks)
-        or head._backward_hooks
-        or head._backward_pre_hooks
-        or torch_module._has_any_global_hook()
-    ):
-        return "it has a hook, which needs the logits"
-    if "forward" in head.__dict__:
-        return "its forward was replaced on the instance"
+    if _is_intercepted(head, is_sharded_linear(head)):
+        return "it has a hook, or a forward of its own, which needs the logits"
+    for holder in holders:
+        if _is_intercepted(holder, False) or type(holder).__call__ is not nn.Module.__call__:
+            return "a module that holds it has a hook, or is called in a way of its own"
     if not is_next_token_loss(model.loss_function):
         return "the loss is not Transformers' next-token loss"
     return ""
+
+
+def _is_intercepted(module: nn.Module, may_be_sharded: bool) -> bool:
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return bool(
+        not all(may_be_sharded and is_sharding_hook(each) for each in hooks)
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._has_any_global_hook()
+        or "forward" in module.__dict__
+    )
 
 
 class StandIn:
@@ -56,6 +71,22 @@ class StandIn:
         return type(self._rowfuse_target)
 
 
+class Holder(StandIn):
+    """A module between the model and its head."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self._rowfuse_target).forward(self, *args, **kwargs)
+
+
+def with_head(
+    model: nn.Module, path: str, head: object, holder: type[StandIn], **replaced: object
+) -> StandIn:
+    """A stand-in for `model` from which `path` leads to `head`."""
+    name, _, rest = path.partition(".")
+    child = with_head(getattr(model, name), rest, head, holder) if rest else head
+    return holder(model, {name: child, **replaced})
+
+
 class DeferringHead(StandIn):
     def __call__(self, input: Tensor) -> DeferredLogits:
         return DeferredLogits.of(self._rowfuse_target, input)
@@ -64,15 +95,14 @@ class DeferringHead(StandIn):
 def fused_forward(
     own_forward: Callable[..., Any],
     model: Any,
-    head_name: str,
+    path: str,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     """For a call that has labels."""
-    head = getattr(model, head_name)
     # Evaluation computes its metrics from the logits.
     is_evaluation = not model.training and not torch.is_grad_enabled()
-    if is_evaluation or obstacle(model, head):
+    if is_evaluation or obstacle(model, path):
         return own_forward(model, *args, **kwargs)
     own_loss = model.loss_function
 
@@ -85,8 +115,9 @@ def fused_forward(
             logits = logits.compute("loss_function")
         return own_loss(logits, labels, vocab_size, *rest, **named)
 
-    replaced = {head_name: DeferringHead(head, {}), "loss_function": loss_function}
-    return without_logits(own_forward(StandIn(model, replaced), *args, **kwargs))
+    head = DeferringHead(modules_on(model, path)[-1], {})
+    stand_in = with_head(model, path, head, Holder, loss_function=loss_function)
+    return without_logits(own_forward(stand_in, *args, **kwargs))
 
 
 def can_fuse(logits: DeferredLogits, vocab_size: int) -> bool:

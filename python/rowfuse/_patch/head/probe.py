@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..part import Unproven
 from .deferred import DeferredLogits, Transform
-from .forward import StandIn, can_fuse, without_logits
+from .forward import Holder, StandIn, can_fuse, with_head, without_logits
 
 _LARGEST_LOGIT: Final = 100.0
 # One token each, of width 1.
@@ -39,13 +39,15 @@ class _StubOutput:
 class _Stub(StandIn):
     """Reads a module's settings, and never runs or changes it."""
 
-    def __call__(self, *args: object, **kwargs: object) -> _StubOutput:
-        return _StubOutput()
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        is_a_step = len(args) == 1 and isinstance(args[0], Tensor) and args[0].is_floating_point()
+        return args[0] if is_a_step and not kwargs else _StubOutput()
 
     def __getattr__(self, name: str) -> Any:
         member = inspect.getattr_static(type(self._rowfuse_target), name, None)
         if isinstance(member, FunctionType):
-            return member.__get__(self)
+            # In a real call, too, a method sees the module and not its stand-in.
+            return member.__get__(_Stub(self._rowfuse_target, {}))
         value = getattr(self._rowfuse_target, name)
         return _Stub(value, {}) if isinstance(value, nn.Module) else value
 
@@ -53,10 +55,13 @@ class _Stub(StandIn):
         object.__setattr__(self, name, value)
 
 
+class _StubHolder(Holder, _Stub):
+    """Runs its own forward, on stubs."""
+
+
 class _StubHead(StandIn):
-    def __call__(self, input: Any) -> Any:
-        # A stubbed layer may lie between the hidden states and the head.
-        return self.project(input if isinstance(input, Tensor) else input[0])
+    def __call__(self, input: Tensor) -> Any:
+        return self.project(input)
 
 
 class _NeverComputed(DeferredLogits):
@@ -64,11 +69,11 @@ class _NeverComputed(DeferredLogits):
         raise Unproven(f"the model's forward gives the logits to `{needed_by.strip('_')}`")
 
 
-def prove(model: nn.Module, head_name: str) -> Transform:
+def prove(model: Any, path: str) -> Transform:
     """Returns what the model does to its logits before the loss."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
-    head = nn.Linear(1, getattr(model, head_name).out_features, bias=False, device="meta")
+    head = nn.Linear(1, model.get_submodule(path).out_features, bias=False, device="meta")
     weight = torch.linspace(-_LARGEST_LOGIT, _LARGEST_LOGIT, head.out_features)
     head.weight = nn.Parameter(weight.unsqueeze(1), requires_grad=False)
     transforms = []
@@ -78,13 +83,18 @@ def prove(model: nn.Module, head_name: str) -> Transform:
             raise Unproven("the loss is not taken over the head's classes")
         logits.has_fused_loss = True
         transforms.append(logits.transform)
-        values, softcap = head(logits.input) * logits.transform.logit_scale(), logits.transform.outer
+        values, softcap = (
+            head(logits.input) * logits.transform.logit_scale(),
+            logits.transform.outer,
+        )
         values = values if softcap is None else softcap * torch.tanh(values / softcap)
         return ForCausalLMLoss(values, labels, vocab_size, *rest, **named)
 
     def run(project: Callable[[Tensor], object], loss_function: Callable[..., Any]) -> Any:
-        replaced = {head_name: _StubHead(head, {"project": project}), "training": True}
-        stub = _Stub(model, {**replaced, "loss_function": loss_function})
+        stub_head = _StubHead(head, {"project": project})
+        stub = with_head(
+            model, path, stub_head, _StubHolder, loss_function=loss_function, training=True
+        )
         return type(model).forward(stub, **_arguments(model, head.out_features))
 
     try:

@@ -13,7 +13,7 @@ RECIPE: Final = "_rowfuse_fused_head"
 
 
 @cache
-def fused_class(original: type[nn.Module], head_name: str) -> type[nn.Module]:
+def fused_class(original: Any, path: str) -> type[nn.Module]:
     _, *positional = (
         name
         for name, each in inspect.signature(original.forward).parameters.items()
@@ -29,18 +29,18 @@ def fused_class(original: type[nn.Module], head_name: str) -> type[nn.Module]:
         # Accelerate's wrapper for mixed precision keeps this function after `unpatch`.
         if labels is None or not hasattr(type(self), RECIPE):
             return original.forward(self, *args, **kwargs)
-        return fused_forward(original.forward, self, head_name, args, kwargs)
+        return fused_forward(original.forward, self, path, args, kwargs)
 
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
         if RECIPE not in vars(type(self)):
             return original.__reduce_ex__(self, protocol)
-        return _new_instance, (original, head_name), *original.__reduce_ex__(self, 2)[2:]
+        return _new_instance, (original, path), *original.__reduce_ex__(self, 2)[2:]
 
     # Transformers saves a class's name, and finds its source and its settings by name and module.
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = {"forward": forward, "__reduce_ex__": reduce, RECIPE: (original, head_name)}
+    members = {"forward": forward, "__reduce_ex__": reduce, RECIPE: (original, path)}
     return type(original.__name__, (original,), names | members)
 
 
-def _new_instance(original: type[nn.Module], head_name: str) -> nn.Module:
-    return object.__new__(fused_class(original, head_name))
+def _new_instance(original: Any, path: str) -> nn.Module:
+    return object.__new__(fused_class(original, path))
