@@ -60,8 +60,9 @@ class _StubHolder(Holder, _Stub):
 
 
 class _StubHead(StandIn):
-    def __call__(self, input: Tensor) -> Any:
-        return self.project(input)
+    def __call__(self, input: Any) -> Any:
+        # The real layers may give a bare tensor.
+        return self.project(input[0] if isinstance(input, _StubOutput) else input)
 
 
 class _NeverComputed(DeferredLogits):
