@@ -79,7 +79,7 @@ class RowfuseCrossEntropy(torch.autograd.Function):
         _native.cross_entropy(
             settings, logits, target, weight, loss, lse, gradient, bad_target, divisor, ctx.bet[0]
         )
-        ctx.save_for_backward(logits, target, weight, lse, gradient, divisor)
+        ctx.save_for_backward(logits, target, weight, lse, divisor, gradient)
         ctx.settings, ctx.plan, ctx.watch = settings, plan, watch
         return loss
 
@@ -93,7 +93,7 @@ _apply = direct_apply(RowfuseCrossEntropy)
 
 def _backward(ctx: Any, upstream: Tensor) -> Tensor | None:
     saved = ctx.saved_tensors
-    logits, target, weight, lse, early_gradient, divisor = saved
+    logits, target, weight, lse, divisor, early_gradient = saved
     plan: GradientPlan = ctx.plan
     if ctx.watch is not None and ctx.watch.has_changed(logits):
         if plan == "inplace" or torch.is_grad_enabled():
