@@ -11,8 +11,8 @@ entries! {
     }
 
     pub static BACKWARD: Args = backward::<T> => {
-        log_probs_backward_x4: [F32, F16, Bf16] = uncapped().aligned().off_chip().batch(4).writing();
-        log_probs_backward_ragged_x2: [F16, Bf16] = uncapped().unaligned().off_chip().batch(2).writing();
+        log_probs_backward_x4: [F32, F16, Bf16] = uncapped().aligned().batch(4).writing();
+        log_probs_backward_ragged_x2: [F16, Bf16] = uncapped().unaligned().batch(2).writing();
         log_probs_backward: [F32, F16, Bf16] registers [128, 128] = any().writing();
     }
 }

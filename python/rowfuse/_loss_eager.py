@@ -76,9 +76,14 @@ class RowfuseCrossEntropy(torch.autograd.Function):
         loss, lse = new_loss(logits, settings.reduction, dtype), per_row(logits, 1)
         gradient = dense_like(logits) if plan in ("early", "independent") else None
         ctx.bet = expectation(logits, settings.reduction) if plan == "early" else (1.0, None)
+        count = new_loss(logits, "sum") if settings.reduction == "mean" else None
+        outputs = loss, lse, gradient, bad_target
         _native.cross_entropy(
-            settings, logits, target, weight, loss, lse, gradient, bad_target, divisor, ctx.bet[0]
+            settings, logits, target, weight, *outputs, divisor, ctx.bet[0], count
         )
+        if count is not None:
+            # The backward then need not count again.
+            settings, divisor = settings._replace(reduction="sum"), count
         ctx.save_for_backward(logits, target, weight, lse, divisor, gradient)
         ctx.settings, ctx.plan, ctx.watch = settings, plan, watch
         return loss

@@ -64,6 +64,7 @@ def cross_entropy(
     bad_target: Tensor | int | None,
     divisor: Tensor | None = None,
     expected_upstream: float | None = None,
+    denominator: Tensor | None = None,
 ) -> None: ...
 def cross_entropy_backward(
     settings: LossSettings,

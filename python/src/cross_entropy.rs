@@ -49,7 +49,7 @@ impl Settings<'_> {
 
 /// `bad_target` is a tensor, or the address of an i32 in pinned host memory that is never freed.
 #[pyfunction]
-#[pyo3(signature = (settings, logits, target, weight, loss, lse, gradient, bad_target, divisor = None, expected_upstream = None))]
+#[pyo3(signature = (settings, logits, target, weight, loss, lse, gradient, bad_target, divisor = None, expected_upstream = None, denominator = None))]
 pub fn cross_entropy<'py>(
     settings: Settings<'py>,
     logits: Tensor<'py>,
@@ -61,6 +61,7 @@ pub fn cross_entropy<'py>(
     bad_target: Option<Bound<'py, PyAny>>,
     divisor: Option<Tensor<'py>>,
     expected_upstream: Option<f32>,
+    denominator: Option<Tensor<'py>>,
 ) -> PyResult<()> {
     let mut call = Call::new(&logits, 1)?;
     let mut operation = CrossEntropy::new(
@@ -75,6 +76,7 @@ pub fn cross_entropy<'py>(
     operation.gradient = call.optional_matrix("gradient", &gradient, Write)?;
     operation.divisor = call.optional_array("divisor", &divisor, Read)?;
     operation.expected_upstream = expected_upstream;
+    operation.denominator = call.optional_array("denominator", &denominator, Write)?;
     operation.bad_target = match &bad_target {
         None => None,
         Some(address) if address.is_exact_instance_of::<PyInt>() => {

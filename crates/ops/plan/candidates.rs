@@ -28,15 +28,6 @@ pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {
         dependent_launch: false,
         ..default
     });
-    if default.schedule == Schedule::Tiled && problem.profile.column_sums() == 0 {
-        let full = 1024 / (default.threads * default.teams);
-        for eighths in [0, 4, 5, 6, 7] {
-            offer(Plan {
-                blocks_per_multiprocessor: full * eighths / 8,
-                ..default
-            });
-        }
-    }
     for cluster in CLUSTERS {
         if problem.profile.is_single_pass {
             let teams = (3..10)

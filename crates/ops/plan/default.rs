@@ -10,15 +10,15 @@ use super::{
     streaming, summing,
 };
 use crate::Schedule;
-use rowfuse_rows::Framing;
+use rowfuse_rows::{Framing, MAX_BATCH};
 use rowfuse_runtime::DeviceInfo;
 
 /// What keeps the memory busy, for each multiprocessor.
 const BYTES_IN_FLIGHT: f32 = 49_000.0;
-
-/// The most that threads with two spans each can have on their way.
-const TWO_STEPS_IN_FLIGHT: f32 = 56_000.0;
-/// For each multiprocessor: about 25 microseconds of work.
+/// The most that a multiprocessor has on its way while its threads do heavy work on four spans each.
+const HEAVY_IN_FLIGHT: f32 = 56_000.0;
+/// For each multiprocessor: a problem of about 10 microseconds, and one of about 25.
+const BRIEF_SPANS: u64 = 8192;
 const SHORT_SPANS: u64 = 20_000;
 
 pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
@@ -45,6 +45,8 @@ pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
         .or_else(|| latency::plan(problem, device, schedule))
         .or_else(|| planner.persistent())
         .or_else(|| planner.streaming())
+        .or_else(|| planner.brief())
+        .or_else(|| planner.long_threads())
         .or_else(|| planner.one_turn());
     let plan = on_chip.unwrap_or_else(|| planner.looping());
     // Blocks that only find that they have nothing to do still take time.
@@ -131,6 +133,55 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         clusters.find_map(|cluster| self.with_fewer_stages(Recipe::persistent(4, cluster)))
     }
 
+    /// A grid that fetches ahead has most of a brief problem on its way at once.
+    fn brief(&self) -> Option<Plan> {
+        let problem = self.problem;
+        let suits = problem.is_plain()
+            && (problem.framing, problem.schedule) == (Framing::Aligned, Schedule::Auto)
+            && self.spans <= 256
+            && latency::is_within(problem, self.device, BRIEF_SPANS);
+        let recipe = Recipe {
+            block_threads: 256,
+            blocks_per_multiprocessor: 2,
+            ..Recipe::persistent(4, 1)
+        };
+        suits.then_some(recipe).and_then(&self.legal)
+    }
+
+    /// Exponentials are nearly bound by instructions, so their threads take many spans and leave few
+    /// spare. A short problem gains more from many blocks.
+    fn long_threads(&self) -> Option<Plan> {
+        let problem = self.problem;
+        if problem.profile.work != Work::Exponential
+            || problem.framing != Framing::Aligned
+            || self.spans < 64
+        {
+            return None;
+        }
+        let is_short = latency::is_within(problem, self.device, SHORT_SPANS);
+        let steps: &[u32] = if is_short { &[8, 4] } else { &[16, 12, 8] };
+        let recipes = CLUSTERS
+            .iter()
+            .flat_map(|&cluster| steps.iter().map(move |&steps| (steps, cluster)));
+        let rated = recipes.filter_map(|(steps, cluster)| {
+            let plan = (self.legal)(Recipe::one_turn(self.schedule, steps, cluster))?;
+            let threads = plan.threads * cluster;
+            let spans = threads
+                * self
+                    .spans
+                    .div_ceil(threads)
+                    .next_multiple_of(MAX_BATCH as u32);
+            // A thread's set-up costs about two spans. Large blocks overlap less, and large clusters
+            // leave multiprocessors idle.
+            let percent = 100
+                + plan.threads.saturating_sub(128) / 32
+                + 3 * u32::from(cluster > USUAL_CLUSTER);
+            let is_thin = cluster > 1 && plan.threads < 128;
+            (!is_thin).then_some((u64::from(spans + 2 * threads) * u64::from(percent), plan))
+        });
+        rated.min_by_key(|(cost, _)| *cost).map(|(_, plan)| plan)
+    }
+
     /// More steps spread the cost of a thread's set-up and reduction, and fewer keep a warp's
     /// accesses together. The more a kernel computes for each byte, the more steps it wants.
     fn one_turn(&self) -> Option<Plan> {
@@ -144,7 +195,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let is_plain = self.problem.is_plain();
         let eighths = if is_plain { 6 } else { 7 };
         let is_light = profile.work == Work::Light;
-        let is_hungry = memory::in_flight(BYTES_IN_FLIGHT, self.device) > TWO_STEPS_IN_FLIGHT;
+        let is_hungry = memory::in_flight(BYTES_IN_FLIGHT, self.device) > HEAVY_IN_FLIGHT;
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
             12800.. if framing == Framing::Shifted && is_exponential => (10, 4608),
@@ -152,20 +203,13 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             16..1024 if framing == Framing::Shifted && self.fills(4, eighths) => (4, 3072),
             16.. if framing == Framing::Shifted => (6, 3072),
             ..=8 => (2, 2048),
-            // A short problem gains more from many blocks than from long threads.
-            64.. if is_exponential
-                && !latency::is_within(self.problem, self.device, SHORT_SPANS) =>
-            {
-                (16, 2048)
-            }
             13..16 if is_light => (2, 2048),
-            ..=256 if is_light && !is_hungry && self.fills(2, 7) => (2, 2048),
+            ..=32 if is_light && self.fills(2, 7) => (2, 2048),
             257..=512 if is_hungry && !is_light && self.problem.staged_slots == 1 => (8, 2048),
             9..=512 => (4, 2048),
-            ..=2048 if is_light => (4, 2048),
-            ..4096 if is_light => (4, 1024),
-            513..=2048 => (8, 2048),
-            16384.. if !is_exponential => (8, 4096),
+            ..=1536 if is_light => (4, 2048),
+            513..=2048 if !is_light => (8, 2048),
+            16384.. if !is_exponential => (8, self.spans.div_ceil(USUAL_CLUSTER).min(4096)),
             _ => (8, 1024),
         };
         let most = if is_exponential || self.spans > 4096 * USUAL_CLUSTER {
@@ -178,11 +222,6 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         } else {
             128
         };
-        // A plain kernel has so little else to do that all its blocks would only crowd the memory.
-        let is_streaming = is_plain
-            && (257..=2048).contains(&self.spans)
-            && (framing, self.schedule) == (Framing::Aligned, Schedule::Tiled)
-            && self.problem.kept_slots <= 1;
         let mut clusters = self.clusters_from(self.spans.div_ceil(block_spans).min(most));
         clusters.find_map(|cluster| {
             let recipe = Recipe::one_turn(self.schedule, steps, cluster);
@@ -190,15 +229,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
                 block_threads,
                 ..recipe
             };
-            let limited = (is_streaming && cluster == 1).then(|| Recipe {
-                blocks_per_multiprocessor: (memory::in_flight(BYTES_IN_FLIGHT, self.device) as u32)
-                    .div_ceil(16 * self.spans * wanted.plan(self.problem).teams),
-                ..wanted
-            });
-            limited
-                .into_iter()
-                .chain([wanted, recipe])
-                .find_map(&self.legal)
+            [wanted, recipe].into_iter().find_map(&self.legal)
         })
     }
 

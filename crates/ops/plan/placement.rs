@@ -1,7 +1,7 @@
 //! Checks a plan against a problem and a device, and works out the launch that it stands for.
 
 use super::{
-    MAX_BLOCK_THREADS, Plan, Problem, SideWork, StripGrid, early, latency, profile,
+    MAX_BLOCK_THREADS, Plan, Problem, SideWork, StripGrid, Work, early, latency, profile,
     recipe::USUAL_CLUSTER, sharing,
 };
 use crate::Schedule;
@@ -249,6 +249,9 @@ fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
         _ if keeps_sums(problem, plan) => Err("its threads have too many columns to keep the sums"),
         // Loads from device memory overlap only within a batch.
         _ if problem.profile.is_single_pass && plan.stages == 0 => {
+            Ok(needed.next_multiple_of(MAX_BATCH as u32))
+        }
+        5.. if problem.profile.work == Work::Exponential && problem.framing == Framing::Aligned => {
             Ok(needed.next_multiple_of(MAX_BATCH as u32))
         }
         1 => Ok(1),

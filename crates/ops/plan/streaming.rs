@@ -10,15 +10,18 @@ use rowfuse_runtime::DeviceInfo;
 const BLOCK_THREADS: u32 = 128;
 /// So many spans a thread make up for its set-up and its reduction.
 const STEPS: u32 = 16;
-/// With so many threads for each multiprocessor, the last ones to run leave it idle for little time.
-const THREADS_EACH: u64 = 2048;
+/// The threads that a multiprocessor runs at once.
+const RESIDENT_THREADS: u32 = 1024;
 
 pub fn plan(problem: &Problem, device: &DeviceInfo) -> Option<Plan> {
-    let wanted =
-        THREADS_EACH * u64::from(device.multiprocessors) / u64::from(problem.shape.rows.max(1));
-    let most = problem.spans().div_ceil(STEPS);
-    let threads = wanted.clamp(BLOCK_THREADS.into(), 1 << 12) as u32;
-    let threads = threads.min(most).next_power_of_two();
+    // Few rows get as many threads as run at once, lest a second wave leave most of the GPU idle.
+    let fitting = RESIDENT_THREADS * device.multiprocessors / problem.shape.rows.max(1);
+    let wanted = 1 << fitting.clamp(BLOCK_THREADS, 1 << 12).ilog2();
+    let threads = problem
+        .spans()
+        .div_ceil(STEPS)
+        .next_power_of_two()
+        .min(wanted);
     let cluster = threads.div_ceil(4 * BLOCK_THREADS).min(USUAL_CLUSTER);
     let plans = [cluster, 1].map(|cluster| with_team(problem, threads / cluster, cluster));
     plans

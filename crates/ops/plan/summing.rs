@@ -23,7 +23,11 @@ const DRIFTING_TURNS: f32 = 21.0;
 
 /// The legal plans among the recipes, each with its estimate.
 pub fn rated_plans(problem: &Problem, device: &DeviceInfo) -> impl Iterator<Item = (f32, Plan)> {
-    let recipes = CLUSTERS.into_iter().flat_map(move |cluster| {
+    // A ragged row needs a multiple of 8 or 16 clusters, which few sizes have.
+    let more = [3, 6]
+        .into_iter()
+        .filter(|_| problem.framing == Framing::Shifted && problem.spans() > 1024);
+    let recipes = CLUSTERS.into_iter().chain(more).flat_map(move |cluster| {
         (2..=4)
             .filter(|steps| problem.profile.summing_threads(*steps) > 0)
             .flat_map(move |steps| recipes(steps, cluster))

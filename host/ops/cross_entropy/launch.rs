@@ -21,6 +21,9 @@ unsafe impl Kernels for CrossEntropy {
         if self.gradient.is_none() {
             checks::absent("upstream", self.upstream, "there is no `gradient` to scale")?;
         }
+        if self.loss_options.reduction != Reduction::Mean {
+            checks::absent("denominator", self.denominator, "only a mean has one")?;
+        }
         if !self.is_reduced() {
             checks::dtype("loss", self.loss.dtype, &[DType::F32])?;
         }
@@ -52,7 +55,7 @@ unsafe impl Kernels for CrossEntropy {
         let bad_target = views.single(self.bad_target);
         // SAFETY: the caller has checked the operands, and the placement was made for them.
         unsafe {
-            let (rows, totals) = self.common().queue_count(launch)?;
+            let (rows, totals) = self.common().queue_count(launch, self.denominator)?;
             launch.main(
                 &entries::CROSS_ENTROPY,
                 rows::Args {
@@ -110,7 +113,7 @@ unsafe impl Kernels for CrossEntropyBackward {
         }
         // SAFETY: the caller has checked the operands, and the placement was made for them.
         unsafe {
-            let (rows, _) = self.common().queue_count(launch)?;
+            let (rows, _) = self.common().queue_count(launch, None)?;
             launch.main(
                 &entries::CROSS_ENTROPY_BACKWARD,
                 rows::Args {
@@ -210,7 +213,11 @@ impl Common<'_> {
     }
 
     /// Queues the counting, if there is any, and returns the arguments of the kernels after it.
-    unsafe fn queue_count(&self, launch: &Launch) -> Result<(rows::Args, totals::Args)> {
+    unsafe fn queue_count(
+        &self,
+        launch: &Launch,
+        denominator: Option<Array>,
+    ) -> Result<(rows::Args, totals::Args)> {
         let views = &launch.views;
         let total = |index: usize| {
             let value = Array::new(launch.scratch + 4 * index as u64, DType::F32, 1);
@@ -219,7 +226,7 @@ impl Common<'_> {
         let definition = Definition {
             targets: views.indices(self.targets),
             class_weights: views.per_column(self.class_weights),
-            denominator: views.number(total(0).or(self.divisor)),
+            denominator: views.number(denominator.or(total(0)).or(self.divisor)),
             class_weight_sum: views.single(total(1)),
             ignore_index: self.options.ignore_index,
             smoothing: self.options.label_smoothing,

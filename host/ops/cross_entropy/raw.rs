@@ -37,6 +37,9 @@ declare! {
             /// One f32, i64 or i32 that the loss, and so the gradient, is divided by. It takes the place of
             /// a mean's own count, so the reduction must be another.
             divisor: Option<Array> = Read(One, Count);
+            /// One f32 that receives what a mean divides by. As the `divisor` of a sum, it saves the
+            /// backward a launch.
+            denominator: Option<Array> = Write(One, F32);
             /// One i32 that is set to 1 if a target is out of range. It is never cleared.
             bad_target: Option<Array> = Update(One, I32);
             /// At least `workspace_bytes` of scratch memory, aligned to 4 bytes.

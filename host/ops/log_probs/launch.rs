@@ -18,7 +18,9 @@ unsafe impl Kernels for LogProbs {
     }
 
     fn profile(&self, _: &Survey) -> Profile {
-        profile()
+        let mut profile = Profile::of(Work::Exponential);
+        profile.is_single_pass = true;
+        profile
     }
 
     unsafe fn queue(&self, launch: &Launch) -> Result<()> {
@@ -35,8 +37,9 @@ unsafe impl Kernels for LogProbsBackward {
         describe(self.definition, problem)
     }
 
+    /// It reads each span once too, but background copies overlap its stores better than loads do.
     fn profile(&self, _: &Survey) -> Profile {
-        profile()
+        Profile::of(Work::Exponential)
     }
 
     unsafe fn queue(&self, launch: &Launch) -> Result<()> {
@@ -93,10 +96,4 @@ fn describe(definition: ProbabilityOptions, problem: &mut Problem) -> Result<()>
     positive("softcap", definition.softcap.unwrap_or(1.0))?;
     problem.distinguish([definition.softcap.is_some()]);
     Ok(())
-}
-
-fn profile() -> Profile {
-    let mut profile = Profile::of(Work::Exponential);
-    profile.is_single_pass = true;
-    profile
 }

@@ -198,6 +198,9 @@ fn bad_targets(table: &mut Table) {
             });
         }
     }
+    table.add_option(FORWARD, "denominator", |case| {
+        case.with(&["class_weights", "denominator"])
+    });
     table.add_aligned_and_ragged("hard/flag-is-kept", |dtype, classes| {
         let case = fused(dtype, 2, classes).holding("bad_target", 1.0);
         case.giving_exactly("bad_target", 1.0)

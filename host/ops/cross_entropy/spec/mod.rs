@@ -78,6 +78,15 @@ impl Spec for Loss {
             _ => before[0],
         };
         expected.add("upstream_seen", inputs.get("upstream_seen").map(seen));
+        let is_excused = denominator.value == 0.0 && definition.options.empty_mean_is_zero;
+        expected.add(
+            "denominator",
+            [if is_excused {
+                Approx::exact(1.0)
+            } else {
+                denominator
+            }],
+        );
         let any_bad = targets.iter().any(|&target| definition.is_bad(target));
         let flag = |before: &[f64]| if any_bad { 1.0 } else { before[0] };
         expected.add("bad_target", inputs.get("bad_target").map(flag));
