@@ -14,6 +14,8 @@ pub struct Args {
     pub eps: f32,
     pub weight_offset: f32,
     pub rounding: Rounding,
+    /// Whether a tiled kernel has L2 evict x last.
+    pub favours_x: bool,
     pub x: Rows,
     pub weight: PerColumn,
     pub y: Rows,
@@ -35,6 +37,10 @@ pub fn tiled<T: Float, N: Norm>(args: &Args) {
     let inputs = Inputs::new(&team, args, args.x, Stash::through_cache);
     let spans = |row| team.spans::<T>(args.x.line(row));
     team.start(|row| inputs.prefetch(&team, args, spans(row), row));
+    if args.favours_x {
+        let row = team.row(0);
+        args.x.line(row).favour_in_cache(spans(row).of(row));
+    }
     normalize_rows::<T, N>(&team, args, &inputs, spans, |_| true);
 }
 
@@ -85,15 +91,20 @@ fn normalize_rows<T: Float, N: Norm>(
         };
 
         output.begin_row(team, row, spans, |span| y(x(span), affine(span)));
-        spans.for_each_with(affine, |span, affine| {
-            let x = x(span);
-            let y = y(x, affine);
-            output.store(row, span, y);
-            args.sum.line(row).store(span, x);
-            if args.transposed.is_present() {
-                inputs.x.at(row).replace(span, output.bytes(y));
-            }
-        });
+        // With FP8 in software it is so large that the compiler would leave it a call.
+        spans.for_each_with(
+            affine,
+            #[inline(always)]
+            |span, affine| {
+                let x = x(span);
+                let y = y(x, affine);
+                output.store(row, span, y);
+                args.sum.line(row).store(span, x);
+                if args.transposed.is_present() {
+                    inputs.x.at(row).replace(span, output.bytes(y));
+                }
+            },
+        );
         args.transposed.store(team, &inputs.x.at(row));
         if team.is_leader() {
             args.mean.set(row, statistics.mean);

@@ -17,8 +17,8 @@ use rowfuse_runtime::DeviceInfo;
 const BYTES_IN_FLIGHT: f32 = 49_000.0;
 /// The most that a multiprocessor has on its way while its threads do heavy work on four spans each.
 const HEAVY_IN_FLIGHT: f32 = 56_000.0;
-/// For each multiprocessor: a problem of about 10 microseconds, and one of about 25.
-const BRIEF_SPANS: u64 = 8192;
+/// For each multiprocessor: a problem of about 5 to 10 microseconds, and one of up to 25.
+const BRIEF_SPANS: [u64; 2] = [3500, 8192];
 const SHORT_SPANS: u64 = 20_000;
 
 pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
@@ -139,7 +139,8 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let suits = problem.is_plain()
             && (problem.framing, problem.schedule) == (Framing::Aligned, Schedule::Auto)
             && self.spans <= 256
-            && latency::is_within(problem, self.device, BRIEF_SPANS);
+            && BRIEF_SPANS.map(|spans| latency::is_within(problem, self.device, spans))
+                == [false, true];
         let recipe = Recipe {
             block_threads: 256,
             blocks_per_multiprocessor: 2,
@@ -177,7 +178,9 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
                 + plan.threads.saturating_sub(128) / 32
                 + 3 * u32::from(cluster > USUAL_CLUSTER);
             let is_thin = cluster > 1 && plan.threads < 128;
-            (!is_thin).then_some((u64::from(spans + 2 * threads) * u64::from(percent), plan))
+            let is_thick = is_short && plan.threads > 256;
+            (!is_thin && !is_thick)
+                .then_some((u64::from(spans + 2 * threads) * u64::from(percent), plan))
         });
         rated.min_by_key(|(cost, _)| *cost).map(|(_, plan)| plan)
     }
@@ -208,6 +211,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             257..=512 if is_hungry && !is_light && self.problem.staged_slots == 1 => (8, 2048),
             9..=512 => (4, 2048),
             ..=1536 if is_light => (4, 2048),
+            2049..=4096 if is_light => (8, 2048),
             513..=2048 if !is_light => (8, 2048),
             16384.. if !is_exponential => (8, self.spans.div_ceil(USUAL_CLUSTER).min(4096)),
             _ => (8, 1024),

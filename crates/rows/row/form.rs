@@ -33,6 +33,11 @@ impl RowForm {
         self.aligned == Some(true)
     }
 
+    /// Whether it is [`ForRows::unaligned`].
+    pub fn is_unaligned(self) -> bool {
+        self.aligned == Some(false)
+    }
+
     /// Whether it is [`ForRows::one_turn`].
     pub fn is_one_turn(self) -> bool {
         self.unrolling.rows

@@ -124,6 +124,9 @@ impl Form<Args> for Forward {
             entry.fix(&mut args.weight_offset, NO_OFFSET);
             entry.fix(&mut args.rounding, Rounding::Single);
         }
+        if self.rows.is_unaligned() {
+            entry.fix(&mut args.favours_x, false);
+        }
         if self.one_scale {
             entry.fix(&mut args.fp8.row_scale_inv, Scalars::ABSENT);
         }

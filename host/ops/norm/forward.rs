@@ -9,8 +9,14 @@ use rowfuse_ops::{
     Kernels, Launch, Problem, Profile, Schedule, Survey, Views, all_aligned, checks, launch_entry,
     plan::{Keeps, SideWork, Work},
 };
-use rowfuse_rows::{Bands, Entries, Gathered, RowForm, Rows, Shape, Slabs, Tiling, Transposition};
+use rowfuse_rows::{
+    Bands, Entries, Framing, Gathered, RowForm, Rows, Shape, Slabs, Tiling, Transposition,
+};
 use rowfuse_runtime::{DType, Error, Result};
+
+/// The L2 policy gains up to 3%, and the lines that it leaves can cost a later kernel 7 microseconds.
+/// From this size of x on, the gain is as large.
+const LEAST_FAVOURED_BYTES: u64 = 1 << 29;
 
 // SAFETY: the body stashes x and the residual, and may keep the weight and the bias.
 unsafe impl Kernels for NormForward {
@@ -68,7 +74,10 @@ unsafe impl Kernels for NormForward {
             return Ok(());
         }
         let schedule = placement.plan.schedule;
-        let args = self.args(&launch.views, launch.tiling(), schedule, placement.fused);
+        let args = Args {
+            favours_x: self.gains_by_l2_policy(launch),
+            ..self.args(&launch.views, launch.tiling(), schedule, placement.fused)
+        };
         // SAFETY: the placement was made for these operands.
         unsafe {
             launch.on_grid(self.entries(schedule), &placement.grid, args)?;
@@ -83,6 +92,20 @@ unsafe impl Kernels for NormForward {
 impl NormForward {
     fn needs_gather(&self) -> bool {
         self.row_indices.is_some() || self.x.flattened().column_stride != 1
+    }
+
+    fn gains_by_l2_policy(&self, launch: &Launch) -> bool {
+        let Problem {
+            shape,
+            dtype,
+            framing,
+            ..
+        } = *launch.problem;
+        u64::from(shape.rows) * u64::from(shape.columns) * dtype.size() as u64
+            >= LEAST_FAVOURED_BYTES
+            && framing == Framing::Aligned
+            && self.residual.is_none()
+            && self.y.dtype == dtype
     }
 
     fn check_settings(&self) -> Result<()> {
@@ -175,6 +198,7 @@ impl NormForward {
             eps: self.eps,
             weight_offset: offset_for_kernel(self.weight_offset),
             rounding: self.rounding.for_kernel(),
+            favours_x: false,
         }
     }
 
