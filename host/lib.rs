@@ -25,12 +25,14 @@
 //! |---|---|
 //! | Normalise rows, with a residual or FP8 output if need be | [`NormForward`], [`NormBackward`] |
 //! | Get a loss and its gradient | [`CrossEntropy`], [`CrossEntropyBackward`] |
+//! | Get log-probabilities and entropy | [`LogProbs`], [`LogProbsBackward`] |
 //! | Work on strided rows, or on the heads of a QKV buffer | [`Layout`] |
 //! | Pass memory and streams that another library owns | [`raw`] |
 //! | Search for the fastest plan | [`tune`] |
 //!
-//! A launch checks its arguments, queues its kernels and returns. It never allocates or waits, so a
-//! CUDA graph can capture it, and the same input gives the same bits on every run.
+//! A launch checks its arguments, queues its kernels and returns. The first has the driver compile
+//! them, unless [`Call::preload`] has. From then on it never allocates or waits, so a CUDA graph can
+//! capture it. The same input gives the same bits on every run.
 //!
 //! # Features
 //! Both are on by default, and a program that only calls the kernels needs neither.
