@@ -30,6 +30,9 @@ narrow() {
 # Entries that only write: they make the benchmark's data.
 reads_nothing() { [[ $1 == bench_fill_* || $1 == bench_targets_* ]]; }
 
+# Entries that write only a value or two for each row.
+writes_no_row() { [[ $1 == cross_entropy_alone_* || $1 == log_probs_* && $1 != *_backward_* ]]; }
+
 # Prints one line for each fault of the module in file $1.
 faults() {
     local file=$1 entry target report
@@ -59,6 +62,7 @@ faults() {
     # Rows are copied past L1. The other kind of copy, for weights and scalars, does not count.
     reads_nothing "$entry" || grep -Eq 'ld\.global\.v4\.|cp\.async\.cg\..*, 16[,;]' "$file" ||
         fault "no 16-byte load"
+    if writes_no_row "$entry"; then return; fi
     # A span of FP8 is 8 bytes.
     if [[ $entry == *_fp8_* ]]; then
         grep -q 'st\.global\.v2\.' "$file" || fault "no 8-byte store"
@@ -196,7 +200,7 @@ if ((${#files[@]} == 0)); then
 fi
 
 export scratch
-export -f faults refusal narrow reads_nothing
+export -f faults refusal narrow reads_nothing writes_no_row
 # shellcheck disable=SC2016 # The inner shell expands it.
 found=$({
     printf '%s\0' "${files[@]}" | xargs -0 -n 1 -P 2 bash -euc 'faults "$1"' faults &&

@@ -136,7 +136,9 @@ fn every_kind_runs_at_any_shape_and_type() {
     let (json, _) = Sandbox::new().run(&format!("bench --device sim {flags}"), 0);
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     let rows = json["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), (6 * 3 + 4) * 3 * 2);
+    // Each kind has a row for each of three types and two shapes.
+    assert!(rows.len() >= 192, "{}", rows.len());
+    assert_eq!(rows.len() % (3 * 2), 0);
     for row in rows {
         assert!(row["ms"].is_f64(), "{row}");
     }

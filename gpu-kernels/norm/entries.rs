@@ -55,6 +55,8 @@ entries! {
     pub static LAYER_TILED: forward::Args = forward::tiled::<T, Layer> => {
         layer_tiled_bare_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Absent);
         layer_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native);
+        layer_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Wide).bias(Wide);
+        layer_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native).residual(Native);
         layer_tiled_aligned: [F32, F16, Bf16] = any().aligned().one_turn();
         layer_tiled_ragged_x2: [F16, Bf16] = ragged().in_step().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_ragged: [F32, F16, Bf16] = any().unaligned().one_slab().one_turn().residual(Absent).output(Native);

@@ -12,17 +12,21 @@ const BLOCK_THREADS: u32 = 128;
 const STEPS: u32 = 16;
 /// The threads that a multiprocessor runs at once.
 const RESIDENT_THREADS: u32 = 1024;
+const WAVES: u32 = 4;
 
 pub fn plan(problem: &Problem, device: &DeviceInfo) -> Option<Plan> {
-    // Few rows get as many threads as run at once, lest a second wave leave most of the GPU idle.
     let fitting = RESIDENT_THREADS * device.multiprocessors / problem.shape.rows.max(1);
-    let wanted = 1 << fitting.clamp(BLOCK_THREADS, 1 << 12).ilog2();
+    // Few rows run in one wave. More run in several, so that the last leaves the GPU idle for little time.
+    let (wanted, block_threads) = match fitting {
+        256.. => (fitting.min(1 << 12), 4 * BLOCK_THREADS),
+        _ => ((WAVES * fitting).max(BLOCK_THREADS), BLOCK_THREADS),
+    };
     let threads = problem
         .spans()
         .div_ceil(STEPS)
         .next_power_of_two()
-        .min(wanted);
-    let cluster = threads.div_ceil(4 * BLOCK_THREADS).min(USUAL_CLUSTER);
+        .min(1 << wanted.ilog2());
+    let cluster = threads.div_ceil(block_threads).min(USUAL_CLUSTER);
     let plans = [cluster, 1].map(|cluster| with_team(problem, threads / cluster, cluster));
     plans
         .into_iter()

@@ -23,10 +23,12 @@ const DRIFTING_TURNS: f32 = 21.0;
 
 /// The legal plans among the recipes, each with its estimate.
 pub fn rated_plans(problem: &Problem, device: &DeviceInfo) -> impl Iterator<Item = (f32, Plan)> {
-    // A ragged row needs a multiple of 8 or 16 clusters, which few sizes have.
-    let more = [3, 6]
-        .into_iter()
-        .filter(|_| problem.framing == Framing::Shifted && problem.spans() > 1024);
+    // A ragged row needs a multiple of 8 or 16 clusters, which few sizes have. With two sums
+    // for each column, the teams are too small to make up for that.
+    let wants_more = problem.framing == Framing::Shifted
+        && problem.spans() > 1024
+        && problem.profile.column_sums() > 1;
+    let more = [3, 6].into_iter().filter(move |_| wants_more);
     let recipes = CLUSTERS.into_iter().chain(more).flat_map(move |cluster| {
         (2..=4)
             .filter(|steps| problem.profile.summing_threads(*steps) > 0)

@@ -142,8 +142,10 @@ mod tests {
 
     #[test]
     fn a_weighted_and_smoothed_mean_is_pytorchs() {
-        let mut options = LossOptions::default();
-        options.label_smoothing = 0.25;
+        let options = LossOptions {
+            label_smoothing: 0.25,
+            ..LossOptions::default()
+        };
         let class_weights = Some(&[0.5, 1.0, 2.0][..]);
         let loss = LossDefinition {
             options,

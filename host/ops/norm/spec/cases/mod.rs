@@ -24,6 +24,9 @@ const OPTIONS_OF_BOTH: &[Variant] = &[
 
 const COMMON_FORWARDS: &[Variant] = &[
     ("f32-weight", |case| case.typed("weight", F32)),
+    ("f32-parameters", |case| {
+        case.typed("weight", F32).typed("bias", F32)
+    }),
     ("residual", |case| case.with(&["residual", "sum"])),
     ("fp8-by-row", |case| case.quantized_by_row(E4M3)),
     ("heads", |case| {
