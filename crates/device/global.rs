@@ -46,15 +46,17 @@ pub unsafe fn load<const BYTES: usize>(address: u64) -> Packet {
 /// later kernels, too.
 pub unsafe fn load_evicting_last(address: u64) -> Packet {
     either!(
-        // SAFETY: see the module.
-        gpu: unsafe {
+        gpu: {
             let policy: u64 = compute!("createpolicy.fractional.L2::evict_last.b64 {}, 1.0;" -> reg64);
             let (a, b, c, d);
-            asm!(
-                "ld.global.L2::cache_hint.v4.u32 {{{}, {}, {}, {}}}, [{}], {};",
-                lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
-                in(reg64) address, in(reg64) policy, options(readonly),
-            );
+            // SAFETY: see the module.
+            unsafe {
+                asm!(
+                    "ld.global.L2::cache_hint.v4.u32 {{{}, {}, {}, {}}}, [{}], {};",
+                    lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
+                    in(reg64) address, in(reg64) policy, options(readonly),
+                );
+            }
             [a, b, c, d]
         },
         // SAFETY: see the module.
