@@ -84,7 +84,7 @@ entries! {
         rms_backward_usual_x3: [F16, Bf16] registers [144, 144] = summing(3).aligned().usual().no_dbias();
         rms_backward_native_x3: [F16, Bf16] registers [168, 168] = summing(3).aligned().native().no_dbias();
         rms_backward_in_step_x3: [F16, Bf16] registers [144, 144] = summing(3).in_step().usual().no_dbias();
-        rms_backward_ragged_x3: [F16, Bf16] registers [144, 144] = summing(3).unaligned().usual().no_dbias();
+        rms_backward_ragged_x3: [F16, Bf16] registers [160, 144] = summing(3).unaligned().usual().no_dbias();
     }
 
     pub static RMS_BACKWARD_X4: backward::Args = backward::with_sums::<T, Rms, 4> => {
