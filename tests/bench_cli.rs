@@ -136,9 +136,8 @@ fn every_kind_runs_at_any_shape_and_type() {
     let (json, _) = Sandbox::new().run(&format!("bench --device sim {flags}"), 0);
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     let rows = json["rows"].as_array().unwrap();
-    // Each kind has a row for each of three types and two shapes.
-    assert!(rows.len() >= 192, "{}", rows.len());
-    assert_eq!(rows.len() % (3 * 2), 0);
+    // Every kind and FP8 form, in three types and two shapes.
+    assert_eq!(rows.len(), 32 * 3 * 2);
     for row in rows {
         assert!(row["ms"].is_f64(), "{row}");
     }
