@@ -1,6 +1,7 @@
 """RMSNorm, LayerNorm and cross-entropy kernels for PyTorch, written in Rust."""
 
 from ._fp8 import Fp8Output as Fp8Output, rms_norm_fp8 as rms_norm_fp8
+from ._glu import glu as glu
 from ._head.log_probs import linear_log_probs as linear_log_probs
 from ._head.loss import linear_cross_entropy as linear_cross_entropy
 from ._log_probs import LogProbs as LogProbs, log_probs as log_probs
@@ -14,6 +15,7 @@ from ._modules import (
 from ._native import VERSION as _VERSION
 from ._norm import layer_norm as layer_norm, rms_norm as rms_norm
 from ._patch import patch as patch, register_norm as register_norm, unpatch as unpatch
+from ._rope import rope as rope
 from ._tuning import autotune as autotune
 
 __version__ = _VERSION

@@ -1,12 +1,13 @@
 """The operations in PyTorch's own operators, for the calls that the kernels do not cover."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._settings import LossSettings, NormSettings
+from ._settings import GluSettings, LossSettings, NormSettings, RopeSettings
 from ._tensors import accumulator
 
 # The least dynamic scale, as in the kernels. It keeps a row of zeros from a division by zero.
@@ -57,6 +58,34 @@ def unrounded_norm(
     if weight is not None:
         y = y * (weight.to(wide) + settings.weight_offset)
     return y if bias is None else y + bias
+
+
+def unrounded_glu(gate: Tensor, up: Tensor, settings: GluSettings) -> Tensor:
+    wide = accumulator(gate.dtype)
+    gate, up = gate.to(wide), up.to(wide)
+    if settings.activation == "clamped":
+        gate, up = gate.clamp(max=settings.limit), up.clamp(-settings.limit, settings.limit)
+        return (up + 1) * (gate * torch.sigmoid(1.702 * gate))
+    if settings.activation == "silu":
+        return F.silu(gate) * up
+    return F.gelu(gate, approximate="tanh" if settings.activation == "gelu_tanh" else "none") * up
+
+
+def rotate(
+    heads: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, settings: RopeSettings
+) -> Tensor:
+    """`rope` of q or k."""
+    x = heads.transpose(1, 2).to(accumulator(heads.dtype))
+    if weight is not None:
+        x = unrounded_norm(x, weight, None, heads.dtype, NormSettings(False, 1, *settings[2:]))
+    half = cos.size(-1) // 2
+    turned, rest = x[..., : 2 * half], x[..., 2 * half :]
+    if settings.interleaved:
+        partners = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
+    else:
+        partners = torch.cat([-turned[..., half:], turned[..., :half]], -1)
+    turned = turned * cos[:, :, None] + partners * sin[:, :, None]
+    return torch.cat([turned, rest], -1).to(heads.dtype).contiguous().transpose(1, 2)
 
 
 def quantise(
@@ -111,15 +140,27 @@ def _squared_lse(
 
 
 def gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], upstream: Tensor
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor | None],
+    upstream: Tensor | Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on."""
+    """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on.
+
+    A function with several results has an upstream gradient, or None, for each.
+    """
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep the derivatives partial when one input was computed from another.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         output = function(*aliases)
     wanted = {i: each for i, each in enumerate(aliases) if each is not None and each.requires_grad}
-    found = torch.autograd.grad(output, list(wanted.values()), upstream, create_graph=create_graph)
+    pairs = (
+        [(output, upstream)] if isinstance(upstream, Tensor) else zip(output, upstream, strict=True)
+    )
+    used = [(result, each) for result, each in pairs if each is not None and result.requires_grad]
+    results, upstreams = zip(*used, strict=True)
+    found = torch.autograd.grad(
+        results, list(wanted.values()), upstreams, create_graph=create_graph, allow_unused=True
+    )
     by_position = dict(zip(wanted, found, strict=True))
     return [by_position.get(i) for i in range(len(inputs))]

@@ -2,7 +2,8 @@
 
 import functools
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from ._native import Operation
 
@@ -15,3 +16,27 @@ def operation(name: str, **settings: Any) -> Operation:
     The names are those of the struct of `rowfuse::raw` and its fields.
     """
     return _cached(name, json.dumps(settings, default=lambda number: number.item()))
+
+
+class Settings(Protocol):
+    """A named tuple of what a call takes besides tensors."""
+
+    def native(self, name: str) -> dict[str, Any]:
+        """The settings of the operation `name`, as `rowfuse::raw` has them."""
+
+    def __hash__(self) -> int: ...
+
+
+# Finds what to call with an operation's operands.
+Launcher = Callable[[str, Settings], Callable[..., None]]
+
+
+@functools.lru_cache(maxsize=256)
+def launcher(name: str, settings: Settings) -> Callable[..., None]:
+    """As `operation`, for the price of one lookup."""
+    return operation(name, **settings.native(name))
+
+
+def idle_launcher(name: str, settings: Settings) -> Callable[..., None]:
+    """Launches nothing: fake tensors have shapes and no values."""
+    return lambda *_row_dims, **_operands: None

@@ -1,7 +1,6 @@
 """One call of a norm, after autocast: its checks, and its way to the kernels or to PyTorch."""
 
 from collections.abc import Sequence
-from typing import Final, get_args
 
 import torch
 from torch import Tensor
@@ -10,17 +9,19 @@ from torch.compiler import is_dynamo_compiling
 from . import _fallback, _native, _norm_autograd
 from ._overwriting import check_autograd_can_overwrite, check_can_overwrite
 from ._routing import SIMULATE, needs_gradient, route
-from ._settings import NormSettings, Rounding, check_number, check_sm_margin
+from ._settings import (
+    F32_EPS,
+    ROUNDINGS,
+    NormSettings,
+    Rounding,
+    checked_norm_numbers,
+    is_usual_eps,
+)
 from ._tensors import check_has_memory, check_is_tensor, companion, dense_like
-
-_ROUNDINGS: Final = get_args(Rounding)
-_F32_EPS: Final = torch.finfo(torch.float32).eps
-_F64_EPS: Final = torch.finfo(torch.float64).eps
-_F32_MAX: Final = torch.finfo(torch.float32).max
 
 
 def kernels_take(normalized_shape: Sequence[int], eps: float) -> bool:
-    return 0 not in normalized_shape and 0 <= eps <= _F32_MAX
+    return 0 not in normalized_shape and is_usual_eps(eps)
 
 
 def checked(
@@ -54,16 +55,8 @@ def checked(
         bias = companion("bias", bias, shape, dtype)
     if residual is not None:
         residual = companion("residual", residual, input.shape, dtype)
-    if eps is None:
-        eps = _F64_EPS if dtype is torch.float64 else _F32_EPS
-    check_number("eps", eps)
-    check_number("weight_offset", weight_offset)
-    check_sm_margin(sm_margin)
-    if rounding not in _ROUNDINGS:
-        raise ValueError(f"`rounding` is {rounding!r}, but must be 'single' or 'llama'")
-    settings = NormSettings(
-        centred, row_dims, eps, weight_offset, rounding == "llama", batch_invariant, sm_margin
-    )
+    numbers = checked_norm_numbers(dtype, eps, weight_offset, rounding, sm_margin)
+    settings = NormSettings(centred, row_dims, *numbers, bool(batch_invariant), sm_margin)
     return weight, bias, residual, settings
 
 
@@ -85,9 +78,9 @@ def run(
         check_is_tensor("input", input)
 
     is_eager = not is_dynamo_compiling()
-    if is_eager and not inplace and rounding in _ROUNDINGS and (input.is_cuda or SIMULATE):
+    if is_eager and not inplace and rounding in ROUNDINGS and (input.is_cuda or SIMULATE):
         # A plain tuple is made far sooner than a `NormSettings`.
-        epsilon, llama = _F32_EPS if eps is None else eps, rounding == "llama"
+        epsilon, llama = F32_EPS if eps is None else eps, rounding == "llama"
         fields = centred, 1, epsilon, weight_offset, llama, batch_invariant, sm_margin
         outputs = _native.norm_shortcut(fields, input, normalized_shape, weight, bias, residual)
         if outputs is not None:

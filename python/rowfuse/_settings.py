@@ -1,8 +1,20 @@
-"""The arguments that are not tensors. The native module has the same fields, in the same order."""
+"""The arguments that are not tensors.
 
-from typing import Literal, NamedTuple
+The native module reads the fields of `NormSettings` and `LossSettings` in their order, and gets the
+others' from their `native`.
+"""
+
+from typing import Any, Final, Literal, NamedTuple, get_args
+
+import torch
 
 Rounding = Literal["single", "llama"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped"]
+
+ROUNDINGS: Final = get_args(Rounding)
+F32_EPS: Final = torch.finfo(torch.float32).eps
+F32_MAX: Final = torch.finfo(torch.float32).max
+_F64_EPS: Final = torch.finfo(torch.float64).eps
 
 
 class NormSettings(NamedTuple):
@@ -27,6 +39,66 @@ class LossSettings(NamedTuple):
     softcap: float | None
     batch_invariant: bool = False
     sm_margin: int = 0
+
+
+class GluSettings(NamedTuple):
+    activation: str
+    limit: float  # of "clamped" alone
+    batch_invariant: bool = False
+    sm_margin: int = 0
+    order: str = ""  # of a packed matrix alone
+
+    def native(self, name: str) -> dict[str, Any]:
+        is_clamped = self.activation == "clamped"
+        activation = {"clamped": {"limit": self.limit}} if is_clamped else self.activation
+        return {"activation": activation, **_native_options(self)}
+
+
+class RopeSettings(NamedTuple):
+    heads: int  # of q
+    interleaved: bool
+    eps: float
+    weight_offset: float
+    llama_rounding: bool
+    batch_invariant: bool = False
+    sm_margin: int = 0
+
+    def native(self, name: str) -> dict[str, Any]:
+        return {"heads": self.heads, "interleaved": self.interleaved, **_native_norm(self, name)}
+
+
+def _native_options(settings: Any) -> dict[str, Any]:
+    options = {"batch_invariant": settings.batch_invariant, "sm_margin": settings.sm_margin}
+    return {"options": options}
+
+
+def _native_norm(settings: Any, name: str) -> dict[str, Any]:
+    """What every operation with a norm in it takes. A backward has rstd, and needs no eps."""
+    return {
+        **({} if name.endswith("Backward") else {"eps": settings.eps}),
+        "weight_offset": settings.weight_offset,
+        "rounding": "llama" if settings.llama_rounding else "single",
+        **_native_options(settings),
+    }
+
+
+def checked_norm_numbers(
+    dtype: torch.dtype, eps: float | None, weight_offset: float, rounding: Rounding, sm_margin: int
+) -> tuple[float, float, bool]:
+    """`eps`, `weight_offset` and `llama_rounding`, as plain values."""
+    if eps is None:
+        eps = _F64_EPS if dtype is torch.float64 else F32_EPS
+    check_number("eps", eps)
+    check_number("weight_offset", weight_offset)
+    check_sm_margin(sm_margin)
+    if rounding not in ROUNDINGS:
+        raise ValueError(f"`rounding` is {rounding!r}, but must be 'single' or 'llama'")
+    return float(eps), float(weight_offset), rounding == "llama"
+
+
+def is_usual_eps(eps: float) -> bool:
+    """PyTorch takes any, and the kernels only these."""
+    return 0 <= eps <= F32_MAX
 
 
 def check_number(name: str, value: object, whole: bool = False) -> None:

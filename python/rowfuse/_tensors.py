@@ -13,6 +13,12 @@ def check_is_tensor(name: str, value: object) -> None:
         raise TypeError(f"`{name}` must be a tensor, not {type(value).__name__}")
 
 
+def check_is_float(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        check_is_tensor(name, value)
+        raise TypeError(f"`{name}` has dtype {value.dtype}, but must be floating-point")
+
+
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     check_is_tensor(name, tensor)
     if tensor.shape != shape:
@@ -33,10 +39,15 @@ def companion(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtyp
         check_shape(name, tensor, shape)
     if tensor.dtype is dtype:
         return tensor
-    if not tensor.is_floating_point():
-        raise TypeError(f"`{name}` has dtype {tensor.dtype}, but must be floating-point")
+    check_is_float(name, tensor)
+    return converted(name, tensor, accumulator(dtype))
+
+
+def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype is dtype:
+        return tensor
     check_has_memory(name, tensor)
-    return tensor.to(accumulator(dtype))
+    return tensor.to(dtype)
 
 
 def check_has_memory(name: str, tensor: Tensor) -> None:
@@ -54,6 +65,11 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def dense_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def like_if(is_needed: bool, tensor: Tensor | None) -> Tensor | None:
+    """Room for the gradient of an optional tensor."""
+    return dense_like(tensor) if is_needed and tensor is not None else None
 
 
 def per_row(tensor: Tensor, row_dims: int) -> Tensor:

@@ -32,6 +32,6 @@ def only_kernels(request, monkeypatch):
         pytest.fail("the call went to PyTorch's code, not to the kernels")
 
     if not request.node.get_closest_marker("fallback"):
-        for name in ("normalise", "unrounded_norm", "cross_entropy"):
+        for name in ("normalise", "unrounded_norm", "unrounded_glu", "rotate", "cross_entropy"):
             monkeypatch.setattr(_fallback, name, refuse)
         monkeypatch.setattr(forward, "own_forward", refuse)

@@ -1,0 +1,34 @@
+"""Defines the operators of `torch.ops.rowfuse`, which stand for the kernels in a trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ._routing import DEVICE_TYPES
+
+# Not `torch.library.custom_op`, whose checks on each call take longer than a small kernel.
+_LIBRARY = torch.library.Library("rowfuse", "FRAGMENT")
+
+
+def define(
+    name: str,
+    implementation: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    schema: str | None = None,
+    mutates: Sequence[str] = (),
+) -> Callable[..., Any]:
+    """The new operator. Without a `schema`, it has that of the implementation's annotations."""
+    schema = schema or torch.library.infer_schema(implementation, mutates_args=mutates)
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    for device in DEVICE_TYPES:
+        _LIBRARY.impl(name, implementation, device.upper())
+    torch.library.register_fake(f"rowfuse::{name}", fake, lib=_LIBRARY)
+    operator: Callable[..., Any] = getattr(torch.ops.rowfuse, name).default
+    return operator
+
+
+def differentiate(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """Gives an operator a backward. `save` takes the context, the `inputs` and the `output`."""
+    torch.library.register_autograd(f"rowfuse::{name}", backward, setup_context=save, lib=_LIBRARY)
