@@ -2,7 +2,7 @@
 #![cfg(feature = "cli")]
 
 use rowfuse::{
-    Architecture,
+    Architecture, ClassShard,
     DType::{self, *},
     Device, Error, Norm, Plan, Reduction, Schedule,
     check::{Call, Case, Kind, PlanChoice, Role, Tester, kind, kinds},
@@ -270,6 +270,47 @@ fn bad_values_of_cross_entropy_are_refused() {
     });
     refused!(full(kind("ce-bwd")), CrossEntropyBackward {
         Invalid "softcap": |it| it.loss_options.softcap = Some(f32::NAN);
+    });
+}
+
+#[test]
+fn a_shards_arguments_must_go_together() {
+    let shard = |first| {
+        Some(ClassShard {
+            first,
+            classes: 2 * COLUMNS,
+        })
+    };
+    let roles = [
+        "lse",
+        "others",
+        "target_logit",
+        "target_weight",
+        "class_weights",
+    ];
+    let [forward, backward] =
+        ["ce-fwd", "ce-bwd"].map(|name| Case::new(kind(name), Bf16, ROWS, COLUMNS).with(&roles));
+    let forward = forward.setting(|it: &mut CrossEntropy| {
+        (it.shard, it.loss_options.reduction) = (shard(COLUMNS), Reduction::None)
+    });
+    refused!(forward, CrossEntropy {
+        Invalid "shard": |it| it.shard = shard(COLUMNS + 1);
+        Invalid "others": |it| it.shard = None;
+        Missing "target_logit": |it| it.target_logit = None;
+        Missing "lse": |it| it.lse = None;
+        Invalid "gradient": |it| it.gradient = Some(it.logits);
+        Invalid "reduction": |it| (it.loss_options.reduction, it.loss.len) = (Reduction::Sum, 1);
+    });
+    let backward = backward.setting(|it: &mut CrossEntropyBackward| {
+        (it.shard, it.loss_options.reduction) = (shard(0), Reduction::Sum)
+    });
+    refused!(backward, CrossEntropyBackward {
+        Invalid "shard": |it| it.shard = shard(usize::MAX);
+        Missing "others": |it| it.others = None;
+        Missing "target_weight": |it| it.target_weight = None;
+        Missing "class_weight_sum": |it| it.loss_options.label_smoothing = 0.1;
+        Invalid "reduction": |it| it.loss_options.reduction = Reduction::Mean;
+        Invalid "holds_unit_gradient": |it| it.holds_unit_gradient = true;
     });
 }
 

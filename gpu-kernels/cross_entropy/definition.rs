@@ -1,5 +1,6 @@
 //! The formulas of the loss and its gradient, with every option.
 
+use super::Classes;
 use rowfuse_device::hint::rarely;
 use rowfuse_rows::{
     Domain, Float, Indices, Number, PerColumn, Scalars, Softcap, Source, Span, Vector,
@@ -10,10 +11,11 @@ use rowfuse_rows::{
 #[repr(C)]
 pub struct Definition {
     pub targets: Indices,
+    pub classes: Classes,
     pub class_weights: PerColumn,
     /// The caller's divisor, or for a mean what `totals::count` found.
     pub denominator: Number,
-    /// From `totals::count` too. It is absent unless the loss is smoothed over weighted classes.
+    /// From `totals::count`, or for a shard the caller's. It is absent unless the loss is smoothed over weighted classes.
     pub class_weight_sum: Scalars,
     pub ignore_index: i64,
     pub smoothing: f32,
@@ -23,13 +25,17 @@ pub struct Definition {
 
 #[derive(Clone, Copy)]
 pub enum Target {
-    Class { index: u32, weight: f32 },
+    /// `index` is its column.
+    Class {
+        index: u32,
+        weight: f32,
+    },
     Ignored,
     OutOfRange,
 }
 
 impl Target {
-    /// Its class, or else one that no row has.
+    /// Its column, or else one that no row has.
     pub fn column(self) -> u32 {
         match self {
             Self::Class { index, .. } => index,
@@ -41,13 +47,14 @@ impl Target {
 impl Definition {
     /// What a value of `targets` means. A row that does not exist has none, and counts as ignored.
     pub fn target<T: Float>(&self, domain: &Domain, index: Option<i64>) -> Target {
-        match index.filter(|index| *index != self.ignore_index) {
+        let class = index.filter(|index| *index != self.ignore_index);
+        match class.map(|class| self.classes.column_of(class)) {
             None => Target::Ignored,
-            Some(index) if index as u64 >= domain.columns().into() => Target::OutOfRange,
-            Some(index) => {
-                let weight = self.class_weights.line().get::<T>(domain, index as u32);
+            Some(None) => Target::OutOfRange,
+            Some(Some(index)) => {
+                let weight = self.class_weights.line().get::<T>(domain, index);
                 Target::Class {
-                    index: index as u32,
+                    index,
                     weight: weight.unwrap_or(1.0),
                 }
             }
@@ -64,18 +71,11 @@ impl Definition {
 
     /// The loss of a valid row. `logit` is the target's, and `spread` is the weighted sum of
     /// `logit - max` over all classes.
-    pub fn loss(
-        &self,
-        domain: &Domain,
-        softmax: Picked,
-        weight: f32,
-        logit: f32,
-        spread: f32,
-    ) -> f32 {
+    pub fn loss(&self, softmax: Picked, weight: f32, logit: f32, spread: f32) -> f32 {
         let log_sum = softmax.log_sum();
         let mut loss = weight * (softmax.max - logit + log_sum);
         if self.smoothing != 0.0 {
-            let uniform = (self.weight_sum(domain) * log_sum - spread) / domain.columns() as f32;
+            let uniform = (self.weight_sum() * log_sum - spread) / self.classes.count as f32;
             loss = (1.0 - self.smoothing) * loss + self.smoothing * uniform;
         }
         if self.z_loss != 0.0 {
@@ -88,7 +88,6 @@ impl Definition {
     /// unless the target is a class.
     pub fn gradient<T: Float>(
         &self,
-        domain: &Domain,
         softmax: Picked,
         target: Target,
         scale: f32,
@@ -99,8 +98,8 @@ impl Definition {
         };
         let (mut on_each, mut on_lse) = (0.0, 0.0);
         if self.smoothing != 0.0 {
-            on_each = self.smoothing / domain.columns() as f32;
-            on_lse = on_each * self.weight_sum(domain);
+            on_each = self.smoothing / self.classes.count as f32;
+            on_lse = on_each * self.weight_sum();
         }
         if self.z_loss != 0.0 {
             on_lse += 2.0 * self.z_loss * (softmax.max + softmax.log_sum());
@@ -128,9 +127,9 @@ impl Definition {
         }
     }
 
-    fn weight_sum(&self, domain: &Domain) -> f32 {
+    fn weight_sum(&self) -> f32 {
         self.class_weight_sum
             .get_single()
-            .unwrap_or(domain.columns() as f32)
+            .unwrap_or(self.classes.count as f32)
     }
 }

@@ -1,18 +1,18 @@
 //! The entries of cross-entropy, and what they take for granted.
 
-use super::{rows, totals};
+use super::{Summaries, rows, totals};
 use rowfuse_rows::{
     Capping, ForRows, Form, Format, Format::*, PerColumn, RowForm, Specialiser, entries,
 };
 
 entries! {
     pub static CROSS_ENTROPY: rows::Args = rows::forward::<T> => {
-        cross_entropy_x4: [F16, Bf16] = bare().aligned().one_turn().batch(4).gradient(Native);
+        cross_entropy_x4: [F16, Bf16] = bare().aligned().one_turn().batch(4).gradient(Native).unsharded();
         cross_entropy_alone_x4: [F32, F16, Bf16] = bare().aligned().off_chip().one_turn().batch(4).gradient(Absent);
-        cross_entropy_alone_ragged_x4: [F16, Bf16] = bare().unaligned().off_chip().one_turn().batch(4).gradient(Absent);
+        cross_entropy_alone_ragged_x4: [F16, Bf16] registers [72, 64] = bare().unaligned().off_chip().one_turn().batch(4).gradient(Absent);
         cross_entropy_smoothed_x4: [F16, Bf16] = bare().smoothed().aligned().one_turn().batch(4);
         cross_entropy_capped_x2: [F16, Bf16] = bare().capped().aligned().one_turn().batch(2);
-        cross_entropy_ragged_x2: [F16, Bf16] = bare().unaligned().one_turn().batch(2).gradient(Native);
+        cross_entropy_ragged_x2: [F16, Bf16] = bare().unaligned().one_turn().batch(2).gradient(Native).unsharded();
         cross_entropy_aligned: [F32, F16, Bf16] = any().aligned().one_turn();
         cross_entropy: [F32, F16, Bf16] registers [128, 128] = any();
     }
@@ -40,6 +40,7 @@ struct Loss {
     capping: Option<Capping>,
     gradient: Option<Format>,
     afresh: bool,
+    unsharded: bool,
 }
 
 /// What holds for every call.
@@ -51,6 +52,7 @@ fn any() -> Loss {
         capping: None,
         gradient: None,
         afresh: false,
+        unsharded: false,
     }
 }
 
@@ -77,6 +79,11 @@ impl Loss {
 
     fn capped(mut self) -> Self {
         self.capping = Some(Capping::Quick);
+        self
+    }
+
+    fn unsharded(mut self) -> Self {
+        self.unsharded = true;
         self
     }
 
@@ -107,6 +114,10 @@ impl Form<rows::Args> for Loss {
         );
         entry.fix_some(&mut definition.smoothing, self.unsmoothed.then_some(0.0));
         entry.fix_some(&mut args.holds_gradient, self.afresh.then_some(false));
+        entry.fix_some(
+            &mut args.summaries,
+            self.unsharded.then_some(Summaries::ABSENT),
+        );
     }
 }
 

@@ -1,6 +1,6 @@
 //! The kernels that pass over the logits.
 
-use super::{Definition, definition::Target};
+use super::{Definition, Summaries, definition::Target};
 use rowfuse_rows::{
     Float, Held, Loaded, Number, Row, Rows, Scalars, Source, Spans, Stash, Team, Tiling, Vector,
     reduce::{Combine, Sum},
@@ -20,6 +20,8 @@ pub struct Args {
     pub losses: Scalars,
     /// The forward writes it, and the backward reads it.
     pub lse: Scalars,
+    /// Only for a shard of the classes.
+    pub summaries: Summaries,
     pub bad_target: Scalars,
     pub upstream_seen: Scalars,
     /// The upstream gradient of a call that is given none.
@@ -42,7 +44,11 @@ pub fn forward<T: Float>(args: &Args) {
     team.for_each_row_with(fetch, scalars, |row, scalars| {
         let logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
         let softmax = logits.softmax(&team);
-        logits.store_loss(&team, softmax);
+        let spread = logits.spread(&team, softmax);
+        match args.summaries.is_present() {
+            true => logits.store_summary(&team, softmax, spread),
+            false => logits.store_loss(&team, softmax, spread),
+        }
         if args.gradient.is_present() {
             logits.store_gradient(softmax, scalars.scale::<T>(args));
         }
@@ -76,15 +82,22 @@ pub fn backward<T: Float>(args: &Args) {
         (
             RowScalars::load(args, row),
             args.lse.get(row).unwrap_or(0.0),
+            (args.summaries).load(row, args.definition.class_weights.is_present()),
         )
     };
-    team.for_each_row_with(fetch, scalars, |row, (scalars, lse)| {
+    team.for_each_row_with(fetch, scalars, |row, (scalars, lse, whole)| {
         // A row that is skipped still takes part in its block's reduction, with no columns.
         let row = row.only_if(!is_done(scalars.upstream_of_row));
-        let logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
+        let mut logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
         let softmax = match args.holds_gradient {
             // The forward's own arithmetic, so that the bits do not depend on who wrote them.
             true => logits.softmax(&team),
+            false if args.summaries.is_present() => {
+                if let Target::Class { weight, .. } = &mut logits.target {
+                    *weight = whole.target_weight;
+                }
+                whole.softmax(lse)
+            }
             false => logits.softmax_near(&team, lse),
         };
         logits.store_gradient(softmax, scalars.scale::<T>(args));
@@ -177,9 +190,9 @@ impl<'a, T: Float> Logits<'a, T> {
         }
     }
 
-    /// The thread that has the target's logit writes the loss, before it may overwrite that logit.
-    fn store_loss(&self, team: &Team, softmax: Picked) {
-        let (args, row, definition) = (self.args, self.row, &self.args.definition);
+    /// The weighted sum of `logit - max`, if the loss is smoothed.
+    fn spread(&self, team: &Team, softmax: Picked) -> f32 {
+        let definition = &self.args.definition;
         let capped = |span| self.capped(self.held.read(span));
         let Sum([spread]) = match definition.smoothing != 0.0 {
             true => team.reduce(self.spans, |span| {
@@ -187,6 +200,16 @@ impl<'a, T: Float> Logits<'a, T> {
             }),
             false => Sum::IDENTITY,
         };
+        spread
+    }
+
+    fn find(&self, column: u32) -> Option<f32> {
+        (self.spans).find(column, |span| self.capped(self.held.read(span)))
+    }
+
+    /// The thread that has the target's logit writes the loss, before it may overwrite that logit.
+    fn store_loss(&self, team: &Team, softmax: Picked, spread: f32) {
+        let (args, row, definition) = (self.args, self.row, &self.args.definition);
         // A sum of the rows is divided as a whole.
         let divided = |loss| match args.divides_rows {
             true => loss / self.denominator.value::<T>().unwrap_or(1.0),
@@ -194,9 +217,8 @@ impl<'a, T: Float> Logits<'a, T> {
         };
         match self.target {
             Target::Class { index, weight } => {
-                if let Some(logit) = self.spans.find(index, capped) {
-                    let loss =
-                        definition.loss(&args.tiling.domain(), softmax, weight, logit, spread);
+                if let Some(logit) = self.find(index) {
+                    let loss = definition.loss(softmax, weight, logit, spread);
                     args.losses.set(row, divided(loss));
                 }
             }
@@ -212,6 +234,34 @@ impl<'a, T: Float> Logits<'a, T> {
         }
     }
 
+    /// A shard's part of the row. What it does not have is 0, so that the shards' parts add up.
+    fn store_summary(&self, team: &Team, softmax: Picked, spread: f32) {
+        let (args, row, definition) = (self.args, self.row, &self.args.definition);
+        match self.target {
+            Target::Class { index, weight } if index < args.tiling.domain().columns() => {
+                if let Some(logit) = self.find(index) {
+                    args.summaries.set_target(row, logit, weight);
+                }
+            }
+            Target::OutOfRange if team.is_leader() => {
+                args.summaries.set_target(row, f32::NAN, 0.0);
+                args.bad_target.raise_bits(1);
+            }
+            _ if team.is_leader() => args.summaries.set_target(row, 0.0, 0.0),
+            _ => {}
+        }
+        if team.is_leader() {
+            let if_class = |value| match self.target {
+                Target::Class { .. } => value,
+                _ => 0.0,
+            };
+            let on_each = definition.smoothing / definition.classes.count as f32;
+            args.lse.set(row, if_class(softmax.max));
+            args.summaries.others.set(row, if_class(softmax.others));
+            args.losses.set(row, if_class(-spread * on_each));
+        }
+    }
+
     fn store_gradient(&self, softmax: Picked, scale: f32) {
         let (definition, line) = (&self.args.definition, self.args.gradient.line(self.row));
         if let Target::Ignored = self.target {
@@ -219,7 +269,7 @@ impl<'a, T: Float> Logits<'a, T> {
                 .spans
                 .for_each(|span| line.store(span, Vector::splat(0.0)));
         }
-        let gradient = definition.gradient(&self.args.tiling.domain(), softmax, self.target, scale);
+        let gradient = definition.gradient(softmax, self.target, scale);
         let take = |span| self.held.take(span);
         (self.spans).for_each_with(take, |span, logits| {
             line.store(span, gradient(span, self.capped(logits.open())))

@@ -4,7 +4,7 @@ use super::{
     Args,
     measures::{Distribution, Rivals},
 };
-use rowfuse_rows::{Float, Source, Stash, Team, reduce::Combine};
+use rowfuse_rows::{Float, Row, Source, Stash, Team, reduce::Combine};
 
 pub fn forward<T: Float>(args: &Args) {
     let team = Team::new(args.tiling);
@@ -34,27 +34,50 @@ pub fn forward<T: Float>(args: &Args) {
             });
             let (distribution, rivals) = (team.combine(own), team.combine(rivals));
 
-            let (peak, log_sum) = (distribution.softmax.max, distribution.softmax.log_sum());
-            // The thread that has the target's logit writes the results.
-            let results = match class {
-                Ok(class) => spans(row)
-                    .find(class, |span| take(span).open())
-                    .map(|logit| {
-                        let score = spans(row).find(class, |span| args.scores(take(span).open()));
-                        let log_prob = score.unwrap_or(f32::NAN) - peak - log_sum;
-                        let is_top1 =
-                            logit == rivals.all && logit > rivals.earlier && !log_prob.is_nan();
-                        (log_prob, distribution.entropy(), is_top1)
-                    }),
-                Err(value) => team.is_leader().then_some((value, value, false)),
+            // The thread that has the target's logit writes the results, if any thread has it.
+            let own = match class {
+                Ok(class) if class < args.tiling.domain().columns() => {
+                    let Some(logit) = spans(row).find(class, |span| take(span).open()) else {
+                        return;
+                    };
+                    let score = spans(row).find(class, |span| args.scores(take(span).open()));
+                    let is_top1 = logit == rivals.all && logit > rivals.earlier;
+                    (score.unwrap_or(f32::NAN), is_top1)
+                }
+                _ if team.is_leader() => (class.err().unwrap_or(0.0), false),
+                _ => return,
             };
-            if let Some((log_prob, entropy, is_top1)) = results {
-                args.log_prob.set(row, log_prob);
-                args.entropy.set(row, entropy);
-                args.is_top1.set_flag(row, is_top1);
-                args.peak.set(row, peak);
-                args.log_sum.set(row, log_sum);
-            }
+            args.top_logit.set(row, rivals.all);
+            store(args, row, distribution, class.is_ok(), own);
         },
     );
+}
+
+/// The `score` of a row that has no class stands for its results.
+fn store(
+    args: &Args,
+    row: Row,
+    found: Distribution,
+    has_class: bool,
+    (score, is_top1): (f32, bool),
+) {
+    let (mut peak, mut log_sum) = (found.softmax.max, found.softmax.log_sum());
+    let (mut log_prob, mut entropy) = match has_class {
+        true => (score - peak - log_sum, found.entropy()),
+        false => (score, score),
+    };
+    if args.others.is_present() {
+        // What a shard does not have is 0, so that the shards' parts add up.
+        let if_class = |value| if has_class { value } else { 0.0 };
+        (log_prob, peak, log_sum) = (score, if_class(peak), if_class(log_sum));
+        if found.softmax.sum() == 0.0 && has_class {
+            entropy = 0.0;
+        }
+        args.others.set(row, if_class(found.softmax.others));
+    }
+    args.log_prob.set(row, log_prob);
+    args.entropy.set(row, entropy);
+    args.is_top1.set_flag(row, is_top1 && !log_prob.is_nan());
+    args.peak.set(row, peak);
+    args.log_sum.set(row, log_sum);
 }

@@ -5,6 +5,7 @@ pub mod entries;
 mod forward;
 mod measures;
 
+use crate::cross_entropy::Classes;
 use rowfuse_rows::{Float, Indices, Rows, Scalars, Softcap, Tiling, Vector};
 
 /// Below this, a probability is 0 in f32. A bound keeps it from being multiplied by an infinity.
@@ -17,6 +18,7 @@ pub struct Args {
     pub tiling: Tiling,
     pub logits: Rows,
     pub targets: Indices,
+    pub classes: Classes,
     pub ignore_index: i64,
     pub softcap: Softcap,
     pub inverse_temperature: f32,
@@ -25,6 +27,9 @@ pub struct Args {
     pub peak: Scalars,
     pub log_sum: Scalars,
     pub is_top1: Scalars,
+    /// These two are only for a shard of the classes.
+    pub others: Scalars,
+    pub top_logit: Scalars,
     pub dlog_prob: Scalars,
     pub dentropy: Scalars,
     pub gradient: Rows,
@@ -36,13 +41,12 @@ impl Args {
         self.softcap.apply(logits) * self.inverse_temperature
     }
 
-    /// A target's class, or else what its row's results are: 0 if it is ignored, and NaN if it is
+    /// A target's column, or else what its row's results are: 0 if it is ignored, and NaN if it is
     /// out of range.
     fn class(&self, target: Option<i64>) -> Result<u32, f32> {
         match target.filter(|index| *index != self.ignore_index) {
             None => Err(0.0),
-            Some(index) if index as u64 >= self.tiling.domain().columns().into() => Err(f32::NAN),
-            Some(index) => Ok(index as u32),
+            Some(index) => self.classes.column_of(index).ok_or(f32::NAN),
         }
     }
 }

@@ -3,8 +3,9 @@
 use super::{
     raw::{CrossEntropy, CrossEntropyBackward, is_per_row},
     settings::{LossOptions, Reduction},
+    shard::ClassShard,
 };
-use gpu_kernels::cross_entropy::{Definition, entries, rows, totals};
+use gpu_kernels::cross_entropy::{Definition, Summaries, entries, rows, totals};
 use rowfuse_ops::{Kernels, Launch, Placement, Problem, Profile, Survey, checks, plan::Work};
 use rowfuse_rows::{Entries, Number, Scalars, Softcap, reduce};
 use rowfuse_runtime::{Array, DType, Matrix, Result};
@@ -27,6 +28,7 @@ unsafe impl Kernels for CrossEntropy {
         if !self.is_reduced() {
             checks::dtype("loss", self.loss.dtype, &[DType::F32])?;
         }
+        self.check_shard()?;
         self.common().describe(problem)
     }
 
@@ -90,6 +92,7 @@ unsafe impl Kernels for CrossEntropyBackward {
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         problem.distinguish([self.holds_unit_gradient]);
+        self.check_shard()?;
         self.common().describe(problem)
     }
 
@@ -113,7 +116,10 @@ unsafe impl Kernels for CrossEntropyBackward {
         }
         // SAFETY: the caller has checked the operands, and the placement was made for them.
         unsafe {
-            let (rows, _) = self.common().queue_count(launch, None)?;
+            let (mut rows, _) = self.common().queue_count(launch, None)?;
+            if let Some(sum) = self.class_weight_sum {
+                rows.definition.class_weight_sum = launch.views.single(sum);
+            }
             launch.main(
                 &entries::CROSS_ENTROPY_BACKWARD,
                 rows::Args {
@@ -137,6 +143,9 @@ struct Common<'a> {
     expected_upstream: f32,
     divisor: Option<Array>,
     options: &'a LossOptions,
+    shard: Option<ClassShard>,
+    /// `others`, `target_logit` and `target_weight`.
+    summaries: [&'a Option<Array>; 3],
 }
 
 macro_rules! common {
@@ -154,6 +163,8 @@ macro_rules! common {
                     expected_upstream: self.expected_upstream.unwrap_or(1.0),
                     divisor: self.divisor,
                     options: &self.loss_options,
+                    shard: self.shard,
+                    summaries: [&self.others, &self.target_logit, &self.target_weight],
                 }
             }
         }
@@ -204,7 +215,7 @@ impl Common<'_> {
         let is_smoothed = self.options.label_smoothing > 0.0;
         [
             self.options.reduction == Reduction::Mean,
-            is_smoothed && self.class_weights.is_some(),
+            is_smoothed && self.class_weights.is_some() && self.shard.is_none(),
         ]
     }
 
@@ -225,6 +236,7 @@ impl Common<'_> {
         };
         let definition = Definition {
             targets: views.indices(self.targets),
+            classes: ClassShard::or_whole(self.shard, self.logits.columns).for_kernels(),
             class_weights: views.per_column(self.class_weights),
             denominator: views.number(denominator.or(total(0)).or(self.divisor)),
             class_weight_sum: views.single(total(1)),
@@ -248,6 +260,7 @@ impl Common<'_> {
             // SAFETY: the caller has checked the operands, and the scratch has room for the totals.
             unsafe { queue_totals(launch, &entries::COUNT_TARGETS, totals, values)? };
         }
+        let [others, target_logit, target_weight] = self.summaries.map(|it| views.per_row(*it));
         let rows = rows::Args {
             tiling: launch.tiling(),
             definition,
@@ -257,6 +270,11 @@ impl Common<'_> {
             upstream_of_rows: views.per_row(self.upstream.filter(|_| is_per_row(self.upstream))),
             losses: Scalars::ABSENT,
             lse: views.per_row(self.lse),
+            summaries: Summaries {
+                others,
+                target_logit,
+                target_weight,
+            },
             bad_target: Scalars::ABSENT,
             upstream_seen: Scalars::ABSENT,
             expected_upstream: self.expected_upstream,

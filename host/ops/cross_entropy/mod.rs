@@ -4,6 +4,7 @@ mod launch;
 pub mod raw;
 pub mod safe;
 mod settings;
+mod shard;
 #[cfg(feature = "cli")]
 pub mod spec;
 

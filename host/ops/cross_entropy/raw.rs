@@ -1,6 +1,9 @@
 //! The operands and settings of cross-entropy.
 
-use super::settings::{LossOptions, Reduction};
+use super::{
+    settings::{LossOptions, Reduction},
+    shard::ClassShard,
+};
 use crate::safe::declare;
 use rowfuse_runtime::{Array, Matrix};
 
@@ -15,7 +18,7 @@ declare! {
             logits: Matrix = Read(Rows, Element).leader().in_place();
             /// M class indices, i32 or i64.
             targets: Array = Read(PerRow, Index)
-                .indexing(it.logits.columns, Some(it.loss_options.ignore_index));
+                .indexing(ClassShard::or_whole(it.shard, it.logits.columns).classes, Some(it.loss_options.ignore_index));
             /// Receives the loss in f32: M values with no reduction, else one, which may have the logits' type.
             loss: Array = Write(One, F32OrElement)
                 .extent_if(it.loss_options.reduction == Reduction::None, PerRow);
@@ -42,6 +45,17 @@ declare! {
             denominator: Option<Array> = Write(One, F32);
             /// One i32 that is set to 1 if a target is out of range. It is never cleared.
             bad_target: Option<Array> = Update(One, I32);
+            /// Makes this the first step of a loss whose classes are sharded, with no reduction, divisor
+            /// or gradient. `lse` then receives each row's largest logit, its *peak*, and `loss` only the
+            /// smoothing's term with that peak in place of the log-sum-exp. A row with no class gives zeros.
+            shard: Option<ClassShard>;
+            /// For a shard: receives the sum of `exp(logit - peak)` over its classes but the target.
+            others: Option<Array> = Write(PerRow, F32);
+            /// For a shard: receives the target's logit after the softcap, 0 if the shard lacks it, or
+            /// NaN if it is out of range.
+            target_logit: Option<Array> = Write(PerRow, F32);
+            /// For a shard, if wanted: receives the target's class weight, or 0 if the shard lacks it.
+            target_weight: Option<Array> = Write(PerRow, F32);
             /// At least `workspace_bytes` of scratch memory, aligned to 4 bytes.
             workspace: Option<Array> = Write(Workspace, Bytes);
         }
@@ -56,7 +70,7 @@ declare! {
             logits: Matrix = Read(Rows, Element).leader().in_place();
             /// The forward's targets.
             targets: Array = Read(PerRow, Index)
-                .indexing(it.logits.columns, Some(it.loss_options.ignore_index));
+                .indexing(ClassShard::or_whole(it.shard, it.logits.columns).classes, Some(it.loss_options.ignore_index));
             /// The forward's `lse`.
             lse: Array = Read(PerRow, F32);
             /// Receives the gradient of the logits, in their type. It may be `logits` itself, unless it
@@ -83,6 +97,17 @@ declare! {
             /// One f32 that receives a single `upstream` if that is not the expected one. In pinned memory,
             /// it tells the host what to expect next time, with no wait.
             upstream_seen: Option<Array> = Update(One, F32);
+            /// The forward's shard. `lse` is then the largest of all shards' peaks, and a mean is a sum
+            /// with a `divisor`.
+            shard: Option<ClassShard>;
+            /// For a shard: the sum of all shards' `others`, each times `exp(its peak - lse)`.
+            others: Option<Array> = Read(PerRow, F32);
+            /// For a shard: the sum of all shards' `target_logit`.
+            target_logit: Option<Array> = Read(PerRow, F32);
+            /// For a shard with class weights: the sum of all shards' `target_weight`.
+            target_weight: Option<Array> = Read(PerRow, F32);
+            /// For a shard with class weights and smoothing: one f32, the sum of all shards' weights.
+            class_weight_sum: Option<Array> = Read(One, F32);
             /// At least `workspace_bytes` of scratch memory, aligned to 4 bytes.
             workspace: Option<Array> = Write(Workspace, Bytes);
         }

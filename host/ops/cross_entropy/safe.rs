@@ -1,6 +1,9 @@
 //! The losses' builders. Their optional operands and settings come from the declarations in `raw`.
 
-pub use super::settings::{LossOptions, Reduction};
+pub use super::{
+    settings::{LossOptions, Reduction},
+    shard::ClassShard,
+};
 
 use super::raw;
 use crate::safe::{Borrows, Call};

@@ -4,6 +4,7 @@ use super::{
     raw::{LogProbs, LogProbsBackward},
     settings::ProbabilityOptions,
 };
+use crate::ClassShard;
 use gpu_kernels::log_probs::{Args, entries};
 use rowfuse_ops::{Kernels, Launch, Problem, Profile, Survey, checks, plan::Work};
 use rowfuse_rows::{Rows, Scalars, Softcap};
@@ -14,7 +15,8 @@ unsafe impl Kernels for LogProbs {
     const BUILD: &'static str = gpu_kernels::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
-        describe(self.definition, problem)
+        ClassShard::goes_with(self.shard, "others", self.others)?;
+        describe(self.definition, self.shard, problem)
     }
 
     fn profile(&self, _: &Survey) -> Profile {
@@ -34,7 +36,7 @@ unsafe impl Kernels for LogProbsBackward {
     const BUILD: &'static str = gpu_kernels::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
-        describe(self.definition, problem)
+        describe(self.definition, self.shard, problem)
     }
 
     /// It reads each span once too, but background copies overlap its stores better than loads do.
@@ -45,6 +47,7 @@ unsafe impl Kernels for LogProbsBackward {
     unsafe fn queue(&self, launch: &Launch) -> Result<()> {
         let forward = LogProbs {
             definition: self.definition,
+            shard: self.shard,
             entropy: Some(self.entropy),
             peak: Some(self.peak),
             log_sum: Some(self.log_sum),
@@ -68,6 +71,7 @@ impl LogProbs {
             tiling: launch.tiling(),
             logits: views.rows(self.logits),
             targets: views.indices(self.targets),
+            classes: ClassShard::or_whole(self.shard, self.logits.columns).for_kernels(),
             ignore_index: definition.ignore_index,
             softcap: Softcap::new(definition.softcap, views.precision()),
             inverse_temperature: 1.0 / definition.temperature,
@@ -76,6 +80,8 @@ impl LogProbs {
             peak: views.per_row(self.peak),
             log_sum: views.per_row(self.log_sum),
             is_top1: views.per_row(self.is_top1),
+            others: views.per_row(self.others),
+            top_logit: views.per_row(self.top_logit),
             dlog_prob: Scalars::ABSENT,
             dentropy: Scalars::ABSENT,
             gradient: Rows::ABSENT,
@@ -83,7 +89,12 @@ impl LogProbs {
     }
 }
 
-fn describe(definition: ProbabilityOptions, problem: &mut Problem) -> Result<()> {
+fn describe(
+    definition: ProbabilityOptions,
+    shard: Option<ClassShard>,
+    problem: &mut Problem,
+) -> Result<()> {
+    shard.map_or(Ok(()), |shard| shard.check(problem.shape.columns as usize))?;
     let positive = |name, value| {
         checks::value(
             name,

@@ -1,7 +1,7 @@
 //! The operands of the log-probabilities.
 
 use super::settings::ProbabilityOptions;
-use crate::safe::declare;
+use crate::{ClassShard, safe::declare};
 use rowfuse_runtime::{Array, Matrix};
 
 declare! {
@@ -12,7 +12,8 @@ declare! {
             /// f32, f16 or bf16.
             logits: Matrix = Read(Rows, Element).leader();
             /// M class indices, i32 or i64.
-            targets: Array = Read(PerRow, Index).indexing(it.logits.columns, Some(it.definition.ignore_index));
+            targets: Array = Read(PerRow, Index)
+                .indexing(ClassShard::or_whole(it.shard, it.logits.columns).classes, Some(it.definition.ignore_index));
             /// Receives M log-probabilities in f32.
             log_prob: Array = Write(PerRow, F32);
         }
@@ -27,6 +28,14 @@ declare! {
             peak: Option<Array> = Write(PerRow, F32);
             /// Receives each row's log-sum-exp less its `peak`, for the backward.
             log_sum: Option<Array> = Write(PerRow, F32);
+            /// Makes the results those of a shard of the classes alone. `log_prob` then receives only the
+            /// target's logit after the softcap and the temperature, or 0 if the shard lacks it. A shard
+            /// that is all masked has entropy 0, and a row with no class has `peak` and `log_sum` 0.
+            shard: Option<ClassShard>;
+            /// For a shard: receives `exp(log_sum)` less the target's term, or 0 for a row with no class.
+            others: Option<Array> = Write(PerRow, F32);
+            /// Receives each row's largest logit as it is stored, which says which shard has the top class.
+            top_logit: Option<Array> = Write(PerRow, F32);
         }
     }
 }
@@ -38,7 +47,8 @@ declare! {
             /// The forward's logits.
             logits: Matrix = Read(Rows, Element).leader().in_place();
             /// The forward's targets.
-            targets: Array = Read(PerRow, Index).indexing(it.logits.columns, Some(it.definition.ignore_index));
+            targets: Array = Read(PerRow, Index)
+                .indexing(ClassShard::or_whole(it.shard, it.logits.columns).classes, Some(it.definition.ignore_index));
             /// The forward's `log_prob`.
             log_prob: Array = Read(PerRow, F32);
             /// The forward's `entropy`.
@@ -57,6 +67,8 @@ declare! {
             dlog_prob: Option<Array> = Read(PerRow, F32);
             /// The same for `entropy`.
             dentropy: Option<Array> = Read(PerRow, F32);
+            /// The forward's shard. The four results above are then those of all shards together.
+            shard: Option<ClassShard>;
         }
     }
 }

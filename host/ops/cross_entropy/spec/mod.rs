@@ -3,8 +3,9 @@
 mod benchmark;
 mod cases;
 mod reference;
+mod shard;
 
-pub use reference::LossDefinition;
+pub use {reference::LossDefinition, shard::in_the_middle};
 
 use super::{
     raw::{CrossEntropy, CrossEntropyBackward},
@@ -43,6 +44,9 @@ impl Spec for Loss {
     }
 
     fn expect(&self, case: &Case, inputs: &Inputs) -> Expected {
+        if let Some(shard) = shard::of(case) {
+            return shard::expect(case, inputs, shard);
+        }
         let (definition, targets) = (definition(case, inputs), targets(inputs));
         let divisor = inputs.get("divisor").map(|it| Approx::exact(it[0]));
         let denominator = divisor.unwrap_or(definition.denominator(&targets));
@@ -114,19 +118,23 @@ impl Spec for Loss {
             let lse = |(_, logits)| round(DType::F32, definition.lse(logits).value);
             let stored = inputs.rows_of("logits").map(lse).collect();
             inputs.values.insert("lse", stored);
+            if let Some(shard) = shard::of(case) {
+                shard::derive_inputs(case, inputs, shard);
+            }
         }
     }
 
     fn draw(&self, role: Role, _: &mut Dice) -> Option<(f64, f64)> {
         match role {
-            "class_weights" => Some((1.25, 1.0)),
-            "divisor" => Some((50.0, 40.0)),
+            "class_weights" | "target_weight" => Some((1.25, 1.0)),
+            "divisor" | "class_weight_sum" => Some((50.0, 40.0)),
             _ => None,
         }
     }
 
     fn cases(&'static self, table: &mut Table) {
         cases::options(table, self);
+        shard::cases(table, self);
         // These pick their own kinds, so they are added once.
         if !self.is_backward {
             cases::hard(table);

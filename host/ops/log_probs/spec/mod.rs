@@ -72,7 +72,12 @@ impl Spec for Probabilities {
                 );
                 continue;
             }
-            let saved = row.forward();
+            let (saved, others) = match case.has("others") {
+                true => row.forward_of_shard(),
+                false => (row.forward(), Default::default()),
+            };
+            expected.add("others", [others]);
+            expected.add("top_logit", [row.top_logit()]);
             (SAVED.into_iter().zip(saved)).for_each(|(role, value)| expected.add(role, [value]));
             expected.add("is_top1", [f64::from(row.is_top1(saved[0]))]);
         }
@@ -154,14 +159,20 @@ impl Probabilities {
         case: &Case,
         inputs: &'a Inputs,
     ) -> impl Iterator<Item = (usize, Row<'a>)> + use<'a> {
-        let options = match self.is_backward {
-            true => case.settings::<LogProbsBackward>().definition,
-            false => case.settings::<LogProbs>().definition,
+        let (options, shard) = match self.is_backward {
+            true => {
+                let call = case.settings::<LogProbsBackward>();
+                (call.definition, call.shard)
+            }
+            false => {
+                let call = case.settings::<LogProbs>();
+                (call.definition, call.shard)
+            }
         };
         let row = move |(index, logits)| {
             (
                 index,
-                Row::new(options, logits, inputs.values["targets"][index]),
+                Row::new(options, shard, logits, inputs.values["targets"][index]),
             )
         };
         inputs.rows_of("logits").map(row)

@@ -1,7 +1,7 @@
 //! The log-probabilities and their gradient, in f64.
 
 use crate::{
-    ProbabilityOptions,
+    ClassShard, ProbabilityOptions,
     spec::reference::{Approx, Sum},
 };
 
@@ -11,7 +11,7 @@ pub struct Row<'a> {
     scores: Vec<Approx>,
     /// Of each score, along its logit.
     slopes: Vec<Approx>,
-    /// The target's class, or else what the row's results are.
+    /// The target's column, which may lie outside a shard, or else what the row's results are.
     class: Result<usize, f64>,
 }
 
@@ -19,16 +19,24 @@ pub struct Row<'a> {
 pub type Saved = [Approx; 4];
 
 impl<'a> Row<'a> {
-    pub fn new(options: ProbabilityOptions, logits: &'a [f64], target: f64) -> Self {
+    pub fn new(
+        options: ProbabilityOptions,
+        shard: Option<ClassShard>,
+        logits: &'a [f64],
+        target: f64,
+    ) -> Self {
         let temperature = f64::from(options.temperature);
         let score = |&logit: &f64| {
             let (capped, slope) = Approx::softcapped(logit, options.softcap);
             (capped / temperature, slope / temperature)
         };
         let (scores, slopes) = logits.iter().map(score).unzip();
+        let ClassShard { first, classes } = ClassShard::or_whole(shard, logits.len());
         let class = match target {
             _ if target == options.ignore_index as f64 => Err(0.0),
-            _ if (0.0..logits.len() as f64).contains(&target) => Ok(target as usize),
+            _ if (0.0..classes as f64).contains(&target) => {
+                Ok((target as usize).wrapping_sub(first))
+            }
             _ => Err(f64::NAN),
         };
         Self {
@@ -51,15 +59,46 @@ impl<'a> Row<'a> {
         let possible = logs().filter(|log| log.value != f64::NEG_INFINITY);
         let entropy = Approx::exact(0.0) - Sum::of(possible.map(|log| log.exp() * log));
         match self.class {
-            Ok(class) => [self.scores[class] - peak - log_sum, entropy, peak, log_sum],
+            Ok(class) => {
+                // Any score will do for a target of another shard.
+                let score = *self.scores.get(class).unwrap_or(&peak);
+                [score - peak - log_sum, entropy, peak, log_sum]
+            }
             Err(value) => [value.into(), value.into(), peak, log_sum],
         }
     }
 
+    /// What a shard stores in place of those, and its `others`.
+    pub fn forward_of_shard(&self) -> (Saved, Approx) {
+        let ([_, entropy, peak, log_sum], zero) = (self.forward(), Approx::exact(0.0));
+        let class = match self.class {
+            Ok(class) => class,
+            Err(value) => return ([value.into(), value.into(), zero, zero], zero),
+        };
+        let others = (0..self.scores.len()).filter(|&at| at != class);
+        let others = Sum::of(others.map(|at| (self.scores[at] - peak).exp()));
+        let entropy = if log_sum.value.is_infinite() {
+            zero
+        } else {
+            entropy
+        };
+        let score = *self.scores.get(class).unwrap_or(&zero);
+        ([score, entropy, peak, log_sum], others)
+    }
+
+    pub fn top_logit(&self) -> f64 {
+        self.logits
+            .iter()
+            .copied()
+            .fold(f64::NEG_INFINITY, f64::max)
+    }
+
     pub fn is_top1(&self, log_prob: Approx) -> bool {
-        self.class.is_ok_and(|class| {
+        let column = self.class.ok().filter(|&class| class < self.logits.len());
+        column.is_some_and(|class| {
             let (own, (earlier, later)) = (self.logits[class], self.logits.split_at(class));
             !log_prob.value.is_nan()
+                && own > f64::NEG_INFINITY
                 && earlier.iter().all(|&it| it < own)
                 && later.iter().all(|&it| it <= own)
         })
@@ -106,8 +145,8 @@ mod tests {
         #[test]
         fn the_gradient_is_the_slope(logits in row(), target in 0..COLUMNS, softcap in proptest::option::of(0.5..5.0_f32)) {
             let options = ProbabilityOptions { temperature: 0.7, softcap, ..Default::default() };
-            let forward = |logits: &[f64]| Row::new(options, logits, target as f64).forward().map(|it| it.value);
-            let gradient = Row::new(options, &logits, target as f64).backward(forward(&logits), [2.0, -3.0]);
+            let forward = |logits: &[f64]| Row::new(options, None, logits, target as f64).forward().map(|it| it.value);
+            let gradient = Row::new(options, None, &logits, target as f64).backward(forward(&logits), [2.0, -3.0]);
             prop_assert!(agree(&gradient, &slopes(&logits, |at| 2.0 * forward(at)[0] - 3.0 * forward(at)[1])));
         }
     }
