@@ -11,6 +11,8 @@ from ._fusion import Fusion, Tensors
 from ._launch import Launcher, launcher
 from ._routing import Route, route
 from ._settings import F32_MAX, Activation, GluSettings, check_number, check_sm_margin
+from ._sharded import rows as sharded
+from ._sharded.layout import share_a_mesh
 from ._tensors import check_is_float, converted, dense_like
 
 # Where one matrix has the gate: in its first half, its second half, or its even columns.
@@ -37,9 +39,14 @@ def glu(
         limit: Required by "clamped", and refused by the others.
     """
     settings = checked_settings(activation, limit, batch_invariant, sm_margin)
-    gate, up = checked_operands(gate, up)
+    return _run(*checked_operands(gate, up), settings)
+
+
+def _run(gate: Tensor, up: Tensor, settings: GluSettings) -> Tensor:
     chosen = choose_route(gate, up)
     if chosen == "torch":
+        if share_a_mesh(gate, up):
+            return sharded.row_wise(lambda gate, up: _run(gate, up, settings), 0, gate, up)
         return _in_torch(gate, up, settings)
     y: Tensor = _GLU.run(chosen, settings, gate, up)[0]
     return y

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _fallback, _native
-from ._launch import operation
+from . import _fallback
+from ._log_probs_kernels import OUTPUTS, SAVED, Outputs, launcher, new_outputs, save
 from ._routing import DEVICE_TYPES, backward_route, direct_apply, needs_gradient, route
 from ._settings import check_number
-from ._tensors import accumulator, check_is_tensor, check_shape, dense_like, per_row
+from ._sharded import logits as sharded
+from ._sharded.layout import share_a_mesh
+from ._tensors import accumulator, check_is_tensor, check_shape, dense_like
 
 
 class LogProbs(NamedTuple):
@@ -19,10 +21,6 @@ class LogProbs(NamedTuple):
     log_prob: Tensor
     entropy: Tensor
     is_top1: Tensor
-
-
-# log_prob, entropy, is_top1 as int32, and the backward's peak and log_sum
-Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def log_probs(
@@ -48,9 +46,14 @@ def log_probs(
     check_shape("target", target, logits.shape[:-1])
     if target.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"`target` has dtype {target.dtype}, but must be int64 or int32")
+    return _run(logits, target, *definition)
 
+
+def _run(logits: Tensor, target: Tensor, *definition: Any) -> LogProbs:
     chosen = route(logits, target)
     if chosen == "torch":
+        if share_a_mesh(logits, constants=[target]):
+            return LogProbs(*sharded.log_probs(logits, target, definition, _run))
         return in_torch(logits, target, *definition)
     if chosen == "operator":
         outputs = _operator(logits, target, *definition)
@@ -91,22 +94,12 @@ def in_torch(
     return LogProbs(log_prob, entropy, is_class & (logits.argmax(-1) == target) & ~log_prob.isnan())
 
 
-def _launcher(name: str, *definition: Any) -> _native.Operation:
-    fields = zip(("temperature", "softcap", "ignore_index"), definition, strict=True)
-    return operation(name, definition=dict(fields))
-
-
-def _new_outputs(logits: Tensor, *_others: Any) -> Outputs:
-    log_prob, entropy, peak, log_sum = (per_row(logits, 1) for _ in range(4))
-    return log_prob, entropy, torch.empty_like(peak, dtype=torch.int32), peak, log_sum
-
-
 def _forward(
     logits: Tensor, target: Tensor, temperature: float, softcap: float | None, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    outputs = _new_outputs(logits)
-    named = dict(zip(("log_prob", "entropy", "is_top1", "peak", "log_sum"), outputs, strict=True))
-    launch = _launcher("LogProbs", temperature, softcap, ignore_index)
+    outputs = new_outputs(logits)
+    named = dict(zip(OUTPUTS, outputs, strict=True))
+    launch = launcher("LogProbs", temperature, softcap, ignore_index)
     launch(1, logits=logits, targets=target, **named)
     return outputs
 
@@ -122,8 +115,8 @@ def _gradient(
     ignore_index: int,
 ) -> Tensor:
     gradient = dense_like(logits)
-    named = dict(zip(("log_prob", "entropy", "peak", "log_sum"), saved, strict=True))
-    launch = _launcher("LogProbsBackward", temperature, softcap, ignore_index)
+    named = dict(zip(SAVED, saved, strict=True))
+    launch = launcher("LogProbsBackward", temperature, softcap, ignore_index)
     launch(
         1,
         logits=logits,
@@ -134,14 +127,6 @@ def _gradient(
         **named,
     )
     return gradient
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    logits, target, *ctx.definition = inputs
-    log_prob, entropy, is_top1, peak, log_sum = output
-    ctx.mark_non_differentiable(is_top1, peak, log_sum)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(logits, target, log_prob, entropy, peak, log_sum)
 
 
 def _backward(ctx: Any, dlog_prob: Tensor | None, dentropy: Tensor | None, *_unused: Any) -> Any:
@@ -167,7 +152,7 @@ class RowfuseLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Outputs:
         outputs = _forward(*inputs)
-        _save(ctx, inputs, outputs)
+        save(ctx, inputs, outputs)
         return outputs
 
     backward = staticmethod(_backward)
@@ -178,8 +163,8 @@ _record = direct_apply(RowfuseLogProbs)
 _operator = torch.library.custom_op(
     "rowfuse::log_probs", _forward, mutates_args=(), device_types=DEVICE_TYPES
 )
-_operator.register_fake(_new_outputs)
-_operator.register_autograd(_backward, setup_context=_save)
+_operator.register_fake(new_outputs)
+_operator.register_autograd(_backward, setup_context=save)
 
 _gradient_operator = torch.library.custom_op(
     "rowfuse::log_probs_backward", _gradient, mutates_args=(), device_types=DEVICE_TYPES

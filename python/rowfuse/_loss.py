@@ -1,6 +1,7 @@
 """`cross_entropy`."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from . import _fallback, _loss_autograd, _loss_eager, _native
 from ._loss_eager import GradientPlan
 from ._routing import needs_gradient, route
 from ._settings import LossSettings, check_number, check_sm_margin
+from ._sharded import logits as sharded
+from ._sharded.layout import is_dtensor, share_a_mesh
 from ._tensors import check_is_tensor, check_scalar, check_shape, companion
 
 
@@ -95,20 +98,28 @@ def wide_loss(
 
     chosen = route(input, target, weight)
     has_indices = target.dtype in (torch.int64, torch.int32)
-    if not has_indices or input.shape[class_dim] == 0 or needs_gradient(weight):
-        chosen = "torch"
-    if not settings.label_smoothing >= 0:
-        # Whether that is an error or no smoothing is PyTorch's to say.
+    is_covered = has_indices and input.shape[class_dim] != 0 and not needs_gradient(weight)
+    # Whether a negative smoothing is an error or none is PyTorch's to say.
+    if not (is_covered := is_covered and settings.label_smoothing >= 0):
         chosen = "torch"
     if chosen != "direct" and has_indices and bad_target is not None:
-        outside = (target < 0) | (target >= input.shape[class_dim])
-        bad_target.masked_fill_((outside & (target != settings.ignore_index)).any(), 1)
+        targets = target if is_dtensor(bad_target) else sharded.whole(target)
+        outside = (targets < 0) | (targets >= input.shape[class_dim])
+        bad_target.masked_fill_((outside & (targets != settings.ignore_index)).any(), 1)
     if divisor is not None:
         _check_divisor(divisor, settings)
         if chosen != "direct" or (isinstance(divisor, Tensor) and not _is_plain(divisor)):
             whole = wide_loss(input, target, weight, settings, plan, bad_target, host_flag)
             return whole / (divisor.reshape(()) if isinstance(divisor, Tensor) else divisor)
     if chosen == "torch":
+        if (
+            is_covered
+            and target.dim() < input.dim()
+            and share_a_mesh(input, constants=[target, weight])
+        ):
+            # Autograd would not see that a `DTensor`'s local tensor was overwritten.
+            unsharded = partial(wide_loss, plan="late" if plan == "inplace" else plan)
+            return sharded.cross_entropy(input, target, weight, settings, unsharded)
         return _fallback.cross_entropy(input, target, weight, settings)
 
     count = None if divisor is None else _on_device(divisor, input)

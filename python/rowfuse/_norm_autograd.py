@@ -67,7 +67,7 @@ class RowfuseNorm(torch.autograd.Function):
             return dsum, None, None, dsum, None, None
         saved = ctx.saved_tensors
         _, weight_needed, bias_needed, residual_needed = ctx.needs_input_grad[:4]
-        gradients = _GRADIENTS[backward_route(dy, dsum)]
+        gradients = _GRADIENTS[backward_route(dy, dsum, *saved)]
         dx, dweight, dbias = gradients(ctx.settings, saved, dy, dsum, weight_needed, bias_needed)
         return dx, dweight, dbias, dx if residual_needed else None, None, None
 

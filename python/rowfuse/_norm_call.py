@@ -17,6 +17,8 @@ from ._settings import (
     checked_norm_numbers,
     is_usual_eps,
 )
+from ._sharded import rows as sharded
+from ._sharded.layout import share_a_mesh
 from ._tensors import check_has_memory, check_is_tensor, companion, dense_like
 
 
@@ -132,6 +134,9 @@ def run(
         y, total = recorded if isinstance(recorded, tuple) else (recorded, None)
     elif chosen == "operator":
         y, total, _, _ = _norm_autograd.norm(x, weight, bias, residual, *settings)
+    elif share_a_mesh(x, weight, bias, residual):
+        options = eps, weight_offset, rounding, batch_invariant, sm_margin
+        y, total = sharded.norm(run, centred, normalized_shape, options, x, weight, bias, residual)
     else:
         y, total = _fallback.norm(x, weight, bias, residual, settings)
     if inplace:

@@ -11,6 +11,8 @@ from ._fusion import Fusion, Tensors
 from ._launch import Launcher
 from ._routing import needs_gradient, route
 from ._settings import RopeSettings, Rounding, checked_norm_numbers, is_usual_eps
+from ._sharded import rows as sharded
+from ._sharded.layout import share_a_mesh
 from ._tensors import accumulator, check_is_float, companion, converted, like_if
 
 
@@ -139,6 +141,8 @@ def _rotate(
     is_taken = settings.heads != 0 and 0 not in cos.shape and is_usual_eps(settings.eps)
     chosen = route(*inputs) if is_taken and not needs_gradient(cos, sin) else "torch"
     if chosen == "torch":
+        if share_a_mesh(q, k, q_weight, k_weight, constants=[cos, sin]):
+            return sharded.rope(_rotate, *inputs, settings)
         return _in_torch(*inputs, settings)
     outputs = _ROPE.run(chosen, settings, *inputs)
     return outputs[0], outputs[1]

@@ -29,7 +29,7 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
     for tensor in (input, *others):
         if tensor is None or (kind := type(tensor)) is Tensor or kind is torch.nn.Parameter:
             continue
-        if kind is not FakeTensor and kind is not FunctionalTensor:
+        if kind is not FakeTensor and kind is not FunctionalTensor and not is_on_its_way(tensor):
             # A subclass such as DTensor has rules for PyTorch's operators, and none for ours.
             return "torch"
         fake = True
@@ -42,6 +42,11 @@ def route(input: Tensor, *others: Tensor | None) -> Route:
         return "direct"
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return "torch" if transformed else "operator"
+
+
+def is_on_its_way(tensor: Tensor) -> bool:
+    """Whether it is the result of a collective, which any operator waits for."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
 
 
 def backward_route(gradient: Tensor, *others: Tensor | None) -> Route:

@@ -40,6 +40,17 @@ class LossSettings(NamedTuple):
     batch_invariant: bool = False
     sm_margin: int = 0
 
+    def native(self) -> dict[str, Any]:
+        definition = dict(zip(self._fields[:5], self[:5], strict=True))
+        return {"loss_options": definition, **_native_options(self)}
+
+
+# Its fields, in an operator's schema.
+LOSS_SCHEMA: Final = (
+    "str reduction, int ignore_index, float label_smoothing, float z_loss, float? softcap, "
+    "bool batch_invariant, int sm_margin"
+)
+
 
 class GluSettings(NamedTuple):
     activation: str

@@ -1,94 +1,84 @@
-"""Two processes over gloo, which lets them share one GPU."""
+"""Real processes over gloo, which lets them share one GPU.
 
-import copy
+To start one takes longer than most checks, so four are started once, and form meshes of two, of
+three, and of two by two. The checks are in `sharded_*.py`.
+"""
+
+import subprocess
+import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from models import VOCABULARY, tiny_model
-from support import DEVICE, assert_near_in_norm, indices
+from support import DEVICE
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 import rowfuse
 
-PROCESSES = 2
+SLOW_IMPORTS = [
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3.modeling_qwen3",
+]
 
 
-def with_ddp(model):
-    rowfuse.patch(model)
-    return DistributedDataParallel(model)
+def allow_only_kernels():
+    """A shard with no elements needs none."""
+
+    def guarded(function):
+        def guard(first, *others):
+            assert first.numel() == 0, f"{function.__name__} ran in place of the kernels"
+            return function(first, *others)
+
+        return guard
+
+    for name in ("normalise", "unrounded_norm", "unrounded_glu", "rotate", "cross_entropy"):
+        setattr(rowfuse._fallback, name, guarded(getattr(rowfuse._fallback, name)))
+    del rowfuse._patch.norms.forward.own_forward
+    del rowfuse._log_probs.in_torch, rowfuse._head.log_probs.in_torch
 
 
-def with_fsdp(model, *units):
-    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
-    for module in (*model.model.layers, *units, model):
-        fully_shard(module, mesh=mesh)
-    return model
+def checks_on(processes):
+    """Each check, with its mesh."""
+    import sharded_logits
+    import sharded_models
+    import sharded_rows
+
+    meshes = [(DeviceMesh(DEVICE, [0, 1]), ["ON_A_PAIR", "ON_ANY_LINE"])]
+    if processes == 4:
+        grid = DeviceMesh(DEVICE, [[0, 1], [2, 3]], mesh_dim_names=("data", "tensor"))
+        meshes += [(DeviceMesh(DEVICE, [1, 2, 3]), ["ON_ANY_LINE"]), (grid, ["ON_A_GRID"])]
+    for mesh, lists in meshes:
+        for module in (sharded_rows, sharded_logits, sharded_models):
+            if mesh.get_coordinate() is not None:
+                yield from ((check, mesh) for name in lists for check in getattr(module, name))
 
 
-def patched_before_fsdp(model):
-    rowfuse.patch(model)
-    return with_fsdp(model)
-
-
-def patched_after_fsdp(model):
-    assert len(rowfuse.patch(with_fsdp(model))) == 6
-    return model
-
-
-def head_with_ddp(model):
-    assert "lm_head" in rowfuse.patch(model, fused_head=True)
-    return DistributedDataParallel(model)
-
-
-def head_after_fsdp(model):
-    assert "lm_head" in rowfuse.patch(with_fsdp(model), fused_head=True)
-    return model
-
-
-def head_sharded_as_accelerate_does(model):
-    rowfuse.patch(model, fused_head=True)
-    return with_fsdp(model, [model.model.norm, model.lm_head])
-
-
-FUSING = (head_with_ddp, head_after_fsdp, head_sharded_as_accelerate_does)
-
-
-def train(model, tokens, has_logits=True):
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(2):
-        optimiser.zero_grad()
-        output = model(tokens, labels=tokens)
-        assert ("logits" in output) == has_logits
-        output.loss.backward()
-        optimiser.step()
-
-
-def worker(rank, store):
+def join(rank, processes, store):
+    torch.set_num_threads(1)
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
-    dist.init_process_group(
-        f"{DEVICE}:gloo", f"file://{store}", timedelta(seconds=60), PROCESSES, rank
-    )
-    # A call that missed the kernels would fail.
-    del rowfuse._fallback.normalise, rowfuse._fallback.cross_entropy
-    del rowfuse._patch.norms.forward.own_forward
-    torch.manual_seed(0)
-    start, tokens = tiny_model("qwen3"), indices(VOCABULARY, PROCESSES, 7)
-    expected = copy.deepcopy(start)
-    train(expected, tokens)
-    for distribute in (with_ddp, patched_before_fsdp, patched_after_fsdp, *FUSING):
-        model = distribute(copy.deepcopy(start))
-        train(model, tokens[rank : rank + 1], distribute not in FUSING)
-        for found, whole in zip(model.parameters(), expected.parameters(), strict=True):
-            if isinstance(model, DistributedDataParallel):
-                assert_near_in_norm(found.grad, whole.grad, 1e-4)
-            else:
-                assert_near_in_norm(found.grad.to_local(), whole.grad.chunk(PROCESSES)[rank], 1e-4)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=300), processes, rank)
+    allow_only_kernels()
+
+
+def worker(rank, processes, store):
+    join(rank, processes, store)
+    for check, mesh in checks_on(processes):
+        torch.manual_seed(0)
+        check(mesh)
+    dist.barrier()
     dist.destroy_process_group()
 
 
-def test_ddp_and_fsdp2_train_as_one_unpatched_process_does(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), PROCESSES)
+def test_sharded_calls_and_models_give_the_unsharded_results(tmp_path):
+    # A process that may have touched CUDA cannot be forked.
+    method = "forkserver" if DEVICE == "cpu" else "spawn"
+    torch.multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
+    torch.multiprocessing.start_processes(worker, (4, tmp_path / "store"), 4, start_method=method)
+
+
+def test_the_package_does_not_import_dtensor():
+    code = "import sys, rowfuse; sys.exit('torch.distributed.tensor' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -21,6 +21,7 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 def checked_head(
     input: Tensor, weight: Tensor, bias: Tensor | None, logit_scale: float, chunk_rows: int | None
 ) -> Head:
+    """Its input still has its shape, for `flattened` or `local_head`."""
     check_is_tensor("input", input)
     check_is_tensor("linear_weight", weight)
     if not input.is_floating_point():
@@ -49,8 +50,12 @@ def checked_head(
         if chunk_rows < 1:
             raise ValueError(f"`chunk_rows` is {chunk_rows}, but must be positive")
         chunk_rows = int(chunk_rows)
-    rows = input.flatten(0, -2) if input.dim() > 1 else input.unsqueeze(0)
-    return Head(rows, weight, bias, dtype, float(logit_scale), chunk_rows)
+    return Head(input, weight, bias, dtype, float(logit_scale), chunk_rows)
+
+
+def flattened(head: Head) -> Head:
+    input = head.input
+    return head._replace(input=input.flatten(0, -2) if input.dim() > 1 else input.unsqueeze(0))
 
 
 def check_beside(name: str, tensor: Tensor, input: Tensor) -> None:
@@ -59,17 +64,16 @@ def check_beside(name: str, tensor: Tensor, input: Tensor) -> None:
     check_has_memory(name, tensor)
 
 
-def checked_indices(target: Tensor, input: Tensor) -> Tensor:
-    """One for each row of the head's input."""
+def check_indices(target: Tensor, input: Tensor) -> None:
     check_shape("target", target, input.shape[:-1])
     if target.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"`target` has dtype {target.dtype}, but must have int64 or int32")
     check_beside("target", target, input)
-    return target.reshape(-1).contiguous()
 
 
 def head_route(head: Head, *others: Tensor | None) -> Route:
-    return route(*head.tensors(), *others) if head.weight.numel() else "torch"
+    # A rank with none of the classes must still join the others.
+    return route(*head.tensors(), *others) if head.weight.numel() or head.groups else "torch"
 
 
 def may_wait(tensor: Tensor, chosen: Route) -> bool:

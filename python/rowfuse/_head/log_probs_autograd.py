@@ -1,13 +1,18 @@
 """The head's log-probabilities as an operator. Its backward computes the logits again."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 
 from .. import _fallback
-from .._log_probs import Outputs, _launcher, _new_outputs, in_torch
+from .._log_probs import in_torch
+from .._log_probs_kernels import DEFINITION_SCHEMA, OUTPUTS, SAVED, Outputs, launcher, new_outputs
 from .._routing import backward_route
+from .._sharded.classes import check_is_first_order
+from .._sharded.log_probs_kernels import ShardLogProbs
 from .operators import (
     HEAD_FIELDS,
     fake_gradients,
@@ -19,16 +24,16 @@ from .operators import (
 )
 from .products import Head, late_gradients, sweep
 
-_SETTINGS: Final = "float temperature, float? softcap, int ignore_index"
-# By the kernels' names.
-_OUTPUTS: Final = ("log_prob", "entropy", "is_top1", "peak", "log_sum")
-_SAVED: Final = ("log_prob", "entropy", "peak", "log_sum")
-
 
 def _forward(head: Head, target: Tensor, *settings: Any) -> Outputs:
-    outputs = _new_outputs(head.input)
-    operands = dict(zip(_OUTPUTS, outputs, strict=True), targets=target)
-    launch = _launcher("LogProbs", *settings)
+    if shard := head.shard():
+        steps = ShardLogProbs(shard, len(head.weight), settings)
+        summary = steps.new_summary(head.input, len(target))
+        sweep(head, lambda rows, logits: steps.summarise(logits, target[rows], summary[:, rows]))
+        return steps.merge(summary)
+    outputs = new_outputs(head.input)
+    operands = dict(zip(OUTPUTS, outputs, strict=True), targets=target)
+    launch = launcher("LogProbs", *settings)
     sweep(head, lambda rows, logits: launch(1, logits=logits, **_of_rows(operands, rows)))
     return outputs
 
@@ -42,14 +47,16 @@ def _recompute(
     dentropy: Tensor | None,
     *settings: Any,
 ) -> list[Tensor]:
-    operands = dict(zip(_SAVED, saved, strict=True), targets=target)
+    operands = dict(zip(SAVED, saved, strict=True), targets=target)
     for name, upstream in (("dlog_prob", dlog_prob), ("dentropy", dentropy)):
         if upstream is not None:
             operands[name] = upstream.contiguous()
-    launch = _launcher("LogProbsBackward", *settings)
+    launch: Callable[..., None] = partial(launcher("LogProbsBackward", *settings), 1)
+    if shard := head.shard():
+        launch = ShardLogProbs(shard, len(head.weight), settings).write_gradient
 
     def visit(rows: slice, logits: Tensor) -> None:
-        launch(1, logits=logits, gradient=logits, **_of_rows(operands, rows))
+        launch(logits=logits, gradient=logits, **_of_rows(operands, rows))
 
     return late_gradients(head, wanted, visit)
 
@@ -60,15 +67,15 @@ def _of_rows(operands: dict[str, Tensor], rows: slice) -> dict[str, Tensor]:
 
 linear_log_probs: Final = head_operator(
     "linear_log_probs",
-    f"Tensor target, {_SETTINGS}",
+    f"Tensor target, {DEFINITION_SCHEMA}",
     "(Tensor, Tensor, Tensor, Tensor, Tensor)",
     _forward,
-    lambda head, *_others: _new_outputs(head.input),
+    lambda head, *_others: new_outputs(head.input),
 )
 linear_log_probs_backward: Final = head_operator(
     "linear_log_probs_backward",
     f"bool[] wanted, Tensor target, Tensor[] saved, Tensor? dlog_prob, Tensor? dentropy, "
-    f"{_SETTINGS}",
+    f"{DEFINITION_SCHEMA}",
     "Tensor[]",
     _recompute,
     fake_gradients,
@@ -88,7 +95,10 @@ def _backward(
     if not given:
         return for_every_input(ctx, [])
     head, wanted, (target, *saved) = load(ctx)
-    if backward_route(*given.values(), *head.tensors()) == "torch":
+    chosen = backward_route(*given.values(), *head.tensors())
+    if head.groups:
+        check_is_first_order(chosen)
+    if chosen == "torch":
 
         def used_outputs(*tensors: Any) -> Tensor:
             logits = Head(*tensors, *ctx.head_settings).whole_logits()

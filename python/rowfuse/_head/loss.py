@@ -1,23 +1,26 @@
 """`linear_cross_entropy`."""
 
-import torch
 from torch import Tensor
 
 from .._loss import _check_settings, in_pytorchs_dtype
 from .._routing import needs_gradient
 from .._settings import LossSettings
+from .._sharded.layout import share_a_mesh
+from .._sharded.logits import total_weight
 from .._tensors import check_is_tensor, check_shape, companion
 from . import loss_autograd
 from .call import (
     check_beside,
+    check_indices,
     checked_head,
-    checked_indices,
+    flattened,
     head_route,
     may_wait,
     with_ignored,
     without_ignored,
 )
 from .products import Head
+from .sharded import local_head
 
 
 def linear_cross_entropy(
@@ -57,15 +60,12 @@ def linear_cross_entropy(
     classes = linear_weight.shape[0]
     if target.is_floating_point():
         check_shape("target", target, (*input.shape[:-1], classes))
-        targets = target.reshape(len(head.input), classes)
     else:
-        targets = checked_indices(target, input)
+        check_indices(target, input)
     if weight is not None:
         weight = companion("weight", weight, (classes,), head.dtype).contiguous()
         check_beside("weight", weight, input)
-    loss = wide_head_loss(head, targets, weight, settings, skip_ignored=skip_ignored)
-    if reduction == "none":
-        loss = loss.reshape(input.shape[:-1])
+    loss = wide_head_loss(head, target, weight, settings, skip_ignored=skip_ignored)
     return in_pytorchs_dtype(loss, input, target)
 
 
@@ -82,29 +82,47 @@ def wide_head_loss(
 
     `host_flag` is the address of an int32 in pinned memory, which a bad target sets.
     """
-    chosen = head_route(head, target, class_weights)
     is_covered = not target.is_floating_point() and settings.label_smoothing >= 0
-    if chosen == "torch" or not is_covered or needs_gradient(class_weights, divisor):
+    is_covered = is_covered and not needs_gradient(class_weights, divisor)
+    if is_covered and share_a_mesh(*head.tensors(), constants=[target, class_weights, divisor]):
+        local, targets, layout = local_head(head, target)
+        weights, indices = layout.local(class_weights), targets.local.reshape(-1).contiguous()
+
+        def loss_of(settings: LossSettings, divisor: Tensor | None) -> Tensor:
+            return _of_rows(local, indices, weights, settings, divisor, None, skip_ignored)
+
+        return targets.loss(loss_of, weights, settings, layout.local(divisor))
+    shape, head = head.input.shape[:-1], flattened(head)
+    target = target.reshape(len(head.input), *target.shape[len(shape) :]).contiguous()
+    loss = _of_rows(
+        head, target, class_weights, settings, divisor, host_flag, skip_ignored, is_covered
+    )
+    return loss.reshape(shape) if settings.reduction == "none" else loss
+
+
+def _of_rows(
+    head: Head,
+    target: Tensor,
+    class_weights: Tensor | None,
+    settings: LossSettings,
+    divisor: Tensor | None,
+    host_flag: int | None,
+    skip_ignored: bool,
+    is_covered: bool = True,
+) -> Tensor:
+    chosen = head_route(head, target, class_weights) if is_covered else "torch"
+    if chosen == "torch":
         return loss_autograd.loss_in_torch(head, target, class_weights, divisor, settings)
     if skip_ignored and may_wait(target, chosen):
         fewer, targets, kept = without_ignored(head, target, settings.ignore_index)
-        loss = wide_head_loss(fewer, targets, class_weights, settings, divisor, host_flag)
+        loss = _of_rows(fewer, targets, class_weights, settings, divisor, host_flag, False)
         return with_ignored(loss, kept, len(target)) if settings.reduction == "none" else loss
 
     if settings.reduction == "mean":
-        divisor = _total_weight(target, class_weights, settings.ignore_index)
+        divisor = total_weight(target, class_weights, settings.ignore_index)
         settings = settings._replace(reduction="sum")
     wanted = [settings.reduction == "sum" and needs_gradient(each) for each in head.tensors()]
     results: tuple[Tensor, list[Tensor]] = loss_autograd.linear_cross_entropy(
         *head, wanted, target, class_weights, divisor, host_flag, *settings
     )
     return results[0]
-
-
-def _total_weight(target: Tensor, class_weights: Tensor | None, ignore_index: int) -> Tensor:
-    counts = target.long() != ignore_index
-    if class_weights is None:
-        return counts.sum().float()
-    # A bad target makes the loss NaN, whichever weight it gets here.
-    weights = class_weights[target.clamp(0, len(class_weights) - 1)]
-    return weights.where(counts, 0.0).sum(dtype=torch.float32)

@@ -14,7 +14,9 @@ from .. import _fallback, _native
 from .._launch import operation
 from .._loss_autograd import new_loss
 from .._routing import backward_route
-from .._settings import LossSettings
+from .._settings import LOSS_SCHEMA, LossSettings
+from .._sharded.classes import check_is_first_order
+from .._sharded.loss_kernels import ShardLoss, new_merged
 from .._tensors import per_row
 from .operators import (
     HEAD_FIELDS,
@@ -29,10 +31,6 @@ from .products import Gradients, Head, late_gradients, new_gradients, sweep
 
 # The reduction is "sum" or "none". Only a sum has a divisor.
 _TARGETS: Final = "Tensor target, Tensor? class_weights, Tensor? divisor"
-_SETTINGS: Final = (
-    "str reduction, int ignore_index, float label_smoothing, float z_loss, float? softcap, "
-    "bool batch_invariant, int sm_margin"
-)
 # A quarter of the largest f16.
 _F16_SCALE: Final = 2.0**14
 # With that quarter, z-loss overflows only past four times this log-sum-exp.
@@ -75,7 +73,8 @@ def _forward(
     host_flag: int | None,
     *fields: Any,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The loss. With `wanted` gradients, also those and then a factor that they still lack."""
+    """The loss. With `wanted` gradients, also those and then a factor that they still lack.
+    A shard of the classes ends with what it knows of the whole rows."""
     settings, losses = LossSettings(*fields), per_row(head.input, 1)
     gradients = _early_gradients(head, wanted)
     early = [each for each in gradients if each is not None]
@@ -83,6 +82,12 @@ def _forward(
     applied = losses.new_ones(()) if divisor is None else divisor.where(divisor != 0, 1.0)
     if early and head.dtype == torch.float16:
         applied = 1 / _f16_scale(losses, class_weights, settings.z_loss)
+    if shard := head.shard():
+        steps = ShardLoss(shard, len(head.weight), class_weights, settings)
+        losses, *merged = _sweep_shard(head, steps, target, gradients, applied)
+        loss = losses if settings.reduction == "none" else losses.sum()
+        loss = loss if divisor is None else loss / divisor
+        return loss, [*early, _share(applied, divisor), *merged] if early else merged
     unreduced = settings._replace(reduction="none")
 
     def visit(rows: slice, logits: Tensor) -> None:
@@ -98,6 +103,27 @@ def _forward(
     return loss, [*early, _share(applied, divisor)] if early else []
 
 
+def _sweep_shard(
+    head: Head, steps: ShardLoss, target: Tensor, gradients: Gradients, divisor: Tensor
+) -> Sequence[Tensor]:
+    """The weight's gradient adds up a chunk's rows, so it needs them whole: an exchange for each
+    chunk costs far less than its logits a second time. With no gradient, one serves all chunks."""
+    summary, merged = steps.new_summary(target, len(target)), []
+    has_gradients = any(each is not None for each in gradients)
+
+    def visit(rows: slice, logits: Tensor) -> None:
+        steps.summarise(logits, target[rows], summary[:, rows])
+        if has_gradients:
+            merged.append(steps.merge(summary[:, rows]))
+            whole = merged[-1][1:]
+            steps.write_gradient(logits, target[rows], *whole, gradient=logits, divisor=divisor)
+
+    sweep(head, visit, gradients)
+    if not merged:
+        return steps.merge(summary)
+    return [torch.cat(chunks, -1) for chunks in zip(*merged, strict=True)]
+
+
 def _share(upstream: Tensor, divisor: Tensor | None) -> Tensor:
     """A mean over no target has a gradient of zeros."""
     return upstream if divisor is None else (upstream / divisor).where(divisor != 0, 0.0)
@@ -106,7 +132,8 @@ def _share(upstream: Tensor, divisor: Tensor | None) -> Tensor:
 def _fake_forward(head: Head, wanted: list[bool], *others: Any) -> tuple[Tensor, list[Tensor]]:
     early = [each for each in _early_gradients(head, wanted) if each is not None]
     factors = [head.input.new_empty((), dtype=torch.float32)] if early else []
-    return new_loss(head.input, _settings_among(others).reduction), early + factors
+    merged = list(new_merged(head.input)[1:]) if head.groups else []
+    return new_loss(head.input, _settings_among(others).reduction), early + factors + merged
 
 
 def _settings_among(arguments: Sequence[Any]) -> LossSettings:
@@ -120,36 +147,36 @@ def _recompute(
     class_weights: Tensor | None,
     divisor: Tensor | None,
     upstream: Tensor,
+    peak: Tensor,
+    sums: Tensor,
     *fields: Any,
 ) -> list[Tensor]:
     upstream, losses = _share(upstream, divisor).contiguous(), per_row(head.input, 1)
-    options = LossSettings(*fields)._replace(reduction="none")._asdict()
-    launch_options = {name: options.pop(name) for name in ("batch_invariant", "sm_margin")}
-    launch = operation("CrossEntropy", loss_options=options, options=launch_options)
+    settings, shard = LossSettings(*fields)._replace(reduction="none"), head.shard()
+    steps = shard and ShardLoss(shard, len(head.weight), class_weights, settings)
+    launch = operation("CrossEntropy", **settings.native())
 
     def visit(rows: slice, logits: Tensor) -> None:
-        launch(
-            logits=logits,
-            targets=target[rows],
-            loss=losses[rows],
-            class_weights=class_weights,
-            gradient=logits,
-            upstream=upstream[rows] if upstream.dim() else upstream,
-        )
+        operands = {"gradient": logits, "upstream": upstream[rows] if upstream.dim() else upstream}
+        if steps:
+            steps.write_gradient(logits, target[rows], peak[rows], sums[:, rows], **operands)
+        else:
+            operands |= {"logits": logits, "targets": target[rows], "loss": losses[rows]}
+            launch(1, class_weights=class_weights, **operands)
 
     return late_gradients(head, wanted, visit)
 
 
 linear_cross_entropy: Final = head_operator(
     "linear_cross_entropy",
-    f"bool[] wanted, {_TARGETS}, int? host_flag, {_SETTINGS}",
+    f"bool[] wanted, {_TARGETS}, int? host_flag, {LOSS_SCHEMA}",
     "(Tensor, Tensor[])",
     _forward,
     _fake_forward,
 )
 linear_cross_entropy_backward: Final = head_operator(
     "linear_cross_entropy_backward",
-    f"bool[] wanted, {_TARGETS}, Tensor upstream, {_SETTINGS}",
+    f"bool[] wanted, {_TARGETS}, Tensor upstream, Tensor? peak, Tensor? sums, {LOSS_SCHEMA}",
     "Tensor[]",
     _recompute,
     fake_gradients,
@@ -169,6 +196,10 @@ def _backward(ctx: Any, upstream: Tensor | None, _early: object) -> tuple[Tensor
     head, wanted, (target, class_weights, divisor, *early) = load(ctx)
     targets = target, class_weights, divisor
     chosen = backward_route(upstream, *head.tensors())
+    merged = [None, None]
+    if head.groups:
+        check_is_first_order(chosen)
+        early, merged = early[:-2], early[-2:]
     if chosen == "torch":
 
         def loss(*tensors: Any) -> Tensor:
@@ -176,7 +207,9 @@ def _backward(ctx: Any, upstream: Tensor | None, _early: object) -> tuple[Tensor
 
         return for_every_input(ctx, _fallback.gradients(loss, head.tensors(), upstream))
     if ctx.early != wanted:
-        found = linear_cross_entropy_backward(*head, wanted, *targets, upstream, *ctx.settings)
+        found = linear_cross_entropy_backward(
+            *head, wanted, *targets, upstream, *merged, *ctx.settings
+        )
         return for_every_input(ctx, spread(found, wanted))
 
     factor, gradients = upstream * early.pop(), spread(early, wanted)

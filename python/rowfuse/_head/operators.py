@@ -11,12 +11,13 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from .._routing import DEVICE_TYPES
+from .._sharded.classes import SHARD_SCHEMA
 from .products import Gradients, Head
 
 # Each operator's first arguments are the fields of a `Head`.
 _HEAD: Final = (
     "Tensor input, Tensor weight, Tensor? bias, ScalarType dtype, float logit_scale, "
-    "SymInt? chunk_rows"
+    f"SymInt? chunk_rows, {SHARD_SCHEMA}"
 )
 HEAD_FIELDS: Final = len(Head._fields)
 

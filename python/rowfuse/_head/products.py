@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._sharded.classes import ClassShard
 from .chunks import rows_per_chunk
 
 # cuBLAS has fast kernels only for rows that start at a multiple of 16 bytes, and is fastest at 128.
@@ -25,6 +26,13 @@ class Head(NamedTuple):
     dtype: torch.dtype  # of the products' operands, and so of the logits
     logit_scale: float
     chunk_rows: int | None
+    # The fields of a `ClassShard`, if the weight has only some of the classes.
+    groups: str = ""
+    first_class: int = 0
+    classes: int = 0
+
+    def shard(self) -> ClassShard | None:
+        return ClassShard(self.groups, self.first_class, self.classes) if self.groups else None
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.input, self.weight, self.bias

@@ -1,6 +1,6 @@
 """Runs a model's own forward so that its head and its loss become one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 from ..losses import is_next_token_loss
 from .deferred import DeferredLogits
 from .loss import fused_causal_lm_loss
-from .sharded import is_sharded_linear, is_sharding_hook
+from .sharded import is_sharded_linear, is_sharding_hook, parallel_steps
 
 
 def modules_on(model: nn.Module, path: str) -> list[Any]:
@@ -26,7 +26,7 @@ def obstacle(model: Any, path: str) -> str:
     *holders, head = modules_on(model, path)
     if type(head) is not nn.Linear and not is_sharded_linear(head):
         return f"it is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
-    if _is_intercepted(head, is_sharded_linear(head)):
+    if _is_intercepted(head, is_sharded_linear(head), parallel_steps(head)):
         return "it has a hook, or a forward of its own, which needs the logits"
     for holder in holders:
         if _is_intercepted(holder, False) or type(holder).__call__ is not nn.Module.__call__:
@@ -36,14 +36,14 @@ def obstacle(model: Any, path: str) -> str:
     return ""
 
 
-def _is_intercepted(module: nn.Module, may_be_sharded: bool) -> bool:
+def _is_intercepted(module: nn.Module, may_be_sharded: bool, known: Sequence[object] = ()) -> bool:
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     return bool(
-        not all(may_be_sharded and is_sharding_hook(each) for each in hooks)
+        not all(may_be_sharded and is_sharding_hook(each) for each in hooks if each not in known)
         or module._backward_hooks
         or module._backward_pre_hooks
         or torch_module._has_any_global_hook()
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and module.forward not in known)
     )
 
 

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._head.call import checked_head, checked_indices, head_route
+from ..._head.call import check_indices, checked_head, head_route
 from ..._head.loss import wide_head_loss
 from ..._settings import LossSettings
-from ..losses.labels import stopping_at_bad_labels
+from ..._sharded.layout import is_dtensor
+from ..losses.labels import assert_in_bounds, stopping_at_bad_labels
 from .deferred import DeferredLogits
 from .sharded import call_as
 
@@ -38,7 +39,12 @@ def fused_causal_lm_loss(
 
     def loss_of(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         head = checked_head(input, weight, bias, logits.transform.logit_scale(), None)
-        target = checked_indices(shift_labels.reshape(-1).to(input.device), head.input)
+        target = shift_labels.to(input.device)
+        if target.numel() == input.shape[:-1].numel():
+            target = target.reshape(input.shape[:-1])
+        check_indices(target, input)
+        if is_dtensor(weight):
+            assert_in_bounds(target, len(weight), ignore_index)
         return stopping_at_bad_labels(
             lambda flag: wide_head_loss(head, target, None, settings, divisor, flag),
             target,

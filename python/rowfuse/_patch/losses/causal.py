@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._routing import route
 from ..._settings import LossSettings
+from ..._sharded.layout import is_dtensor, local_route
 from .labels import checked_loss
 
 
@@ -25,10 +26,13 @@ def causal_lm_loss(
     """Transformers' next-token loss in float32, without a float32 copy of the logits."""
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    rows = logits.reshape(-1, vocab_size)
-    target = shift_labels.reshape(-1).to(logits.device)
-    chosen = route(rows, target)
-    if chosen == "torch":
+    if is_dtensor(logits) and logits.shape[-1] == vocab_size:
+        # To flatten a sharded sequence would be to gather it.
+        rows, target = logits.movedim(-1, 1), shift_labels.reshape(logits.shape[:-1])
+    else:
+        rows, target = logits.reshape(-1, vocab_size), shift_labels.reshape(-1)
+    target = target.to(logits.device)
+    if (local_route(rows) if is_dtensor(rows) else route(rows, target)) == "torch":
         rows = rows.float()
     reduction = "mean" if num_items_in_batch is None else "sum"
     settings = LossSettings(reduction, ignore_index, 0.0, 0.0, None, batch_invariant, sm_margin)

@@ -8,7 +8,7 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..._loss import wide_loss
 from ..._routing import Route, route
 from ..._settings import LossSettings
+from ..._sharded.layout import is_dtensor
 from ..._tensors import check_is_tensor
 
 # More losses than the host can be ahead of the GPU, whose queue of launches is bounded.
@@ -35,6 +36,8 @@ def checked_loss(
     program, and the logits may change before the backward."""
     check_is_tensor("target", target)
     chosen = route(logits, target, weight)
+    if is_dtensor(logits) and not target.is_floating_point():
+        assert_in_bounds(target, logits.shape[min(1, logits.dim() - 1)], settings.ignore_index)
     if chosen == "torch" or target.is_floating_point():
         return wide_loss(logits, target, weight, settings, "independent", divisor=divisor)
     if chosen == "operator" or (logits.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -63,13 +66,19 @@ def stopping_at_bad_labels(
     if chosen == "torch":
         return loss_of(None)
     if chosen == "operator" or (target.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(~_is_bad(target, classes, ignore_index).any(), _OUT_OF_BOUNDS)
+        assert_in_bounds(target, classes, ignore_index)
         return loss_of(None)
     alarm = _alarm(target.is_cuda)
     loss = loss_of(alarm.address)
     alarm.recent.append((target, classes, ignore_index))
     alarm.check()
     return loss
+
+
+def assert_in_bounds(target: Any, classes: int, ignore_index: int) -> None:
+    """The device stops itself, as in PyTorch. Each rank looks at its own labels."""
+    labels = target.to_local() if is_dtensor(target) else target
+    torch._assert_async(~_is_bad(labels, classes, ignore_index).any(), _OUT_OF_BOUNDS)
 
 
 def _is_bad(target: Tensor, classes: int, ignore_index: int) -> Tensor:

@@ -1,0 +1,173 @@
+"""Patched models under each kind of parallelism, against one unpatched process."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+from models import VOCABULARY, tiny_model
+from ranks import R, S, collectives
+from support import assert_near, assert_near_in_norm, indices
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
+import rowfuse
+
+
+def train(model, tokens, has_logits=True, **keywords):
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    for _ in range(2):
+        optimiser.zero_grad()
+        output = model(tokens, labels=tokens, **keywords)
+        assert ("logits" in output) == has_logits
+        output.loss.backward()
+        optimiser.step()
+
+
+@cache
+def reference(family):
+    """The model, two samples, and the gradients after they have trained it."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        sizes = {"num_attention_heads": 6, "num_key_value_heads": 6, "hidden_size": 24}
+        start, tokens = tiny_model(family, **sizes), indices(VOCABULARY, 2, 6)
+    trained = copy.deepcopy(start)
+    train(trained, tokens)
+    return start, tokens, [each.grad for each in trained.parameters()]
+
+
+def fresh(family):
+    return copy.deepcopy(reference(family)[0])
+
+
+def assert_trains_alike(model, family, has_logits, data_mesh=None, **keywords):
+    _, tokens, gradients = reference(family)
+    if data_mesh is not None:
+        tokens = tokens.chunk(data_mesh.size())[data_mesh.get_local_rank()]
+    train(model, tokens, has_logits, **keywords)
+    for found, expected in zip(model.parameters(), gradients, strict=True):
+        whole = found.grad.full_tensor() if isinstance(found.grad, DTensor) else found.grad
+        assert_near_in_norm(whole, expected, 1e-4)
+
+
+def with_fsdp(model, mesh, *units):
+    for module in (*model.model.layers, *units, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def data_parallel(pair):
+    for fused_head in (False, True):
+        for_ddp, before, after = (fresh("qwen3") for _ in range(3))
+        for model in (for_ddp, before, with_fsdp(after, pair)):
+            patched = rowfuse.patch(model, fused_head=fused_head)
+            assert len(patched) >= 6
+            assert ("lm_head" in patched) == fused_head
+        # As Accelerate shards a head.
+        with_fsdp(before, pair, *[[before.model.norm, before.lm_head]] * fused_head)
+        for model in (
+            DistributedDataParallel(for_ddp, process_group=pair.get_group()),
+            before,
+            after,
+        ):
+            assert_trains_alike(model, "qwen3", not fused_head, pair)
+
+
+def with_sequence_parallelism(model, mesh, **head):
+    """Between the blocks, each rank has some of the tokens."""
+    blocks = {
+        "input_layernorm": SequenceParallel(),
+        "post_attention_layernorm": SequenceParallel(),
+        "self_attn": PrepareModuleInput(
+            input_kwarg_layouts={"hidden_states": S(1)},
+            desired_input_kwarg_layouts={"hidden_states": R},
+        ),
+        "mlp": PrepareModuleInput(input_layouts=S(1), desired_input_layouts=R),
+        **{f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"},
+        **{f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")},
+        "self_attn.o_proj": RowwiseParallel(output_layouts=S(1)),
+        "mlp.down_proj": RowwiseParallel(output_layouts=S(1)),
+    }
+    plan = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=R, output_layouts=S(1)),
+        "model.norm": SequenceParallel(),
+        "lm_head": ColwiseParallel(input_layouts=S(1), **head),
+        **{f"model.layers.*.{name}": style for name, style in blocks.items()},
+    }
+    return parallelize_module(model, mesh, plan, src_data_rank=None)
+
+
+def whole_sequence():
+    """The model would count only a rank's own tokens. With no mask, its attention is causal."""
+    tokens = reference("llama")[1]
+    return {"position_ids": torch.arange(tokens.shape[1], device=tokens.device)[None]}
+
+
+def tensor_parallel(mesh):
+    for fused_head, head, is_patched_first in (
+        (False, {"use_local_output": False}, True),
+        (False, {"output_layouts": R}, False),
+        (True, {"use_local_output": False}, False),
+        (True, {"output_layouts": R}, True),
+    ):
+        model = fresh("llama")
+        if is_patched_first:
+            rowfuse.patch(model, fused_head=fused_head)
+        rowfuse.patch(with_sequence_parallelism(model, mesh, **head), fused_head=fused_head)
+        assert_trains_alike(model, "llama", not fused_head, **whole_sequence())
+
+
+def head_alone_in_parallel(pair):
+    start, tokens, _ = reference("llama")
+    count = tokens.new_tensor(7)
+    expected = start(tokens, labels=tokens, num_items_in_batch=count).loss
+    for style, fused_head in (
+        (ColwiseParallel(use_local_output=False), False),
+        (ColwiseParallel(use_local_output=False), True),
+        (ColwiseParallel(output_layouts=R), True),
+    ):
+        model = parallelize_module(fresh("llama"), pair, {"lm_head": style}, src_data_rank=None)
+        rowfuse.patch(model, fused_head=fused_head)
+        with collectives(pair, 1):
+            loss = model(tokens, labels=tokens, num_items_in_batch=count).loss
+        assert_near(loss.to_local() if isinstance(loss, DTensor) else loss, expected)
+        # The gradient of the head's input.
+        with collectives(pair, 1):
+            loss.backward()
+        if not tokens.is_cuda:
+            with pytest.raises(RuntimeError, match="out of bounds"):
+                model(tokens, labels=tokens + VOCABULARY)
+
+    sliced = parallelize_module(
+        fresh("llama"), pair, {"lm_head": ColwiseParallel()}, src_data_rank=None
+    )
+    assert "lm_head" not in rowfuse.patch(sliced, fused_head=True)
+
+    model, style = fresh("llama"), ALL_PARALLEL_STYLES["colwise_gather_output"]
+    style.shard_param(model.lm_head, "weight", pair)
+    style.install_forward(model.lm_head, pair)
+    assert "lm_head" in rowfuse.patch(model, fused_head=True)
+    assert_trains_alike(model, "llama", False)
+
+
+def tensor_parallel_with_fsdp(grid):
+    for fused_head in (False, True):
+        model = fresh("llama")
+        rowfuse.patch(model, fused_head=fused_head)
+        with_sequence_parallelism(model, grid["tensor"], use_local_output=False)
+        with_fsdp(model, grid["data"], *[model.lm_head] * fused_head)
+        assert_trains_alike(model, "llama", not fused_head, grid["data"], **whole_sequence())
+
+
+ON_ANY_LINE = (tensor_parallel,)
+ON_A_PAIR = (data_parallel, head_alone_in_parallel)
+ON_A_GRID = (tensor_parallel_with_fsdp,)
