@@ -1,6 +1,7 @@
-"""RMSNorm, LayerNorm and cross-entropy kernels for PyTorch, written in Rust."""
+"""Row-wise transformer kernels for PyTorch, written in Rust."""
 
-from ._fp8 import Fp8Output as Fp8Output, rms_norm_fp8 as rms_norm_fp8
+from ._fp8 import glu_fp8 as glu_fp8, layer_norm_fp8 as layer_norm_fp8, rms_norm_fp8 as rms_norm_fp8
+from ._fp8_forms import Fp8Output as Fp8Output
 from ._glu import glu as glu
 from ._head.log_probs import linear_log_probs as linear_log_probs
 from ._head.loss import linear_cross_entropy as linear_cross_entropy

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._settings import GluSettings, LossSettings, NormSettings, RopeSettings
+from ._settings import GatedNormSettings, GluSettings, LossSettings, NormSettings, RopeSettings
 from ._tensors import accumulator
 
 # The least dynamic scale, as in the kernels. It keeps a row of zeros from a division by zero.
 SMALLEST_SCALE_INV = 1e-20
+SMALLEST_BLOCK_MAX = 1e-4
+_FRACTION = (1 << 23) - 1
 
 
 def norm(
@@ -60,6 +62,25 @@ def unrounded_norm(
     return y if bias is None else y + bias
 
 
+def gated_norm(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    settings: GatedNormSettings,
+) -> Tensor:
+    wide = accumulator(x.dtype)
+    y, factor = x.to(wide), 1.0 if gate is None else F.silu(gate.to(wide))
+    if settings.gate_first:
+        y = y * factor
+    groups = y.flatten(-settings.row_dims).unflatten(-1, (settings.groups, -1))
+    y = unrounded_norm(groups, None, None, dtype, NormSettings(False, 1, *settings[3:]))
+    y = y.reshape(x.shape)
+    if weight is not None:
+        y = y * (weight.to(wide) + settings.weight_offset)
+    return (y if settings.gate_first else y * factor).to(dtype)
+
+
 def unrounded_glu(gate: Tensor, up: Tensor, settings: GluSettings) -> Tensor:
     wide = accumulator(gate.dtype)
     gate, up = gate.to(wide), up.to(wide)
@@ -93,9 +114,7 @@ def quantise(
 ) -> tuple[Tensor, Tensor]:
     """`y` in FP8, and the inverse of its scale."""
     y, largest = y.float(), torch.finfo(dtype).max
-    magnitude = y.abs().masked_fill(y.isnan(), 0.0)
-    if amax is not None and y.numel():
-        amax.copy_(torch.maximum(amax, magnitude.max()))
+    magnitude = _magnitude(y, amax)
     if scale is None:
         row_max = magnitude.amax(list(range(-row_dims, 0)), keepdim=True)
         scale_inv = (row_max / largest).clamp(min=SMALLEST_SCALE_INV)
@@ -104,6 +123,27 @@ def quantise(
         scale_inv = scale.reshape(()).reciprocal()
         y = y * scale.reshape(())
     return y.clamp(-largest, largest).to(dtype), scale_inv
+
+
+def quantise_blocks(
+    blocks: Tensor, amax: Tensor | None, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    """As `quantise`, with a scale for each block. The last dimension is the block."""
+    blocks, largest = blocks.float(), torch.finfo(dtype).max
+    block_max = _magnitude(blocks, amax).amax(-1, keepdim=True)
+    scale_inv = block_max.clamp(min=SMALLEST_BLOCK_MAX) / largest
+    if power_of_two:
+        # Any bit of the fraction carries into the exponent.
+        scale_inv = ((scale_inv.view(torch.int32) + _FRACTION) & ~_FRACTION).view(torch.float32)
+    return (blocks / scale_inv).clamp(-largest, largest).to(dtype), scale_inv
+
+
+def _magnitude(y: Tensor, amax: Tensor | None) -> Tensor:
+    """`abs(y)` with 0 for NaN. It also raises `amax`."""
+    magnitude = y.abs().masked_fill(y.isnan(), 0.0)
+    if amax is not None and y.numel():
+        amax.copy_(torch.maximum(amax, magnitude.max()))
+    return magnitude
 
 
 def cross_entropy(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from . import _fallback
 from ._log_probs_kernels import OUTPUTS, SAVED, Outputs, launcher, new_outputs, save
-from ._routing import DEVICE_TYPES, backward_route, direct_apply, needs_gradient, route
+from ._operators import define, differentiate
+from ._routing import backward_route, direct_apply, needs_gradient, route
 from ._settings import check_number
 from ._sharded import logits as sharded
 from ._sharded.layout import share_a_mesh
@@ -160,13 +161,6 @@ class RowfuseLogProbs(torch.autograd.Function):
 
 _record = direct_apply(RowfuseLogProbs)
 
-_operator = torch.library.custom_op(
-    "rowfuse::log_probs", _forward, mutates_args=(), device_types=DEVICE_TYPES
-)
-_operator.register_fake(new_outputs)
-_operator.register_autograd(_backward, setup_context=save)
-
-_gradient_operator = torch.library.custom_op(
-    "rowfuse::log_probs_backward", _gradient, mutates_args=(), device_types=DEVICE_TYPES
-)
-_gradient_operator.register_fake(lambda logits, *_others: dense_like(logits))
+_operator = define("log_probs", _forward, new_outputs)
+differentiate("log_probs", save, _backward)
+_gradient_operator = define("log_probs_backward", _gradient, lambda logits, *_: dense_like(logits))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
+from ._fused_norm import run_fused
+from ._modulated_norm import Modulation
 from ._norm_call import run
 from ._settings import Rounding
 from ._tensors import check_has_memory, check_is_tensor
@@ -29,6 +31,10 @@ def rms_norm(
     *,
     bias: Tensor | None = ...,
     residual: None = ...,
+    gate: Tensor | None = ...,
+    gate_first: bool = ...,
+    groups: int = ...,
+    modulation: Modulation | None = ...,
     weight_offset: float = ...,
     rounding: Rounding = ...,
     inplace: bool = ...,
@@ -44,6 +50,10 @@ def rms_norm(
     *,
     bias: Tensor | None = ...,
     residual: Tensor,
+    gate: Tensor | None = ...,
+    gate_first: bool = ...,
+    groups: int = ...,
+    modulation: Modulation | None = ...,
     weight_offset: float = ...,
     rounding: Rounding = ...,
     inplace: bool = ...,
@@ -58,6 +68,10 @@ def rms_norm(
     *,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    groups: int = 1,
+    modulation: Modulation | None = None,
     weight_offset: float = 0.0,
     rounding: Rounding = "single",
     inplace: bool = False,
@@ -67,8 +81,13 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`, with further keywords.
 
     Args:
-        bias: Added last.
+        bias: Added after the weight.
         residual: Added to `input` first. The result is then the pair of the norm and that sum.
+        gate: The result is then `norm(input) * silu(gate)`.
+        gate_first: Makes that `norm(input * silu(gate))`.
+        groups: Normalises each of this many parts of a row on its own.
+        modulation: `(scale, shift)`, each of which broadcasts to `input`. The result is then
+            `norm(input) * (1 + scale) + shift`. The shift may be None.
         weight_offset: Added to the weight in f32. Gemma's is 1.
         rounding: "llama" also rounds to the input's dtype before the weight is applied.
         inplace: Writes the norm over `input`, and the sum over `residual`.
@@ -77,7 +96,7 @@ def rms_norm(
     """
     if _is_any_autocast_enabled() and not inplace:
         input = _autocast(False, input)
-    return run(
+    arguments = (
         False,
         input,
         normalized_shape,
@@ -91,6 +110,9 @@ def rms_norm(
         batch_invariant,
         sm_margin,
     )
+    if gate is None and modulation is None and groups == 1:
+        return run(*arguments)
+    return run_fused(*arguments, modulation, gate, gate_first, groups)
 
 
 @overload
@@ -102,6 +124,7 @@ def layer_norm(
     eps: float = ...,
     *,
     residual: None = ...,
+    modulation: Modulation | None = ...,
     weight_offset: float = ...,
     rounding: Rounding = ...,
     inplace: bool = ...,
@@ -117,6 +140,7 @@ def layer_norm(
     eps: float = ...,
     *,
     residual: Tensor,
+    modulation: Modulation | None = ...,
     weight_offset: float = ...,
     rounding: Rounding = ...,
     inplace: bool = ...,
@@ -131,16 +155,17 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     residual: Tensor | None = None,
+    modulation: Modulation | None = None,
     weight_offset: float = 0.0,
     rounding: Rounding = "single",
     inplace: bool = False,
     batch_invariant: bool = False,
     sm_margin: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`torch.nn.functional.layer_norm`, with the further keywords of `rms_norm`."""
+    """`torch.nn.functional.layer_norm`, with `rms_norm`'s keywords but for gates and groups."""
     if _is_any_autocast_enabled() and not inplace:
         input = _autocast(True, input)
-    return run(
+    arguments = (
         True,
         input,
         normalized_shape,
@@ -154,6 +179,7 @@ def layer_norm(
         batch_invariant,
         sm_margin,
     )
+    return run(*arguments) if modulation is None else run_fused(*arguments, modulation)
 
 
 def _autocast(centred: bool, input: Tensor) -> Tensor:

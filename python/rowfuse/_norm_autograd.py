@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from . import _fallback, _native
-from ._routing import DEVICE_TYPES, Route, backward_route, direct_apply
-from ._settings import NormFields, NormSettings
+from ._operators import define, differentiate
+from ._routing import Route, backward_route, direct_apply
+from ._settings import NORM_SCHEMA, NormFields, NormSettings
 from ._tensors import dense_like, or_empty, per_row
 
 # y, the sum, the mean, rstd
@@ -122,33 +123,17 @@ _GRADIENTS: Final[dict[Route, Callable[..., Gradients]]] = {
 }
 
 
-@torch.library.custom_op("rowfuse::norm", mutates_args=(), device_types=DEVICE_TYPES)
-def norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    centred: bool,
-    row_dims: int,
-    eps: float,
-    weight_offset: float,
-    llama_rounding: bool,
-    batch_invariant: bool = False,
-    sm_margin: int = 0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """y, the sum, the mean and rstd."""
-    settings = NormSettings(
-        centred, row_dims, eps, weight_offset, llama_rounding, batch_invariant, sm_margin
-    )
-    y, total, mean, rstd = launch(x, weight, bias, residual, settings)
+def _forward_operator(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *fields: Any
+) -> tuple[Tensor, ...]:
+    y, total, mean, rstd = launch(x, weight, bias, residual, NormSettings(*fields))
     return y, or_empty(total, y), or_empty(mean, rstd), rstd
 
 
-@norm.register_fake
-def _(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *settings: Any
+def _fake_forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *fields: Any
 ) -> tuple[Tensor, ...]:
-    y, total, mean, rstd = _new_outputs(x, residual, NormSettings(*settings))
+    y, total, mean, rstd = _new_outputs(x, residual, NormSettings(*fields))
     return y, or_empty(total, y), or_empty(mean, rstd), rstd
 
 
@@ -169,46 +154,33 @@ def _operator_backward(
     return gradients[:4] + (None,) * len(ctx.settings)
 
 
-norm.register_autograd(_operator_backward, setup_context=_set_up_operator)
-
-
-@torch.library.custom_op("rowfuse::norm_backward", mutates_args=(), device_types=DEVICE_TYPES)
-def norm_backward(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    rstd: Tensor,
-    dy: Tensor,
-    dsum: Tensor | None,
-    weight_needed: bool,
-    centred: bool,
-    row_dims: int,
-    eps: float,
-    weight_offset: float,
-    llama_rounding: bool,
-    batch_invariant: bool = False,
-    sm_margin: int = 0,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """dx, dweight and dbias. `bias` gives only the shape and type of its gradient."""
-    settings = NormSettings(
-        centred, row_dims, eps, weight_offset, llama_rounding, batch_invariant, sm_margin
-    )
-    saved = x, weight, bias, mean, rstd
+def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:
+    saved, (dy, dsum, weight_needed), fields = arguments[:5], arguments[5:8], arguments[8:]
+    settings = NormSettings(*fields)
     dx, dweight, dbias = _native.norm_backward(settings, saved, dy, dsum, weight_needed, True)
     return dx, or_empty(dweight, dx), or_empty(dbias, dx)
 
 
-@norm_backward.register_fake
-def _(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    rstd: Tensor,
-    dy: Tensor,
-    dsum: Tensor | None,
-    weight_needed: bool,
-    *settings: Any,
-) -> tuple[Tensor, ...]:
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    x, weight, bias, _mean, _rstd, _dy, _dsum, weight_needed = arguments[:8]
     return tuple(dense_like(or_empty(t, x)) for t in (x, weight if weight_needed else None, bias))
+
+
+# Gives y, the sum, the mean and rstd.
+norm = define(
+    "norm",
+    _forward_operator,
+    _fake_forward,
+    schema=f"(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, {NORM_SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+)
+differentiate("norm", _set_up_operator, _operator_backward)
+
+# Gives dx, dweight and dbias. `bias` gives only the shape and type of its gradient.
+norm_backward = define(
+    "norm_backward",
+    _backward_operator,
+    _fake_backward,
+    schema="(Tensor x, Tensor? weight, Tensor? bias, Tensor? mean, Tensor rstd, Tensor dy, "
+    f"Tensor? dsum, bool weight_needed, {NORM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+)

@@ -137,6 +137,9 @@ def _rotate(
     if cos.dtype is not q.dtype or sin.dtype is not q.dtype:
         wide = accumulator(q.dtype)
         cos, sin = converted("cos", cos, wide), converted("sin", sin, wide)
+    if q_weight is not None and k_weight is not None and q_weight.dtype is not k_weight.dtype:
+        q_weight = converted("q_weight", q_weight, accumulator(q.dtype))
+        k_weight = converted("k_weight", k_weight, q_weight.dtype)
     inputs = q, k, cos, sin, q_weight, k_weight
     is_taken = settings.heads != 0 and 0 not in cos.shape and is_usual_eps(settings.eps)
     chosen = route(*inputs) if is_taken and not needs_gradient(cos, sin) else "torch"

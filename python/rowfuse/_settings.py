@@ -1,7 +1,7 @@
 """The arguments that are not tensors.
 
-The native module reads the fields of `NormSettings` and `LossSettings` in their order, and gets the
-others' from their `native`.
+The native module's own functions read the fields of `NormSettings` and `LossSettings` in order.
+`native` gives the settings of an operation that is launched by its name.
 """
 
 from typing import Any, Final, Literal, NamedTuple, get_args
@@ -12,6 +12,7 @@ Rounding = Literal["single", "llama"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "clamped"]
 
 ROUNDINGS: Final = get_args(Rounding)
+FP8_BLOCK: Final = 128
 F32_EPS: Final = torch.finfo(torch.float32).eps
 F32_MAX: Final = torch.finfo(torch.float32).max
 _F64_EPS: Final = torch.finfo(torch.float64).eps
@@ -26,7 +27,15 @@ class NormSettings(NamedTuple):
     batch_invariant: bool = False
     sm_margin: int = 0
 
+    def native(self, name: str) -> dict[str, Any]:
+        return {"norm": "layer" if self.centred else "rms", **_native_norm(self, name)}
 
+
+# The fields of `NormSettings`, as the norms' operators take them.
+NORM_SCHEMA: Final = (
+    "bool centred, SymInt row_dims, float eps, float weight_offset, bool llama_rounding, "
+    "bool batch_invariant=False, SymInt sm_margin=0"
+)
 # A `NormSettings`, or a plain tuple of its fields.
 NormFields = tuple[bool, int, float, float, bool, bool, int]
 
@@ -76,6 +85,30 @@ class RopeSettings(NamedTuple):
 
     def native(self, name: str) -> dict[str, Any]:
         return {"heads": self.heads, "interleaved": self.interleaved, **_native_norm(self, name)}
+
+
+class GatedNormSettings(NamedTuple):
+    gate_first: bool
+    groups: int
+    row_dims: int
+    eps: float
+    weight_offset: float
+    llama_rounding: bool
+    batch_invariant: bool = False
+    sm_margin: int = 0
+
+    def native(self, name: str) -> dict[str, Any]:
+        return {"gate_first": self.gate_first, "groups": self.groups, **_native_norm(self, name)}
+
+
+class BlockSettings(NamedTuple):
+    """Of an operation whose result is FP8, with a scale for each block."""
+
+    operation: NormSettings | GluSettings
+    power_of_two: bool
+
+    def native(self, name: str) -> dict[str, Any]:
+        return {"power_of_two": self.power_of_two, **self.operation.native(name)}
 
 
 def _native_options(settings: Any) -> dict[str, Any]:

@@ -25,6 +25,16 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         raise ValueError(f"`{name}` has shape {list(tensor.shape)}, but must have {list(shape)}")
 
 
+def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    check_is_tensor(name, tensor)
+    sizes = tensor.shape
+    fits = len(sizes) <= len(shape)
+    for dim in range(-len(sizes), 0):
+        fits = fits and (sizes[dim] == 1 or sizes[dim] == shape[dim])
+    if not fits:
+        raise ValueError(f"`{name}` has shape {list(sizes)}, but must broadcast to {list(shape)}")
+
+
 def check_scalar(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
     check_is_tensor(name, tensor)
     if tensor.dtype != dtype:
@@ -34,9 +44,14 @@ def check_scalar(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 
 def companion(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A weight, bias or residual, checked, and in `dtype` or at least f32 as the kernels need."""
+    """A weight, bias or residual, checked, and in a type that the kernels take."""
     if not isinstance(tensor, Tensor) or tensor.shape != shape:
         check_shape(name, tensor, shape)
+    return in_kernel_type(name, tensor, dtype)
+
+
+def in_kernel_type(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype` or at least f32."""
     if tensor.dtype is dtype:
         return tensor
     check_is_float(name, tensor)
