@@ -35,3 +35,11 @@ def only_kernels(request, monkeypatch):
         for name in ("normalise", "unrounded_norm", "unrounded_glu", "rotate", "cross_entropy"):
             monkeypatch.setattr(_fallback, name, refuse)
         monkeypatch.setattr(forward, "own_forward", refuse)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # The caches know our operators by name alone, and would hide a change to their backward.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield

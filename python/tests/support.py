@@ -1,5 +1,10 @@
 """Test data, and the formulas in f64."""
 
+import math
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +15,7 @@ DEVICE = "cpu" if SIMULATE else "cuda"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["f32", "bf16", "f16"])
+every_format = pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
@@ -42,6 +48,13 @@ def assert_near_in_norm(found, expected, tolerance):
     assert (found.double() - expected.double()).norm() <= tolerance * expected.double().norm()
 
 
+def assert_rounded(data, expected):
+    """Within half a step of the FP8 format, and a little for f32 arithmetic."""
+    info = torch.finfo(data.dtype)
+    bound = 0.501 * info.eps * expected.abs().clamp(min=info.smallest_normal)
+    assert ((data.double() - expected).abs() <= bound).all()
+
+
 def assert_same_gradients(tensors, references):
     for tensor, reference in zip(tensors, references, strict=True):
         if tensor is not None:
@@ -70,3 +83,42 @@ def loss_formula(logits, target, weight=None, reduction="mean", z_loss=0.0, soft
         return rows
     count = valid.sum() if weight is None else weight[target[valid].long()].sum()
     return rows.sum() / count if reduction == "mean" else rows.sum()
+
+
+def glu_formula(gate, up, activation="silu", limit=None):
+    gate, up = gate.double(), up.double()
+    if activation == "clamped":
+        gate = gate.where(gate <= limit, limit)
+        up = up.where(up.abs() <= limit, limit * up.detach().sign())
+        return (up + 1) * gate / (1 + (-1.702 * gate).exp())
+    share = {
+        "silu": lambda: 1 / (1 + (-gate).exp()),
+        "gelu": lambda: (1 + (gate / math.sqrt(2)).erf()) / 2,
+        "gelu_tanh": lambda: (
+            (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+        ),
+    }
+    return gate * share[activation]() * up
+
+
+def assert_follows(function, formula, *tensors):
+    """Compares the results, and their gradients for the tensors that need one."""
+    references = [exact(tensor) for tensor in tensors]
+    found, expected = (
+        [each for each in (out if isinstance(out, tuple) else [out]) if each is not None]
+        for out in (function(*tensors), formula(*references))
+    )
+    for result, reference in zip(found, expected, strict=True):
+        assert_near(result, reference)
+    if any(each.requires_grad for each in expected):
+        used = [place for place, each in enumerate(expected) if each.requires_grad]
+        upstream = [normal(*found[place].shape, dtype=found[place].dtype) for place in used]
+        torch.autograd.backward([found[place] for place in used], upstream)
+        torch.autograd.backward([expected[place] for place in used], [t.double() for t in upstream])
+        assert_same_gradients(tensors, references)
+    return found
+
+
+def example(name):
+    """The module of a script in examples/."""
+    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "examples" / f"{name}.py"))

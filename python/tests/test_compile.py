@@ -8,14 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import rowfuse
 
 operators = torch.ops.rowfuse
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # The caches know our operators by name alone, and would hide a change to their backward.
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.mark.parametrize(("centred", "extras"), [(False, False), (True, True)])

@@ -1,21 +1,20 @@
 import pytest
 import torch
-from support import DEVICE, assert_near, every_dtype, norm_formula, normal
+from support import (
+    DEVICE,
+    assert_near,
+    assert_rounded,
+    every_dtype,
+    every_format,
+    norm_formula,
+    normal,
+)
 
 import rowfuse
-
-every_format = pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 
 
 def scalar(value):
     return torch.tensor(value, device=DEVICE)
-
-
-def assert_rounded(data, expected):
-    """Within half a step of the FP8 format, and a little for f32 arithmetic."""
-    info = torch.finfo(data.dtype)
-    bound = 0.501 * info.eps * expected.abs().clamp(min=info.smallest_normal)
-    assert ((data.double() - expected).abs() <= bound).all()
 
 
 @every_dtype
@@ -44,6 +43,15 @@ def test_a_scale_for_each_row(fp8):
     y = norm_formula(False, x, weight)
     assert out.transposed is None
     assert_near(out.scale_inv, y.abs().amax(-1, keepdim=True) / torch.finfo(fp8).max)
+    assert_rounded(out.data, y / out.scale_inv)
+
+
+@pytest.mark.parametrize("scale", [None, 4.0])
+def test_layer_norm(scale):
+    x, weight, bias = normal(5, 40) + 3, normal(40), normal(40)
+    out = rowfuse.layer_norm_fp8(x, (40,), weight, bias, scale=scale and scalar(scale))
+    y = norm_formula(True, x, weight, bias)
+    assert_near(out.scale_inv, scalar(1 / scale) if scale else y.abs().amax(-1, keepdim=True) / 448)
     assert_rounded(out.data, y / out.scale_inv)
 
 
