@@ -5,9 +5,16 @@
 //! any release.
 #![no_std]
 
+mod activation;
 pub mod cross_entropy;
+pub mod fp8;
+pub mod fused_backward;
+pub mod gated_norm;
+pub mod glu;
 pub mod log_probs;
+pub mod modulated_norm;
 pub mod norm;
+pub mod rope;
 
 /// A digest of all the PTX. It changes whenever a kernel does.
 pub const BUILD: &str = match option_env!("ROWFUSE_KERNEL_BUILD") {

@@ -43,4 +43,8 @@ catalog! {
     norm,
     cross_entropy,
     log_probs,
+    glu,
+    rope,
+    gated_norm,
+    modulated_norm,
 }

@@ -13,7 +13,7 @@ pub struct Named {
     pub name: &'static str,
     /// Makes one with these settings, and no operand yet.
     pub make: fn(Settings) -> Result<Box<dyn AnyOperation>>,
-    /// Every kernel that it may launch, and those of its folder's other operations.
+    /// Between them, a folder's operations list every kernel that they may launch.
     pub modules: Modules,
 }
 

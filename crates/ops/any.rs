@@ -12,6 +12,9 @@ pub trait AnyOperation: Operation + Any + Debug + Send + Sync {
     /// Sets the operand at this place among them. An array takes all the elements of the matrix.
     fn put_operand(&mut self, index: usize, value: Matrix);
 
+    /// Makes it absent, or empty if it is required.
+    fn remove_operand(&mut self, index: usize);
+
     fn options_mut(&mut self) -> &mut LaunchOptions;
 
     /// The legal plans that are worth timing, the default one first.
@@ -34,7 +37,11 @@ impl<K: Kernels> AnyOperation for K {
     }
 
     fn put_operand(&mut self, index: usize, value: Matrix) {
-        self.set_operand(index, value);
+        self.set_operand(index, Some(value));
+    }
+
+    fn remove_operand(&mut self, index: usize) {
+        self.set_operand(index, None);
     }
 
     fn options_mut(&mut self) -> &mut LaunchOptions {

@@ -2,8 +2,8 @@
 
 use crate::{Launch, Placement, Views, all_aligned, plan::StripGrid};
 use rowfuse_device::WARP_SIZE;
-use rowfuse_rows::{Domain, Framing, Partials, Shape, Strips};
-use rowfuse_runtime::{Array, DType, Matrix};
+use rowfuse_rows::{Domain, Framing, Partials, Sections, Shape, Strips};
+use rowfuse_runtime::{DType, Matrix};
 
 impl Placement {
     /// The f32 values that one matrix of partial sums takes, wherever the leader lies.
@@ -16,6 +16,12 @@ impl Placement {
 }
 
 impl Views {
+    /// All the rows, for a kernel that does not keep its sums.
+    pub fn one_section(&self) -> Sections {
+        // SAFETY: 1 divides any number of rows.
+        unsafe { Sections::new(1, self.domain().rows(), false, 1) }
+    }
+
     /// Strips that no block takes.
     pub fn no_strips(&self) -> Strips {
         // SAFETY: nothing is summed.
@@ -29,7 +35,7 @@ impl Launch<'_> {
     pub fn partials<const N: usize>(
         &self,
         leader: Matrix,
-        outputs: [Option<Array>; N],
+        outputs: [Option<impl Into<Matrix>>; N],
     ) -> [Partials; N] {
         let (placement, columns) = (self.placement, leader.columns);
         let (first, stride) = match placement.tiling.framing {
@@ -55,24 +61,35 @@ impl Launch<'_> {
     pub fn strips_over_rows<const N: usize>(
         &self,
         grid: &StripGrid,
-        outputs: [Option<Array>; N],
+        outputs: [Option<impl Into<Matrix>>; N],
     ) -> Strips {
         self.strips(self.views.domain(), grid, outputs)
     }
 
     /// For the kernel that adds up the partial sums, on the placement's `sums_alone`.
-    pub fn strips_over_partials<const N: usize>(&self, outputs: [Option<Array>; N]) -> Strips {
+    pub fn strips_over_partials<const N: usize>(
+        &self,
+        outputs: [Option<impl Into<Matrix>>; N],
+    ) -> Strips {
         let shape = Shape::new(self.placement.tiling.clusters, self.problem.shape.columns);
         // SAFETY: that is the shape of the partial sums.
         let domain = unsafe { Domain::new(shape, self.views.precision()) };
         self.strips(domain, &self.placement.sums_alone, outputs)
     }
 
+    /// The problem's sections, for the main kernel and the sums. Their rows take turns if they are
+    /// `interleaved`, and else lie together.
+    pub fn sections(&self, interleaved: bool) -> Sections {
+        let (count, clusters) = (self.problem.sections, self.placement.tiling.clusters);
+        // SAFETY: a plan that keeps its sums has as many clusters for each.
+        unsafe { Sections::new(count, self.problem.shape.rows, interleaved, clusters) }
+    }
+
     fn strips<const N: usize>(
         &self,
         domain: Domain,
         grid: &StripGrid,
-        outputs: [Option<Array>; N],
+        outputs: [Option<impl Into<Matrix>>; N],
     ) -> Strips {
         let aligned = self.problem.framing == Framing::Aligned
             && all_aligned(self.problem.lanes() as usize, outputs);

@@ -17,7 +17,7 @@ pub struct Array {
 impl Array {
     /// `len` elements from `address` on.
     #[inline]
-    pub fn new(address: u64, dtype: DType, len: usize) -> Self {
+    pub const fn new(address: u64, dtype: DType, len: usize) -> Self {
         Self {
             address,
             dtype,
@@ -49,6 +49,10 @@ pub struct Matrix {
     pub row_stride: i64,
     /// The distance from one element to the next. Few operands may have one other than 1.
     pub column_stride: i64,
+    /// How often all the slabs are repeated. Few operands may have uneven batches of slabs.
+    pub batches: usize,
+    /// The distance from one batch to the next.
+    pub batch_stride: i64,
 }
 
 impl Matrix {
@@ -64,6 +68,8 @@ impl Matrix {
             slab_stride: 0,
             row_stride: columns as i64,
             column_stride: 1,
+            batches: 1,
+            batch_stride: 0,
         }
     }
 
@@ -89,10 +95,19 @@ impl Matrix {
         }
     }
 
+    /// Repeats the slabs `batches` times, `batch_stride` elements apart.
+    pub fn with_batches(self, batches: usize, batch_stride: i64) -> Self {
+        Self {
+            batches,
+            batch_stride,
+            ..self
+        }
+    }
+
     /// The number of rows in all slabs together.
     #[inline]
     pub fn total_rows(&self) -> usize {
-        self.slabs.saturating_mul(self.rows)
+        (self.slabs.saturating_mul(self.rows)).saturating_mul(self.batches)
     }
 }
 
@@ -101,6 +116,10 @@ impl Matrix {
     /// that are never used. Two matrices are the same memory if their flattened forms are equal.
     #[inline(always)]
     pub fn flattened(mut self) -> Self {
+        if self.batches != 1 {
+            return self.with_fewer_levels();
+        }
+        self.batch_stride = 0;
         if self.slabs != 1 {
             if self.rows == 1 {
                 self.row_stride = self.slab_stride;
@@ -122,25 +141,42 @@ impl Matrix {
         self
     }
 
+    #[cold]
+    fn with_fewer_levels(self) -> Self {
+        let batch = self.with_batches(1, 0).flattened();
+        let is_even =
+            (batch.slabs as i64).checked_mul(batch.slab_stride) == Some(self.batch_stride);
+        let merged = match batch.slabs {
+            1 => batch.with_slabs(self.batches, self.batch_stride),
+            slabs if is_even || self.batches == 0 => {
+                batch.with_slabs(slabs.saturating_mul(self.batches), batch.slab_stride)
+            }
+            _ => return batch.with_batches(self.batches, self.batch_stride),
+        };
+        merged.flattened()
+    }
+
     /// Whether it has no element.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.slabs == 0 || self.rows == 0 || self.columns == 0
+        self.batches == 0 || self.slabs == 0 || self.rows == 0 || self.columns == 0
     }
 
     /// Whether it is laid out as [`Self::new`] has it. Most are, and need little arithmetic.
     #[inline(always)]
     pub fn is_dense(&self) -> bool {
-        self.slabs == 1 && self.column_stride == 1 && self.row_stride == self.columns as i64
+        (self.batches, self.slabs, self.column_stride) == (1, 1, 1)
+            && self.row_stride == self.columns as i64
     }
 
     /// The count and the stride of each axis, the innermost first.
     #[inline(always)]
-    pub fn axes(&self) -> [(usize, i64); 3] {
+    pub fn axes(&self) -> [(usize, i64); 4] {
         [
             (self.columns, self.column_stride),
             (self.rows, self.row_stride),
             (self.slabs, self.slab_stride),
+            (self.batches, self.batch_stride),
         ]
     }
 

@@ -52,6 +52,13 @@ impl Layout {
         Self { shape, ..self }
     }
 
+    /// Repeats the slabs `batches` times, `batch_stride` elements apart. Only the operands of a rotation
+    /// may need this third stride, for heads that do not lie token by token.
+    pub fn with_batches(self, batches: usize, batch_stride: i64) -> Self {
+        let shape = self.shape.with_batches(batches, batch_stride);
+        Self { shape, ..self }
+    }
+
     /// The indices from the lowest element to the highest, unless they are far outside any buffer.
     #[inline(always)]
     fn span(&self) -> Option<Range<i64>> {

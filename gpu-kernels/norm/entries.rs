@@ -10,6 +10,7 @@ use super::{
     forms::{backward::*, forward::*},
     forward,
 };
+use crate::fp8::Scaling::{ByBlock, ByRow};
 use rowfuse_rows::{ForRows, Format::*, Transposition, entries};
 
 entries! {
@@ -20,8 +21,14 @@ entries! {
         rms_tiled_wide_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Wide);
         rms_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Wide);
         rms_tiled_fp8_x4: [F16, Bf16] = plain().one_turn().batch(4).fp8();
-        rms_tiled_fp8_by_row_x4: [F16, Bf16] = plain().one_turn().batch(4).weight(Native).output(E4m3);
+        rms_tiled_fp8_by_row_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native).scaled(ByRow);
+        rms_tiled_fp8_by_row_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).scaled(ByRow);
+        rms_tiled_fp8_by_row_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native).scaled(ByRow);
+        rms_tiled_fp8_by_block_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native).scaled(ByBlock);
+        rms_tiled_fp8_by_block_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native).scaled(ByBlock);
+        rms_tiled_fp8_by_block: [F16, Bf16] = every().aligned().one_turn().scaled(ByBlock);
         rms_tiled_transposing_x4: [F16, Bf16] registers [128, 64] = plain().one_turn().batch(4).fp8().transposing();
+        rms_tiled_transposing_x2: [F16, Bf16] = plain().one_turn().batch(2).fp8().transposing();
         rms_tiled_transposing: [F16, Bf16] = any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native);
         rms_tiled_slabs_x2: [F16, Bf16] = bare().aligned().one_turn().batch(2).weight(Native);
@@ -34,12 +41,12 @@ entries! {
         rms_tiled_ragged_residual_x2: [F16, Bf16] = ragged().in_step().batch(2).weight(Native).residual(Native);
         rms_tiled_ragged_residual: [F16, Bf16] = ragged().weight(Native).residual(Native);
         rms_tiled_ragged: [F32, F16, Bf16] = ragged();
-        rms_tiled: [F32, F16, Bf16] registers [128, 128] = any().one_stage();
+        rms_tiled: [F32, F16, Bf16] registers [128, 128] = every().one_stage();
     }
 
     pub static RMS_GATHER: forward::Args = forward::gather::<T, Rms> => {
         rms_gather_x2: [F32, F16, Bf16] = plain().gathering_dense_rows().one_turn().batch(2).weight(Native);
-        rms_gather: [F32, F16, Bf16] registers [128, 128] = any().gathering().one_stage();
+        rms_gather: [F32, F16, Bf16] registers [128, 128] = every().gathering().one_stage();
     }
 
     pub static RMS_PERSISTENT: forward::Args = forward::persistent::<T, Rms> => {
@@ -49,7 +56,7 @@ entries! {
         rms_persistent_x4: [F32, F16, Bf16] = plain().batch(4).usual_weight(Native);
         rms_persistent_x2: [F32, F16, Bf16] = plain().batch(2);
         rms_persistent_ragged: [F16, Bf16] = bare().unaligned().one_slab();
-        rms_persistent: [F32, F16, Bf16] registers [128, 128] = any();
+        rms_persistent: [F32, F16, Bf16] registers [128, 128] = every();
     }
 
     pub static LAYER_TILED: forward::Args = forward::tiled::<T, Layer> => {
@@ -57,18 +64,20 @@ entries! {
         layer_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Wide).bias(Wide);
         layer_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native).residual(Native);
+        layer_tiled_fp8_by_block_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native).scaled(ByBlock);
+        layer_tiled_fp8_by_block: [F16, Bf16] = every().aligned().one_turn().scaled(ByBlock);
         layer_tiled_aligned: [F32, F16, Bf16] = any().aligned().one_turn();
         layer_tiled_ragged_x2: [F16, Bf16] = ragged().in_step().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_ragged: [F32, F16, Bf16] = any().unaligned().one_slab().one_turn().residual(Absent).output(Native);
-        layer_tiled: [F32, F16, Bf16] registers [128, 128] = any().one_stage();
+        layer_tiled: [F32, F16, Bf16] registers [128, 128] = every().one_stage();
     }
 
     pub static LAYER_GATHER: forward::Args = forward::gather::<T, Layer> => {
-        layer_gather: [F32, F16, Bf16] registers [128, 128] = any().gathering().one_stage();
+        layer_gather: [F32, F16, Bf16] registers [128, 128] = every().gathering().one_stage();
     }
 
     pub static LAYER_PERSISTENT: forward::Args = forward::persistent::<T, Layer> => {
-        layer_persistent: [F32, F16, Bf16] registers [128, 128] = any();
+        layer_persistent: [F32, F16, Bf16] registers [128, 128] = every();
     }
 
     pub static RMS_BACKWARD: backward::Args = backward::with_sums::<T, Rms, 2> => {
@@ -130,7 +139,8 @@ entries! {
 
     /// It moves bytes, so its element type means nothing.
     pub static TRANSPOSE: Transposition = Transposition::run => {
-        transpose_aligned: [F32] = AlignedBytes;
-        transpose: [F32];
+        transpose_aligned: [F32] = Bytes::ToAligned;
+        transpose_to_ragged: [F32] = Bytes::ToRagged;
+        transpose: [F32] registers [128, 128];
     }
 }

@@ -1,6 +1,7 @@
 //! The forward of a norm, in its three schedules.
 
-use super::{Norm, Rounding, fp8};
+use super::{Norm, Rounding};
+use crate::fp8;
 use rowfuse_rows::{
     Bands, Float, Format, Gathered, Line, PerColumn, Row, Rows, Scalars, Source, Span, Spans,
     Stash, Team, Tiling, Vector,

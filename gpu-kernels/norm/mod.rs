@@ -6,14 +6,13 @@ pub mod column_sums;
 pub mod entries;
 mod forms;
 pub mod forward;
-pub mod fp8;
 mod layer;
 mod rms;
 
 pub use layer::Layer;
 pub use rms::Rms;
 
-use rowfuse_rows::{Float, Span, Spans, Team, Vector, reduce::Combine};
+use rowfuse_rows::{Float, Held, Span, Spans, Team, Vector, reduce::Combine};
 
 pub trait Norm {
     /// Whether the mean is subtracted.
@@ -76,6 +75,29 @@ impl Rounding {
         match self {
             Self::Single => normalized,
             Self::Llama => normalized.rounded(),
+        }
+    }
+}
+
+/// How a weight is applied.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Weighting {
+    pub offset: f32,
+    pub rounding: Rounding,
+}
+
+impl Weighting {
+    pub fn rounded<T: Float>(self, normalized: Vector<T>) -> Vector<T> {
+        self.rounding.before_weight(normalized)
+    }
+
+    /// It is 1 where there is no weight.
+    #[inline(always)]
+    pub fn factor<T: Float>(self, weight: &Held, span: Span<T>) -> Vector<T> {
+        match weight.is_present() {
+            true => weight.read(span) + self.offset,
+            false => Vector::splat(1.0),
         }
     }
 }

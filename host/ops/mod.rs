@@ -1,5 +1,11 @@
-//! A folder for each operation. `catalog.rs` says what each must hold.
+//! A folder for each operation. `catalog.rs` says what each must hold. The files are what several share.
 
+mod block_scales;
 pub mod cross_entropy;
+mod fused_backward;
+pub mod gated_norm;
+pub mod glu;
 pub mod log_probs;
+pub mod modulated_norm;
 pub mod norm;
+pub mod rope;

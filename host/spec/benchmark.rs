@@ -1,6 +1,6 @@
 //! How an operation describes one kind of cell of `rowfuse bench`.
 
-use super::{Case, unfused::Unfused};
+use super::{Case, Kind, unfused::Unfused};
 use rowfuse_ops::Schedule;
 use rowfuse_runtime::DType;
 
@@ -72,6 +72,14 @@ impl Calls {
         }
     }
 
+    /// The usual `backward`, which reads what the usual `forward` has stored.
+    pub fn after(setting: &Setting, forward: Kind, backward: Kind) -> Self {
+        Self {
+            setup: Some(setting.usual(forward)),
+            ..Self::of(setting.usual(backward))
+        }
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Case> {
         self.setup.iter().chain(&self.timed)
     }
@@ -87,6 +95,12 @@ pub struct Setting {
     pub recipe: Recipe,
 }
 
+impl Setting {
+    pub fn usual(&self, kind: Kind) -> Case {
+        Case::usual(kind, self.dtype, self.rows, self.columns)
+    }
+}
+
 /// The form of a forward's output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -96,6 +110,12 @@ pub enum Quant {
     /// FP8, and a transposed copy of it.
     #[value(name = "fp8_t", alias = "fp8t")]
     Fp8Transposed,
+    /// FP8, with a scale for each row.
+    #[value(name = "fp8_row")]
+    Fp8Row,
+    /// FP8, with a scale for each block of 128 columns.
+    #[value(name = "fp8_block")]
+    Fp8Block,
 }
 
 /// What all the calls of a suite share.

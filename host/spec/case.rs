@@ -1,11 +1,11 @@
 //! A case: one call, described without a device.
 
 use super::{
-    Call, Kind, PlanChoice,
+    Call, Kind, PlanChoice, Routes,
     operand::{Operand, Role, Stated, Strides, Values},
 };
 use rowfuse_ops::{Extent, Kernels, LaunchOptions, Schedule};
-use rowfuse_runtime::{DType, Matrix};
+use rowfuse_runtime::{Array, DType, Matrix};
 use std::{collections::BTreeMap, fmt, ops::Range};
 
 /// The types that the kernels compute on.
@@ -38,6 +38,9 @@ pub struct Case {
 impl Case {
     /// Stands for an operand that has no place yet.
     pub const PLACEHOLDER: Matrix = Matrix::new(0, DType::F32, 1, 1);
+
+    /// The same for an array.
+    pub const ARRAY: Array = Array::new(0, DType::F32, 1);
 
     /// A call with only the required operands, dense, aligned and random.
     pub fn new(kind: Kind, dtype: DType, rows: usize, columns: usize) -> Self {
@@ -90,6 +93,19 @@ impl Case {
     /// Adds operands. The methods below add theirs too, if it is absent.
     pub fn with(self, roles: &[Role]) -> Self {
         (roles.iter()).fold(self, |case, &role| case.edit(role, |_| ()))
+    }
+
+    pub fn without(mut self, role: Role) -> Self {
+        if self.operands.remove(role).is_some() {
+            let (index, _) = self.declaration(role);
+            self.template.remove_operand(index);
+        }
+        self
+    }
+
+    /// Gives a table or a list another size than the operation's usual one.
+    pub fn sized(self, role: Role, rows: usize, columns: usize) -> Self {
+        self.edit(role, |operand| operand.size = Some((rows, columns)))
     }
 
     pub fn typed(self, role: Role, dtype: DType) -> Self {
@@ -153,7 +169,8 @@ impl Case {
     /// Whether only the gather schedule can address the input.
     pub fn needs_gather(&self) -> bool {
         let (input, _) = self.kind.input_and_output();
-        self.extent(input) == Extent::Source || self.shape(input).column_stride != 1
+        self.kind.routes() == Routes::Scheduled
+            && (self.extent(input) == Extent::Source || self.shape(input).column_stride != 1)
     }
 
     /// In the order of the declaration.
@@ -166,7 +183,7 @@ impl Case {
     pub fn matrices(&self) -> Vec<Role> {
         use Extent::*;
         let mut roles = self.roles();
-        roles.retain(|role| matches!(self.extent(role), Rows | Source | Transposed));
+        roles.retain(|role| matches!(self.extent(role), Rows | Source | Transposed | Table));
         roles
     }
 
@@ -199,6 +216,9 @@ impl Case {
             Extent::PerRow => (self.rows, 1),
             Extent::PerColumn => (1, self.columns),
             Extent::One => (1, 1),
+            Extent::Table | Extent::List => operand
+                .size
+                .unwrap_or_else(|| self.kind.size_of(self, role)),
             Extent::Workspace => (1, self.workspace_bytes),
             other => unimplemented!("a case cannot size {other:?}"),
         };
@@ -222,6 +242,7 @@ impl Case {
         }
         change(self.operands.entry(role).or_insert(Operand {
             dtype: declared.types.allowed(self.dtype)[0],
+            size: None,
             shift: 0,
             strides: Strides::default(),
             host: None,

@@ -13,6 +13,10 @@ impl Expected {
         self.0.get(role).map_or(&[], Vec::as_slice)
     }
 
+    pub fn take(&mut self, role: Role) -> Vec<Approx> {
+        self.0.remove(role).unwrap_or_default()
+    }
+
     /// Appends to an output.
     pub fn add(&mut self, role: Role, values: impl IntoIterator<Item = impl Into<Approx>>) {
         let values = values.into_iter().map(Into::into);

@@ -84,7 +84,7 @@ fn random_row(case: &Case, operand: &Operand, row: usize, len: usize) -> Vec<f64
             Some(ignored) if dice.one_in(6) => (ignored as f64, 0.0),
             _ => (dice.0.random_range(0..indexing.limit) as f64, 0.0),
         },
-        (None, Extent::Rows | Extent::Source) => {
+        (None, Extent::Rows | Extent::Source | Extent::Table) => {
             let spread = dice.between(-3.0, 4.0).exp2();
             (dice.between(-spread, spread), spread)
         }

@@ -53,6 +53,16 @@ pub trait Spec: Sync {
         Routes::Plain
     }
 
+    /// The rows and columns of a table or a list, unless the case [gives](Case::sized) them.
+    fn size_of(&self, _: &Case, role: Role) -> (usize, usize) {
+        panic!("{} has no size for `{role}`", self.name())
+    }
+
+    /// Makes a case legal after one operand's type was changed, where others must follow it.
+    fn mend(&self, case: Case) -> Case {
+        case
+    }
+
     /// Replaces the random values of inputs that follow from others, as a backward's statistics do.
     fn derive_inputs(&self, _: &Case, _: &mut Inputs) {}
 

@@ -69,6 +69,8 @@ pub struct Strides {
     pub column_stride: Option<i64>,
     /// The rows in a slab, which divide M, and the distance between slabs.
     pub slabs: Option<(usize, i64)>,
+    /// The batches, which divide the slabs, and the distance between them.
+    pub batches: Option<(usize, i64)>,
 }
 
 impl Strides {
@@ -92,6 +94,11 @@ impl Strides {
         Self { slabs, ..self }
     }
 
+    pub fn batches(self, count: usize, batch_stride: i64) -> Self {
+        let batches = Some((count, batch_stride));
+        Self { batches, ..self }
+    }
+
     pub fn apply(self, dense: Matrix) -> Matrix {
         let mut matrix = dense
             .with_row_stride(self.row_stride.unwrap_or(dense.row_stride))
@@ -100,6 +107,10 @@ impl Strides {
             matrix = matrix.with_slabs(dense.rows / rows, slab_stride);
             matrix.rows = rows;
         }
+        if let Some((count, batch_stride)) = self.batches {
+            matrix = matrix.with_batches(count, batch_stride);
+            matrix.slabs /= count;
+        }
         matrix
     }
 }
@@ -107,6 +118,8 @@ impl Strides {
 #[derive(Clone, Debug)]
 pub struct Operand {
     pub dtype: DType,
+    /// The rows and columns of a table or a list.
+    pub size: Option<(usize, usize)>,
     /// The elements between a 256-byte boundary and the operand's lowest address.
     pub shift: usize,
     pub strides: Strides,
@@ -120,16 +133,15 @@ pub struct Operand {
 /// The distance in elements from a matrix's first row to its row `row`.
 pub fn row_offset(matrix: &Matrix, row: usize) -> i64 {
     let (slab, row) = (row / matrix.rows, row % matrix.rows);
-    slab as i64 * matrix.slab_stride + row as i64 * matrix.row_stride
+    let (batch, slab) = (slab / matrix.slabs, slab % matrix.slabs);
+    batch as i64 * matrix.batch_stride
+        + slab as i64 * matrix.slab_stride
+        + row as i64 * matrix.row_stride
 }
 
 /// The elements that a matrix spans below its first one, and from its first one upwards.
 pub fn reach(matrix: &Matrix) -> (usize, usize) {
-    let axes = [
-        (matrix.slabs, matrix.slab_stride),
-        (matrix.rows, matrix.row_stride),
-        (matrix.columns, matrix.column_stride),
-    ];
+    let axes = matrix.axes();
     if axes.iter().any(|&(count, _)| count == 0) {
         return (0, 0);
     }

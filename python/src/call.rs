@@ -3,7 +3,7 @@
 use crate::{
     dlpack::{Memory, Place},
     error::exception,
-    layout,
+    layout::{self, Freedom},
     torch::{self, Allocator, Tensor},
     tuning,
 };
@@ -68,14 +68,26 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 
     pub fn matrix(&mut self, name: &str, tensor: &Tensor<'py>, access: Access) -> PyResult<Matrix> {
+        self.matrix_within(Freedom::USUAL, name, tensor, access)
+    }
+
+    pub fn matrix_within(
+        &mut self,
+        freedom: Freedom,
+        name: &str,
+        tensor: &Tensor<'py>,
+        access: Access,
+    ) -> PyResult<Matrix> {
         let memory = self.memory(name, tensor)?;
         let (rows, columns) = layout::rows_and_columns(&memory.dimensions, self.row_dims);
         let mut dense = Matrix::new(memory.address, tensor.dtype(name)?, rows, columns);
         if layout::is_contiguous(&memory.dimensions) {
             return Ok(dense);
         }
-        if let Some(matrix) = layout::strided(dense, &memory.dimensions, self.row_dims)
-            && (matrix.slabs == 1 || *self.rows_per_slab.get_or_insert(matrix.rows) == matrix.rows)
+        if let Some(matrix) = layout::strided(dense, &memory.dimensions, self.row_dims, freedom)
+            && (matrix.slabs == 1
+                || freedom.has_own_slabs
+                || *self.rows_per_slab.get_or_insert(matrix.rows) == matrix.rows)
         {
             return Ok(matrix);
         }

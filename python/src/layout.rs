@@ -1,9 +1,34 @@
 //! Folds a tensor's dimensions into the slabs, rows and columns of a [`Matrix`].
 
 use rowfuse::raw::Matrix;
+use rowfuse_ops::{Extent, Operand};
 
 /// A size and a stride.
 pub type Dimension = (usize, i64);
+
+/// The strides that an operand may have, beyond those of its rows and of slabs like the others'.
+#[derive(Clone, Copy)]
+pub struct Freedom {
+    pub has_own_slabs: bool,
+    has_batches: bool,
+    skips_columns: bool,
+}
+
+impl Freedom {
+    pub const USUAL: Self = Self {
+        has_own_slabs: false,
+        has_batches: false,
+        skips_columns: false,
+    };
+
+    pub fn of(operand: &Operand) -> Self {
+        Self {
+            has_own_slabs: operand.may_be_nested || operand.extent == Extent::Table,
+            has_batches: operand.may_be_nested,
+            skips_columns: operand.may_skip_columns,
+        }
+    }
+}
 
 pub fn len(dimensions: &[Dimension]) -> usize {
     dimensions.iter().map(|(size, _)| size).product()
@@ -25,21 +50,27 @@ pub fn is_contiguous(dimensions: &[Dimension]) -> bool {
 
 /// Gives `dense` the strides of a tensor whose last `row_dims` dimensions make one row, if the
 /// kernels can address such a tensor.
-pub fn strided(dense: Matrix, dimensions: &[Dimension], row_dims: usize) -> Option<Matrix> {
+pub fn strided(
+    dense: Matrix,
+    dimensions: &[Dimension],
+    row_dims: usize,
+    freedom: Freedom,
+) -> Option<Matrix> {
     let (outer, inner) = dimensions.split_at(dimensions.len().checked_sub(row_dims)?);
-    if !matches!(merge(inner)[..], [] | [(_, 1)]) {
+    let mut matrix = match merge(inner)[..] {
+        [] | [(_, 1)] => dense,
+        [(_, stride)] if freedom.skips_columns => dense.with_column_stride(stride),
+        _ => return None,
+    };
+    let mut levels = merge(outer);
+    if levels.len() > 2 + usize::from(freedom.has_batches) {
         return None;
     }
-    match merge(outer)[..] {
-        [] => Some(dense),
-        [(_, row_stride)] => Some(dense.with_row_stride(row_stride)),
-        [(slabs, slab_stride), (rows, row_stride)] => {
-            let slab = Matrix::new(dense.address, dense.dtype, rows, dense.columns);
-            let slab = slab.with_row_stride(row_stride);
-            Some(slab.with_slabs(slabs, slab_stride))
-        }
-        _ => None,
-    }
+    let mut next_level = || levels.pop().unwrap_or((1, 0));
+    (matrix.rows, matrix.row_stride) = next_level();
+    (matrix.slabs, matrix.slab_stride) = next_level();
+    (matrix.batches, matrix.batch_stride) = next_level();
+    Some(matrix)
 }
 
 /// The fewest dimensions that visit the same elements in the same order.

@@ -3,6 +3,7 @@
 use crate::{
     call::{Access, Call},
     error::exception,
+    layout::Freedom,
     torch::{Allocator, Tensor},
 };
 use pyo3::{
@@ -63,7 +64,9 @@ impl Operation {
                 Access::Read
             };
             let matrix = match operand.extent {
-                Extent::Rows | Extent::Source => call.matrix(operand.name, tensor, access)?,
+                Extent::Rows | Extent::Source | Extent::Table => {
+                    call.matrix_within(Freedom::of(&operand), operand.name, tensor, access)?
+                }
                 _ => call.array(operand.name, tensor, access)?.into(),
             };
             operation.put_operand(*index, matrix);

@@ -10,7 +10,7 @@ use rowfuse_runtime::{DType, Matrix};
 pub fn has_spans(operand: &Operand) -> bool {
     matches!(
         (operand.extent, operand.access),
-        (Extent::Rows | Extent::Source, _) | (Extent::PerColumn, Access::Read)
+        (Extent::Rows | Extent::Source | Extent::Table, _) | (Extent::PerColumn, Access::Read)
     )
 }
 
@@ -62,7 +62,8 @@ pub fn ragged(operation: &impl Operands, leader: &Matrix, problem: &mut Problem)
 fn rows_start_aligned(lanes: usize, matrix: Matrix) -> bool {
     let matrix = matrix.flattened();
     let size = matrix.dtype.size() as u64;
-    let strides = ((matrix.row_stride | matrix.slab_stride) as u64).wrapping_mul(size);
+    let strides =
+        ((matrix.row_stride | matrix.slab_stride | matrix.batch_stride) as u64).wrapping_mul(size);
     let access = access_bytes(lanes, matrix.dtype);
     matrix.column_stride == 1 && (matrix.address | strides) & (access - 1) == 0
 }

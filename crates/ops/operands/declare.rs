@@ -17,8 +17,8 @@ pub trait Operands: Copy + Debug + Send + Sync + 'static {
     /// Visits every operand, present or not. An array is one row.
     fn each_operand(&self, visit: impl FnMut(Operand, Option<Matrix>) -> Result<()>) -> Result<()>;
 
-    /// Sets the operand at this place in the walk. An array takes all the elements of the matrix.
-    fn set_operand(&mut self, index: usize, value: Matrix);
+    /// Sets or empties the operand at this place in the walk. An array takes all the elements of the matrix.
+    fn set_operand(&mut self, index: usize, value: Option<Matrix>);
 
     /// One with these settings. Its required operands are empty, and the others absent.
     fn from_settings(settings: Settings) -> Result<Self>;
@@ -167,8 +167,10 @@ macro_rules! operation {
             Ok(())
         }
 
-        fn set_operand(&mut self, index: usize, value: $crate::private::Matrix) {
-            let setters = [$(|it: &mut Self, value| it.$field = $crate::private::Slot::of(value)),+];
+        fn set_operand(&mut self, index: usize, value: Option<$crate::private::Matrix>) {
+            let setters = [$(|it: &mut Self, value: Option<_>| {
+                it.$field = value.map_or($crate::private::Slot::empty(), $crate::private::Slot::of)
+            }),+];
             setters[index](self, value);
         }
     };

@@ -15,6 +15,7 @@ pub struct Operand {
     pub is_leader: bool,
     pub may_be_in_place: bool,
     pub may_skip_columns: bool,
+    pub may_be_nested: bool,
     pub indexing: Option<Indexing>,
 }
 
@@ -39,6 +40,10 @@ pub enum Extent {
     PerRow,
     PerColumn,
     One,
+    /// A matrix that spans go over, and whose size the operation checks. It is given no stash.
+    Table,
+    /// An array whose length the operation checks.
+    List,
     /// As many bytes as the operation asks for.
     Workspace,
 }
@@ -84,6 +89,7 @@ macro_rules! constructors {
                 is_leader: false,
                 may_be_in_place: false,
                 may_skip_columns: false,
+                may_be_nested: false,
                 indexing: None,
             }
         }
@@ -132,6 +138,15 @@ impl Operand {
     pub fn skipping_columns(self) -> Self {
         Self {
             may_skip_columns: true,
+            ..self
+        }
+    }
+
+    /// It may have batches, and slabs of its own size, as a [`Nested`](rowfuse_rows::Nested) view does.
+    #[inline(always)]
+    pub fn nested(self) -> Self {
+        Self {
+            may_be_nested: true,
             ..self
         }
     }

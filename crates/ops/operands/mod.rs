@@ -13,4 +13,5 @@ pub use declare::{Operands, Settings, Slot, setting};
 pub use declared::{Access, Extent, Indexing, Operand, Read, Types, Update, Write};
 pub use overlap::Regions;
 pub use shapes::problem_of;
+pub(crate) use views::format;
 pub use views::{Views, precision};

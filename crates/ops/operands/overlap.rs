@@ -111,7 +111,7 @@ impl Region {
 
     /// The count of each axis, and the length in bytes of its stride. Neither they nor their product
     /// can overflow, since the matrix has bounds.
-    fn axes(&self) -> [(u64, u64); 3] {
+    fn axes(&self) -> [(u64, u64); 4] {
         let matrix = self.matrix();
         let size = matrix.dtype.size() as u64;
         matrix

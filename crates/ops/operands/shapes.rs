@@ -1,13 +1,15 @@
 //! Checks the operands' shapes and types against their declaration, and sums them up.
 
-use super::{Access, Extent, Operand, Operands, checks, cut, views::format};
+use super::{
+    Access, Extent, Operand, Operands,
+    checks::{self, LIMIT, wrong_shape},
+    cut,
+    views::format,
+};
 use crate::Problem;
 use rowfuse_rows::{Shape, Slabs};
 use rowfuse_runtime::{DType, Error, Matrix, Result};
-use std::fmt;
 
-/// The most rows, and the most columns. Kernels count both in 32 bits, and look some way ahead.
-const LIMIT: usize = 1 << 30;
 const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
 
 /// All of the problem that follows from the declaration.
@@ -84,37 +86,30 @@ fn check(shape: &mut Shape, element: DType, operand: &Operand, matrix: &Matrix) 
         Extent::Rows if matrix.is_dense() && (matrix.rows, matrix.columns) == (rows, columns) => {
             return Ok(());
         }
+        Extent::Rows if operand.may_be_nested => {
+            return checks::size(operand.name, matrix, rows, columns);
+        }
         Extent::Rows if operand.may_skip_columns => {
             return strided(shape, operand.name, &matrix.with_column_stride(1));
         }
         Extent::Rows => return strided(shape, operand.name, matrix),
         Extent::Transposed => return transposed(shape, operand.name, matrix),
-        Extent::Source | Extent::Workspace => return Ok(()),
+        Extent::Source => return checks::no_batches(operand.name, matrix),
+        Extent::Table | Extent::List | Extent::Workspace => return Ok(()),
         Extent::PerRow => rows,
         Extent::PerColumn => columns,
         Extent::One => 1,
     };
-    match matrix.columns == len {
-        true => Ok(()),
-        false => Err(wrong_length(operand.name, matrix.columns, len)),
-    }
+    checks::length(operand.name, matrix.columns, len)
 }
 
 /// For a matrix that is strided or faulty.
 #[cold]
 fn strided(shape: &mut Shape, argument: &'static str, matrix: &Matrix) -> Result<()> {
     let (rows, columns) = (shape.rows as usize, shape.columns as usize);
-    if (matrix.total_rows(), matrix.columns) != (rows, columns) {
-        return Err(wrong_shape(
-            argument,
-            matrix,
-            format_args!("{rows} x {columns}"),
-        ));
-    }
+    checks::size(argument, matrix, rows, columns)?;
+    checks::no_batches(argument, matrix)?;
     let flat = matrix.flattened();
-    if flat.column_stride != 1 {
-        return Err(Error::invalid(argument, "its column stride must be 1"));
-    }
     match shape.slabs.rows() as usize {
         _ if flat.slabs == 1 => {}
         0 => shape.slabs = Slabs::of(flat.rows as u32),
@@ -128,12 +123,13 @@ fn strided(shape: &mut Shape, argument: &'static str, matrix: &Matrix) -> Result
 }
 
 fn transposed(shape: &Shape, argument: &'static str, matrix: &Matrix) -> Result<()> {
-    let mut flipped = Shape::new(shape.columns, shape.rows);
-    strided(&mut flipped, argument, matrix)?;
-    match flipped.slabs == Slabs::ONE {
-        true => Ok(()),
-        false => Err(Error::invalid(argument, "its rows must be evenly spaced")),
-    }
+    checks::size(
+        argument,
+        matrix,
+        shape.columns as usize,
+        shape.rows as usize,
+    )?;
+    checks::evenly_spaced(argument, matrix)
 }
 
 /// Notes an operand's format, and gives an input room for its stash.
@@ -143,29 +139,8 @@ fn count(problem: &mut Problem, operand: &Operand, dtype: Option<DType>) {
     match (operand.extent, operand.access) {
         (Extent::Rows | Extent::Source, Access::Read) => problem.staged_slots += format.slots(),
         (Extent::PerColumn, Access::Read) => problem.kept_slots += format.slots(),
-        (Extent::PerRow | Extent::One | Extent::Workspace, _) => return,
+        (Extent::PerRow | Extent::One | Extent::List | Extent::Workspace, _) => return,
         _ => {}
     }
     problem.formats = problem.formats << 3 | format as u64;
-}
-
-#[cold]
-fn wrong_shape(argument: &'static str, found: &Matrix, expected: fmt::Arguments) -> Error {
-    Error::Shape {
-        argument,
-        expected: expected.to_string(),
-        found: match found.slabs {
-            1 => format!("{} x {}", found.rows, found.columns),
-            slabs => format!("{slabs} x {} x {}", found.rows, found.columns),
-        },
-    }
-}
-
-#[cold]
-fn wrong_length(argument: &'static str, found: usize, expected: usize) -> Error {
-    Error::Shape {
-        argument,
-        expected: format!("[{expected}]"),
-        found: format!("[{found}]"),
-    }
 }

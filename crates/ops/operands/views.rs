@@ -1,8 +1,9 @@
 //! Turns checked operands into the kernels' views.
 
-use crate::Problem;
+use crate::{Problem, all_aligned};
 use rowfuse_rows::{
-    Domain, Format, Indices, Number, NumberType, PerColumn, Precision, Rows, Scalars, Shape,
+    Alternating, BlockScales, Domain, Format, Indices, Nested, Number, NumberType, PerColumn,
+    PerSection, Precision, Rows, Scalars, Shape, Slabs, Strided,
 };
 use rowfuse_runtime::{Array, DType, Matrix};
 
@@ -59,7 +60,7 @@ impl Views {
                 len as i64,
             ]
         } else {
-            self.strided(matrix)
+            self.strides(matrix)
         };
         let size = matrix.dtype.size() as i64;
         let end = match len {
@@ -81,7 +82,7 @@ impl Views {
 
     /// The strides of the rows and of the slabs, and the elements from the first to the highest.
     #[cold]
-    fn strided(&self, matrix: &Matrix) -> [i64; 3] {
+    fn strides(&self, matrix: &Matrix) -> [i64; 3] {
         let matrix = matrix.flattened();
         let slab_stride = match matrix.slabs {
             1 => matrix
@@ -89,9 +90,66 @@ impl Views {
                 .wrapping_mul(self.shape.slabs.rows().into()),
             _ => matrix.slab_stride,
         };
+        [matrix.row_stride, slab_stride, Self::reach(&matrix)]
+    }
+
+    fn reach(matrix: &Matrix) -> i64 {
         let extremes = matrix.extremes().filter(|_| !matrix.is_empty());
-        let len = extremes.map_or(0, |[_, highest]| highest + 1);
-        [matrix.row_stride, slab_stride, len]
+        extremes.map_or(0, |[_, highest]| highest.saturating_add(1))
+    }
+
+    /// For an operand that may skip columns.
+    pub fn strided(&self, matrix: impl Into<Option<Matrix>>) -> Strided {
+        let matrix = matrix.into();
+        let column_stride = matrix.map_or(1, |it| it.flattened().column_stride);
+        // SAFETY: see the type.
+        unsafe { Strided::new(self.rows(matrix), column_stride) }
+    }
+
+    /// Both operands as one view, if they are the even and the odd columns of aligned rows.
+    pub fn alternating(&self, even: Matrix, odd: Matrix) -> Option<Alternating> {
+        let (even, size) = (even.flattened(), even.dtype.size());
+        let mut whole = even.with_column_stride(1);
+        whole.columns = 2 * even.columns;
+        let mut beside = even;
+        beside.address = even.address.wrapping_add(size as u64);
+        let suits = even.column_stride == 2
+            && odd.flattened() == beside
+            && all_aligned(32 / size, [Some(whole)]);
+        // SAFETY: see the type.
+        suits.then(|| unsafe { Alternating::new(self.rows(whole)) })
+    }
+
+    /// For a table, or an operand that may be nested. It is repeated until it has `rows`, unless it
+    /// has batches.
+    pub fn nested(&self, matrix: impl Into<Option<Matrix>>, rows: usize) -> Nested {
+        let Some(matrix) = matrix.into().map(Matrix::flattened) else {
+            return Nested::ABSENT;
+        };
+        let size = matrix.dtype.size() as i64;
+        let [_, levels @ ..] = matrix.axes();
+        let [row_stride, slab_stride, batch_stride] = levels.map(|(_, it)| it.wrapping_mul(size));
+        let sizes = [matrix.rows, matrix.slabs].map(|it| Slabs::of(it.max(1) as u32));
+        let format = format(self.element, Some(matrix.dtype));
+        let end = (matrix.address).wrapping_add_signed(Self::reach(&matrix).wrapping_mul(size));
+        // SAFETY: see the type.
+        unsafe {
+            let batch = Rows::new(matrix.address, end, format, row_stride, slab_stride);
+            Nested::new(batch, sizes, batch_stride, rows as u32)
+        }
+    }
+
+    /// For an output with a row for each section, which are evenly spaced.
+    pub fn per_section(&self, matrix: impl Into<Option<Matrix>>) -> PerSection {
+        // SAFETY: see the type.
+        unsafe { PerSection::new(self.rows(matrix)) }
+    }
+
+    pub fn block_scales(&self, array: impl Into<Option<Array>>) -> BlockScales {
+        // SAFETY: see the type.
+        array.into().map_or(BlockScales::ABSENT, |array| unsafe {
+            BlockScales::new(array.address, self.shape.rows)
+        })
     }
 
     /// A matrix of FP8 that is moved, not converted.

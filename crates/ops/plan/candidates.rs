@@ -3,7 +3,7 @@
 use super::{
     Placement, Plan, Problem, SideWork, default_plan,
     recipe::{CLUSTERS, Recipe},
-    streaming, summing,
+    streaming, summing, transposing,
 };
 use crate::Schedule;
 use rowfuse_runtime::{DeviceInfo, Result};
@@ -39,6 +39,9 @@ pub fn candidates(problem: &Problem, device: &DeviceInfo) -> Result<Vec<Plan>> {
             offer(recipe.plan(problem));
         }
     }
+    if problem.profile.can_transpose() {
+        transposing::plans(problem, device).for_each(&mut offer);
+    }
     if let SideWork::ColumnSums { .. } = problem.profile.side_work {
         let mut rated: Vec<_> = summing::rated_plans(problem, device).collect();
         rated.sort_by(|(one, _), (other, _)| one.total_cmp(other));
@@ -67,9 +70,7 @@ fn recipes(problem: &Problem, cluster: u32) -> Vec<Recipe> {
 
     match problem.profile.side_work {
         SideWork::ColumnSums { .. } => return recipes,
-        SideWork::Transpose { is_fusable: true } => {
-            recipes.extend([4, 8, 16].map(|threads| Recipe::transposing(problem, threads, cluster)))
-        }
+        SideWork::Transpose { is_fusable: true } => {}
         _ => recipes.push(Recipe::one_turn(Schedule::Persistent, 1, cluster)),
     }
     for recipe in [2, 4].map(|steps| Recipe::persistent(steps, cluster)) {

@@ -42,6 +42,7 @@ pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
     };
     let on_chip = planner
         .fused()
+        .or_else(|| planner.paired())
         .or_else(|| latency::plan(problem, device, schedule))
         .or_else(|| planner.persistent())
         .or_else(|| planner.streaming())
@@ -69,7 +70,7 @@ fn whatever_the_batch(problem: &Problem) -> Problem {
         in_step: false,
         ..*problem
     };
-    problem.shape.rows = 1 << 20;
+    (problem.shape.rows, problem.sections) = (1 << 20, 1);
     if let SideWork::ColumnSums { count, .. } = &mut problem.profile.side_work {
         *count = 1;
     }
@@ -110,13 +111,25 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
 
     /// A small problem reads its rows twice instead, and needs no workspace.
     fn summing(&self) -> Option<Plan> {
-        if latency::is_bound(self.problem, self.device) {
+        if latency::is_bound(self.problem, self.device) && !self.problem.profile.pairs_spans {
             return None;
         }
         let plans = summing::rated_plans(self.problem, self.device);
         plans
             .min_by(|(one, _), (other, _)| one.total_cmp(other))
             .map(|(_, plan)| plan)
+    }
+
+    /// Two spans a thread are few bytes in flight, so a long problem fetches its rows ahead.
+    fn paired(&self) -> Option<Plan> {
+        let problem = self.problem;
+        let is_brief = latency::is_within(problem, self.device, BRIEF_SPANS[0]);
+        let mut clusters = self.clusters_from(self.spans.div_ceil(2 * MAX_BLOCK_THREADS));
+        let cluster = clusters.next().filter(|_| problem.profile.pairs_spans)?;
+        match is_brief && problem.sm_margin == 0 {
+            true => (self.legal)(Recipe::one_turn(self.schedule, 2, cluster)),
+            false => self.with_fewer_stages(Recipe::persistent(2, cluster)),
+        }
     }
 
     fn streaming(&self) -> Option<Plan> {

@@ -15,6 +15,7 @@ mod sharing;
 mod streaming;
 mod strips;
 mod summing;
+mod transposing;
 
 pub(crate) use candidates::candidates;
 use default::default_plan;

@@ -14,6 +14,7 @@ const MAX_RESIDENT_BLOCKS: u32 = 16;
 /// With up to this many, a small block can sum a strip of columns in about the time of a row.
 const FEW_ROWS: u32 = 1024;
 const MAX_GRID_BLOCKS: u32 = i32::MAX as u32;
+const MAX_GRID_HEIGHT: u32 = u16::MAX as u32;
 /// Shared memory is handed out in units of this many bytes.
 const SHARED_GRANULE: u32 = 128;
 
@@ -29,6 +30,8 @@ pub struct Placement {
     pub fused: bool,
     /// The sums down the columns, in a kernel of their own.
     pub sums_alone: StripGrid,
+    /// The same over all rows, whatever the sections and the plan.
+    pub sums_of_all: StripGrid,
     /// The same in further blocks of the main kernel, if that is small and does not keep them.
     pub sums_beside: Option<StripGrid>,
     /// The most blocks that a kernel of this operation may have.
@@ -119,6 +122,12 @@ impl Placement {
         };
         tiling.boundary = sharing::boundary(problem, plan, &tiling, limit);
         let rows_line_up = sharing::share_out_rows(problem, plan, limit, &mut tiling);
+        if problem.sections > 1 && fuses(problem, plan) {
+            tiling.clusters = sharing::among_sections(problem, plan, limit);
+            if tiling.clusters > grid_limit / plan.cluster {
+                return Err("it has too few blocks to keep the sums of each section");
+            }
+        }
         tiling.in_step = rows_line_up && problem.in_step;
         tiling.one_turn = tiling.clusters * plan.teams >= problem.shape.rows;
         // Blocks that started early would wait on the multiprocessors that a margin leaves free.
@@ -141,6 +150,7 @@ impl Placement {
             rows_line_up,
             fused,
             sums_alone: StripGrid::none(grid),
+            sums_of_all: StripGrid::none(grid),
             sums_beside: None,
             grid_limit,
             side_cluster: match device.resident_clusters[USUAL_CLUSTER as usize] {
@@ -148,12 +158,22 @@ impl Placement {
                 _ => 1,
             },
         };
+        let whole = Problem {
+            sections: 1,
+            ..*problem
+        };
+        let side_grid = |blocks, block, bytes| placement.side_grid(blocks, block, bytes);
+        placement.sums_of_all = StripGrid::over_rows(&whole, device, side_grid);
         if let SideWork::ColumnSums { .. } = problem.profile.side_work {
             let side_grid = |blocks, block, bytes| placement.side_grid(blocks, block, bytes);
             placement.sums_alone = match fused {
                 true => StripGrid::over_partials(problem, tiling.clusters, device, side_grid),
                 false => StripGrid::over_rows(problem, device, side_grid),
             };
+            let blocks = &mut placement.sums_alone.grid.blocks;
+            blocks.y = (grid_limit / blocks.x)
+                .min(problem.sections)
+                .min(MAX_GRID_HEIGHT);
             let is_small =
                 latency::is_bound(problem, device) && (1..=FEW_ROWS).contains(&problem.shape.rows);
             let has_room = is_small && !fused && tiling.one_turn;
@@ -247,6 +267,7 @@ fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
             Ok(needed.max(2))
         }
         _ if keeps_sums(problem, plan) => Err("its threads have too many columns to keep the sums"),
+        ..=2 if problem.profile.pairs_spans => Ok(2),
         // Loads from device memory overlap only within a batch.
         _ if problem.profile.is_single_pass && plan.stages == 0 => {
             Ok(needed.next_multiple_of(MAX_BATCH as u32))
@@ -279,7 +300,8 @@ fn slots(problem: &Problem, plan: Plan, steps: u32, framing: Framing) -> u32 {
 /// Those of one stage.
 fn stage_slots(problem: &Problem, plan: Plan, steps: u32, framing: Framing) -> u32 {
     let scalars = problem.profile.staged_scalars;
-    u32::from(plan.stages > 0) * problem.staged_slots * framing.with_fringe(steps) + scalars
+    let each = problem.staged_slots + problem.cached_slots;
+    u32::from(plan.stages > 0) * each * framing.with_fringe(steps) + scalars
 }
 
 /// The threads that a multiprocessor has registers for, in the entries that matter.

@@ -1,9 +1,9 @@
 //! All that a plan depends on, apart from the device.
 
 use super::{Keeps, Profile, Work};
-use crate::{LaunchOptions, Schedule};
+use crate::{LaunchOptions, Schedule, checks, operands::format};
 use rowfuse_rows::{FRINGE_THREADS, Framing, LINE_BYTES, Shape, Slabs};
-use rowfuse_runtime::{DType, DeviceInfo, Error, Result};
+use rowfuse_runtime::{DType, DeviceInfo, Error, Matrix, Result};
 use std::fmt;
 
 /// As many as fit in a multiprocessor at 128 registers each.
@@ -26,6 +26,12 @@ pub struct Problem {
     /// if they are kept.
     pub staged_slots: u32,
     pub kept_slots: u32,
+    /// Further slots in each stage, for inputs that many rows share and so come from the cache.
+    pub cached_slots: u32,
+    /// The sets of rows that are summed down the columns apart. See [`Self::sum_in_sections`].
+    pub(crate) sections: u32,
+    /// See [`Self::fix_columns`]. It is 0 without that.
+    pub(crate) neighbours: u32,
     /// Three bits for the format of each matrix and vector.
     pub(crate) formats: u64,
     pub(crate) settings: u64,
@@ -56,6 +62,9 @@ impl Problem {
             column_stride: 1,
             staged_slots: 0,
             kept_slots: 0,
+            cached_slots: 0,
+            sections: 1,
+            neighbours: 0,
             formats: 0,
             settings: 0,
             schedule: Schedule::Auto,
@@ -73,6 +82,45 @@ impl Problem {
         self.settings = settings.into_iter().fold(self.settings, append);
     }
 
+    /// Gives each thread the same columns in every row, counted from column 0, and each group of
+    /// `neighbours` threads neighbouring spans. That is a power of two, up to a warp. Rows off their
+    /// alignment are then moved element by element.
+    pub fn fix_columns(&mut self, neighbours: u32) {
+        self.neighbours = neighbours;
+        if self.framing == Framing::Shifted {
+            (self.framing, self.period, self.in_step) = (Framing::Fixed, 1, false);
+        }
+    }
+
+    /// Takes the problem to have `slabs` slabs, each of `slab_rows` rows of `columns`. The operation
+    /// makes its views to suit.
+    pub fn reshape(
+        &mut self,
+        argument: &'static str,
+        [slabs, slab_rows, columns]: [usize; 3],
+    ) -> Result<()> {
+        let rows = slabs.saturating_mul(slab_rows);
+        checks::at_most_rows(argument, rows.max(slab_rows))?;
+        self.shape = Shape::new(rows as u32, columns as u32);
+        self.shape.slabs = Slabs::of(slab_rows as u32);
+        self.fix_columns(1);
+        if !self.shape.columns.is_multiple_of(self.lanes()) {
+            (self.framing, self.in_step) = (Framing::Fixed, false);
+        }
+        Ok(())
+    }
+
+    /// Has the sums down the columns taken apart for `sections` sets of rows, which are equally many.
+    pub fn sum_in_sections(&mut self, sections: u32) {
+        self.sections = sections.max(1);
+        self.fix_columns(1);
+    }
+
+    /// The slots that a span of such an operand fills.
+    pub fn slots_for(&self, operand: Option<Matrix>) -> u32 {
+        format(self.dtype, operand.map(|it| it.dtype)).slots()
+    }
+
     /// The columns in a span.
     #[inline]
     pub fn lanes(&self) -> u32 {
@@ -87,6 +135,7 @@ impl Problem {
     /// Rows this far apart start at the same place between two multiples of `boundary`.
     pub(super) fn period_at(&self, boundary: u32) -> u32 {
         match self.framing {
+            _ if self.neighbours > 0 => 1,
             Framing::Shifted => self.period * boundary / 16,
             // It takes the rows to have no gaps, which can only cost speed.
             Framing::Aligned if self.spans() % 2 == 1 => boundary / 16,
@@ -103,8 +152,8 @@ impl Problem {
     pub(super) fn least_threads(&self) -> u32 {
         match self.framing {
             // An invariant sum must not depend on where its row lies.
-            Framing::Aligned if !self.batch_invariant => 1,
-            _ => FRINGE_THREADS,
+            Framing::Aligned if !self.batch_invariant => self.neighbours.max(1),
+            _ => self.neighbours.max(FRINGE_THREADS),
         }
     }
 
@@ -153,6 +202,9 @@ impl fmt::Display for Problem {
             column_stride,
             staged_slots: _,
             kept_slots: _,
+            cached_slots: _,
+            sections,
+            neighbours: _,
             formats,
             settings,
             schedule,
@@ -171,6 +223,9 @@ impl fmt::Display for Problem {
         }
         if slabs != Slabs::ONE {
             write!(formatter, " slab_rows={}", slabs.rows())?;
+        }
+        if sections != 1 {
+            write!(formatter, " sections={sections}")?;
         }
         if in_step {
             write!(formatter, " in_step")?;

@@ -21,6 +21,8 @@ pub struct Profile {
     pub has_one_turn_entry: bool,
     /// Whether the tiled one has an entry for narrow rows, which takes spans one at a time.
     pub has_narrow_entry: bool,
+    /// Whether it is far faster with exactly two spans a thread, as for a [`Pairing`](rowfuse_rows::Pairing).
+    pub pairs_spans: bool,
 }
 
 /// What a kernel computes for each byte. The more that is, the more spans a thread should have.
@@ -73,6 +75,7 @@ impl Default for Profile {
             is_often_idle: false,
             has_one_turn_entry: false,
             has_narrow_entry: false,
+            pairs_spans: false,
         }
     }
 }

@@ -60,6 +60,16 @@ pub fn share_out_rows(problem: &Problem, plan: Plan, limit: u32, tiling: &mut Ti
     lines_up
 }
 
+/// The clusters of a grid in which each keeps to one section. With more sections than the `limit`
+/// of clusters that run at once, they take turns.
+pub fn among_sections(problem: &Problem, plan: Plan, limit: u32) -> u32 {
+    let wanted = (problem.shape.rows / problem.sections)
+        .div_ceil(plan.teams)
+        .max(1);
+    let each = (limit / problem.sections).max(1);
+    problem.sections * wanted.div_ceil(wanted.div_ceil(each))
+}
+
 /// Whether the teams of a block all have the spans of its first row.
 fn shares_spans(problem: &Problem, plan: Plan, tiling: &TilingPlan) -> bool {
     keeps_sums(problem, plan) && plan.teams > 1 && !tiling.adds_by_column(plan.teams)

@@ -37,11 +37,12 @@ impl StripGrid {
         grid: impl Fn(u32, [u32; 2], u32) -> Grid,
     ) -> Self {
         let spans = spans(problem);
-        let across = spans
+        let across = (spans.saturating_mul(problem.sections))
             .div_ceil(device.multiprocessors)
             .next_power_of_two()
             .clamp(2, 16);
-        let threads = (across * down(problem.shape.rows)).clamp(WARP_SIZE, MAX_BLOCK_THREADS);
+        let threads = (across * down(problem.shape.rows / problem.sections))
+            .clamp(WARP_SIZE, MAX_BLOCK_THREADS);
         Self::alone(across, spans.div_ceil(across), threads, grid)
     }
 
@@ -55,10 +56,10 @@ impl StripGrid {
     ) -> Self {
         let (spans, down) = (
             problem.shape.columns.div_ceil(problem.lanes()),
-            down(partials),
+            down(partials / problem.sections),
         );
         let widest = (2 * PARTIALS_BLOCK_THREADS / down).clamp(2, 64);
-        let across = spans
+        let across = (spans.saturating_mul(problem.sections))
             .div_ceil(device.multiprocessors)
             .next_power_of_two()
             .clamp(2, widest);

@@ -1,36 +1,45 @@
-//! A square of bytes in shared memory, written by columns and read by rows.
+//! A tile of bytes in shared memory, written by columns and read by rows.
 
-use rowfuse_device::{Packet, shared, thread};
+use super::run::straddle;
+use crate::element::E4m3;
+use rowfuse_device::{Packet, shared};
 
+/// It is for a kernel with no other use for shared memory, and with a barrier between writes and reads.
 pub(super) struct ByteTile;
 
 impl ByteTile {
-    pub const SIDE: u32 = 128;
-    pub const SHARED_BYTES: u32 = Self::SIDE * Self::SIDE;
+    pub const ROWS: u32 = 128;
+    pub const ROW_BYTES: u32 = 256;
+    pub const SHARED_BYTES: u32 = Self::ROWS * Self::ROW_BYTES;
 
-    /// Every thread of a block of 8 x 32 calls this, in a kernel with no other use for shared
-    /// memory. Thread `(x, y)` brings word `y` of the 16 rows from `16 * x` on, and is handed
-    /// packet `x` of four rows, each with its number.
-    pub fn exchange(words: [Packet; 4], take: impl Fn(u32, Packet)) {
-        let (x, y) = (thread::thread_idx_x(), thread::thread_idx_y());
+    /// Sets word number `word` of the 16 rows from `first_row` on.
+    ///
+    /// # Safety
+    /// They lie in the tile, and no other thread uses them.
+    pub unsafe fn put(first_row: u32, word: u32, words: [Packet; 4]) {
         for index in 0..16 {
-            let word = words[index / 4][index % 4];
-            // SAFETY: no other thread writes this word, and barriers fence it from its readers.
-            unsafe {
-                shared::store_word(Self::packet(16 * x + index as u32, y / 4) + y % 4 * 4, word)
-            }
+            let address = Self::packet(first_row + index as u32, word / 4) + word % 4 * 4;
+            // SAFETY: the caller makes the same promise.
+            unsafe { shared::store_word(address, words[index / 4][index % 4]) }
         }
-        thread::sync_threads();
-        for row in [0, 32, 64, 96].map(|first| first + y) {
-            // SAFETY: as above.
-            take(row, unsafe { shared::load(Self::packet(row, x)) });
+    }
+
+    /// The 16 bytes of `row` from `offset` on.
+    ///
+    /// # Safety
+    /// They lie in the tile, and have been written. With `is_aligned`, `offset` is a multiple of 16.
+    pub unsafe fn get(row: u32, offset: u32, is_aligned: bool) -> Packet {
+        // SAFETY: the caller makes the same promise.
+        let packet = |byte| unsafe { shared::load(Self::packet(row, byte / 16)) };
+        match is_aligned {
+            true => packet(offset),
+            false => straddle::<E4m3>(packet(offset), packet(offset + 15), offset % 16),
         }
-        thread::sync_threads();
     }
 
     /// Each band of 16 rows has its packets in another order. A warp writes to eight bands at once,
     /// and would otherwise hit the same four banks in all of them.
     fn packet(row: u32, index: u32) -> u32 {
-        shared::base() + row * Self::SIDE + (index ^ (row / 16)) * 16
+        shared::base() + row * Self::ROW_BYTES + (index ^ (row / 16)) * 16
     }
 }

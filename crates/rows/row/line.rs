@@ -12,7 +12,7 @@ use crate::{
 use core::{array, marker::PhantomData};
 use rowfuse_device::{
     Packet, global,
-    hint::{settled, unhoisted},
+    hint::{rarely, settled, unhoisted},
     thread,
 };
 
@@ -100,14 +100,14 @@ impl Line {
         }
     }
 
-    pub(super) fn store_bytes(self, column: u32, columns: u32, aligned: bool, packet: Packet) {
-        let bytes = |first: usize, len| self.bytes(column + first as u32, len, columns);
-        if aligned || self.has_whole(16, column, columns) {
+    /// The packet's address is aligned. Unless it is `whole`, it may hang over either end of the line.
+    pub(super) fn store_bytes(self, column: u32, columns: u32, whole: bool, packet: Packet) {
+        let bytes = |first: u32, len| self.bytes(column.wrapping_add(first), len, columns);
+        if whole || (column < columns && column + 16 <= columns) {
             bytes(0, 16).store(packet);
-        } else if self.has_whole(4, column, columns) {
-            (0..4).for_each(|word| bytes(4 * word, 4).store([packet[word]; 4]));
-        } else {
-            (0..16).for_each(|at| bytes(at, 1).store([packet[at / 4] >> (at % 4 * 8); 4]));
+        } else if column.wrapping_add(15) < columns + 15 {
+            rarely();
+            (0..16).for_each(|at| bytes(at as u32, 1).store([packet[at / 4] >> (at % 4 * 8); 4]));
         }
     }
 

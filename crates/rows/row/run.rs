@@ -68,23 +68,7 @@ impl<E: Element> Run<E> {
             }
             .load()
         };
-        let ([a, b, c, d], [e, f, g, h]) = (packet(0, true), packet(1, offset != 0));
-        // Registers cannot be indexed, so each bit of the offset is a round of selects.
-        let [a, b, c, d, e, f] = if offset & 8 == 0 {
-            [a, b, c, d, e, f]
-        } else {
-            [c, d, e, f, g, h]
-        };
-        let words = if offset & 4 == 0 {
-            [a, b, c, d, e]
-        } else {
-            [b, c, d, e, f]
-        };
-        let selector = if offset & 2 == 0 { 0x3210 } else { 0x5432 };
-        array::from_fn(|word| match E::BYTES {
-            4 => words[word],
-            _ => convert::permute_bytes(words[word], words[word + 1], selector),
-        })
+        straddle::<E>(packet(0, true), packet(1, offset != 0), offset)
     }
 
     pub fn store(&self, packet: Packet) {
@@ -127,6 +111,34 @@ impl<E: Element> Run<E> {
     fn lane_shift(lane: usize) -> usize {
         lane % E::PER_WORD * E::BYTES * 8
     }
+}
+
+/// The 16 bytes from `offset` on, a multiple of `E`'s size, in two packets that lie side by side.
+pub(super) fn straddle<E: Element>(
+    [a, b, c, d]: Packet,
+    [e, f, g, h]: Packet,
+    offset: u32,
+) -> Packet {
+    // Registers cannot be indexed, so each bit of the offset is a round of selects.
+    let [a, b, c, d, e, f] = if offset & 8 == 0 {
+        [a, b, c, d, e, f]
+    } else {
+        [c, d, e, f, g, h]
+    };
+    let words = if offset & 4 == 0 {
+        [a, b, c, d, e]
+    } else {
+        [b, c, d, e, f]
+    };
+    let selector = match E::BYTES {
+        1 => 0x3210 + 0x1111 * (offset & 3),
+        _ if offset & 2 == 0 => 0x3210,
+        _ => 0x5432,
+    };
+    array::from_fn(|word| match E::BYTES {
+        4 => words[word],
+        _ => convert::permute_bytes(words[word], words[word + 1], selector),
+    })
 }
 
 unsafe fn load_bytes(bytes: usize, address: u64) -> Packet {

@@ -22,13 +22,7 @@ impl Shape {
     }
 
     pub(super) fn row(&self, index: u32) -> Row {
-        let Slabs {
-            rows,
-            reciprocal,
-            shift,
-        } = self.slabs;
-        let slab = ((u64::from(index) * u64::from(reciprocal)) >> shift) as u32;
-        let in_slab = index.wrapping_sub(slab.wrapping_mul(rows));
+        let (slab, in_slab) = self.slabs.divide(index);
         Row {
             index,
             slab,
@@ -122,6 +116,12 @@ impl Slabs {
         }
     }
 
+    /// The slab of row `index`, and its place there.
+    pub(super) fn divide(self, index: u32) -> (u32, u32) {
+        let slab = ((u64::from(index) * u64::from(self.reciprocal)) >> self.shift) as u32;
+        (slab, index.wrapping_sub(slab.wrapping_mul(self.rows)))
+    }
+
     /// 0 for [`Self::ONE`].
     pub fn rows(self) -> u32 {
         self.rows
@@ -146,6 +146,15 @@ pub struct Row {
 impl Row {
     pub fn index(self) -> u32 {
         self.index
+    }
+
+    pub fn slab(self) -> u32 {
+        self.slab
+    }
+
+    /// Its place among the rows of its slab.
+    pub fn in_slab(self) -> u32 {
+        self.in_slab
     }
 
     /// The same row, or else one that does not exist.

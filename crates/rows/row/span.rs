@@ -16,9 +16,12 @@ use super::{
     Row,
     tiling::{SLOT_STEP, closing_up},
 };
-use crate::{element::Float, vector::Vector};
+use crate::{element::Float, reduce::Combine, vector::Vector};
 use core::{array, hint::select_unpredictable, marker::PhantomData};
-use rowfuse_device::hint::{rarely, unhoisted};
+use rowfuse_device::{
+    hint::{rarely, unhoisted},
+    warp::warp_shuffle_xor,
+};
 
 /// The most spans that a thread takes at a time.
 pub const MAX_BATCH: usize = 4;
@@ -108,6 +111,19 @@ impl<T: Float> Span<T> {
         }
     }
 
+    /// Combines one value for each packed span over a group of `COLUMNS`, a power of two that a warp's
+    /// spans cover. The problem has fixed its columns for so many neighbours, and
+    /// the whole warp calls this. The fringe has no group.
+    pub fn over_group<const COLUMNS: usize, R: Combine>(self, value: R) -> R {
+        const { assert!(COLUMNS.is_power_of_two() && COLUMNS <= 128) }
+        let distances = [16, 8, 4, 2, 1].into_iter();
+        let within = distances.filter(|it| *it < COLUMNS / T::LANES && !self.is_scattered());
+        within.fold(value, |value, distance| {
+            let other = |index| warp_shuffle_xor(value.word(index), distance as u32);
+            value.combine(R::from_words(other))
+        })
+    }
+
     pub fn contains(self, column: u32) -> bool {
         match self.scatter {
             None => self.is_whole() && column.wrapping_sub(self.column as u32) < T::LANES as u32,
@@ -163,6 +179,11 @@ impl<T: Float> Span<T> {
 
     pub(super) fn is_scattered(self) -> bool {
         self.scatter.is_some()
+    }
+
+    /// Whether it is one column that is not the thread's own, and so has no slot.
+    pub(super) fn is_single(self) -> bool {
+        matches!(self.scatter, Some((1, _)))
     }
 
     /// Whether a packed span counts.
@@ -366,7 +387,7 @@ impl<T: Float> Spans<T> {
         (packed.and_then(value_in)).or_else(|| self.fringe().and_then(value_in))
     }
 
-    fn nth(self, step: u32) -> Span<T> {
+    pub(super) fn nth(self, step: u32) -> Span<T> {
         let column = self.first.column + step as i32 * self.column_step;
         Span {
             column,

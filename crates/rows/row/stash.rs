@@ -15,12 +15,28 @@ use rowfuse_device::{
     shared, thread, warp,
 };
 
+/// What a [`Stash`] holds.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum Room {
+    /// A row in each of the team's stages.
+    Staged,
+    /// The same, for rows that neighbouring teams read too.
+    Repeated,
+    /// The team's first row, which serves for all.
+    Kept,
+    /// Nothing: each read goes to the cache.
+    None,
+}
+
 /// Room in shared memory for the rows of one input.
 pub struct Stash<S> {
     source: S,
     on_chip: bool,
     /// Whether the source is the same for every row, so that one fetch is enough.
     constant: bool,
+    /// Whether other teams want the same rows, and so they pass through L1.
+    is_shared: bool,
     first_slot: u32,
     /// Of one thread in one row.
     spans: u32,
@@ -29,11 +45,29 @@ pub struct Stash<S> {
 impl<S: Source> Stash<S> {
     /// Room for a row in each of the team's stages.
     pub fn new(team: &Team, source: S) -> Self {
-        Self::with_room(team, source, false)
+        Self::with_room(team, source, Room::Staged)
     }
 
-    fn with_room(team: &Team, source: S, constant: bool) -> Self {
-        let on_chip = team.tiling.plan.on_chip;
+    /// Room for a vector that is fetched with the first row and kept.
+    pub fn kept(team: &Team, source: S) -> Self {
+        Self::with_room(team, source, Room::Kept)
+    }
+
+    /// No room at all, for a vector that a thread reads once.
+    pub fn through_cache(source: S) -> Self {
+        Self {
+            source,
+            on_chip: false,
+            constant: true,
+            is_shared: true,
+            first_slot: 0,
+            spans: 0,
+        }
+    }
+
+    pub fn with_room(team: &Team, source: S, room: Room) -> Self {
+        let on_chip = team.tiling.plan.on_chip && room != Room::None;
+        let constant = matches!(room, Room::Kept | Room::None);
         let spans = team.tiling.plan.framing.with_fringe(team.tiling.plan.steps);
         let slots = u32::from(on_chip) * spans * source.format().slots();
         let first_slot = if constant {
@@ -45,6 +79,7 @@ impl<S: Source> Stash<S> {
             source,
             on_chip,
             constant,
+            is_shared: room != Room::Staged,
             first_slot,
             spans,
         }
@@ -54,7 +89,7 @@ impl<S: Source> Stash<S> {
     pub fn fetch<T: Float>(&self, spans: Spans<T>, row: Row) {
         if self.on_chip && self.source.is_present() && (row.is_first || !self.constant) {
             let held = self.at(row);
-            let route = if self.constant {
+            let route = if self.is_shared {
                 Route::ThroughL1
             } else {
                 Route::PastL1
@@ -97,24 +132,6 @@ impl<S: Source> Stash<S> {
     }
 }
 
-impl Stash<Line> {
-    /// Room for a vector that is fetched with the first row and kept.
-    pub fn kept(team: &Team, source: Line) -> Self {
-        Self::with_room(team, source, true)
-    }
-
-    /// No room at all, for a vector that a thread reads once.
-    pub fn through_cache(source: Line) -> Self {
-        Self {
-            source,
-            on_chip: false,
-            constant: true,
-            first_slot: 0,
-            spans: 0,
-        }
-    }
-}
-
 /// A row, wherever its stash keeps it.
 #[derive(Clone, Copy)]
 pub struct Held {
@@ -134,7 +151,7 @@ impl Held {
     pub fn read<T: Float>(&self, span: Span<T>) -> Vector<T> {
         if !self.is_present() {
             Vector::splat(0.0)
-        } else if !self.on_chip {
+        } else if !self.on_chip || span.is_single() {
             self.line.load(span)
         } else {
             // SAFETY: the slots are this thread's, and the team has waited for them.

@@ -12,7 +12,7 @@ use rowfuse_device::{grid, thread};
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Strips {
-    domain: Domain,
+    pub(super) domain: Domain,
     aligned: bool,
     across: u32,
     blocks: u32,

@@ -1,7 +1,7 @@
 //! The threads that share a row: part of a warp, a warp, a block, or a cluster of blocks.
 
 use super::{
-    Framing, Line, Row, Span, Spans, Tiling, TilingPlan,
+    Framing, Line, Row, Sections, Span, Spans, Tiling, TilingPlan,
     span::Fit,
     tiling::{SLOT_BYTES, SLOT_STEP},
 };
@@ -17,6 +17,7 @@ use rowfuse_device::{WARP_SIZE, cluster, copy, grid, shared, thread};
 pub struct Team {
     pub(super) tiling: Tiling,
     reducer: Reducer,
+    pub(super) sections: Option<Sections>,
     /// The slots of a thread that are in use: in each stage, and after the stages.
     staged: Cell<u32>,
     kept: Cell<u32>,
@@ -31,6 +32,7 @@ impl Team {
             tiling,
             // SAFETY: as above, and a plan's shared memory starts with this scratch.
             reducer: unsafe { Reducer::new(tiling.plan.cluster) },
+            sections: None,
             staged: Cell::new(0),
             kept: Cell::new(0),
         }
@@ -232,6 +234,9 @@ impl Team {
 
     fn row_index(&self, turn: u32, team: u32) -> u32 {
         let (teams, clusters) = (thread::block_dim_y(), self.tiling.plan.clusters);
+        if let Some(sections) = self.sections {
+            return sections.row_of_turn(turn, team);
+        }
         let first = match self.tiling.plan.interleaved {
             true => team * clusters + cluster::index(),
             false => cluster::index() * teams + team,

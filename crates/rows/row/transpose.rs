@@ -55,22 +55,23 @@ impl Bands {
 #[repr(C)]
 pub struct Transposition {
     shape: Shape,
-    aligned: bool,
+    /// Whether the rows of the source, and of the destination, are whole, aligned packets.
+    aligned: [bool; 2],
     source: Rows,
     destination: Rows,
 }
 
+const SECTOR_BYTES: u32 = 32;
+
 impl Transposition {
-    /// The side of a tile, in bytes. A block takes one at a time.
-    pub const TILE: u32 = ByteTile::SIDE;
-    /// A thread's x is its packet of a row of the tile, and its y is its four rows.
-    pub const THREADS: [u32; 2] = [Self::TILE / 16, Self::TILE / 4];
+    /// A thread's x is its packet of a row of the tile, and its y is its four rows in each half.
+    pub const THREADS: [u32; 2] = [8, 32];
     pub const SHARED_BYTES: u32 = ByteTile::SHARED_BYTES;
 
     /// # Safety
-    /// `source` covers `shape`, and `destination` its transpose. With `aligned`, the rows of both are
-    /// whole, aligned packets. The blocks have [`Self::THREADS`] and [`Self::SHARED_BYTES`].
-    pub unsafe fn new(shape: Shape, aligned: bool, source: Rows, destination: Rows) -> Self {
+    /// `source` covers `shape`, and `destination` its transpose. Each is as aligned as `aligned` says.
+    /// The blocks have [`Self::THREADS`] and [`Self::SHARED_BYTES`].
+    pub unsafe fn new(shape: Shape, aligned: [bool; 2], source: Rows, destination: Rows) -> Self {
         Self {
             shape,
             aligned,
@@ -79,42 +80,86 @@ impl Transposition {
         }
     }
 
+    /// The tiles down and across the source. A block takes one at a time.
+    pub fn tiles(&self) -> [u32; 2] {
+        let down = (self.shape.rows + self.overlap()).div_ceil(self.new_rows());
+        [down, self.shape.columns.div_ceil(ByteTile::ROWS).max(1)]
+    }
+
+    /// Each row of a ragged destination starts at another place in a sector. So a tile also reads the
+    /// last rows of the one above, and can then write whole sectors in all of them.
+    fn overlap(&self) -> u32 {
+        if self.aligned[1] { 0 } else { SECTOR_BYTES }
+    }
+
+    fn new_rows(&self) -> u32 {
+        ByteTile::ROW_BYTES - self.overlap()
+    }
+
     /// A tile passes through shared memory, so that both its reads and its writes are whole lines.
     /// Tiles go from the last row up: those rows were written last, and may still be in L2.
     pub fn run(&self) {
-        const TILE: u32 = Transposition::TILE;
         grid::launch_dependents();
         grid::wait_for_producers();
-        let Shape { rows, columns, .. } = self.shape;
-        let flipped = Shape::new(columns, rows);
-        let (packet, quad) = (thread::thread_idx_x(), thread::thread_idx_y());
-        let (tiles_down, tiles_across) = (rows.div_ceil(TILE), columns.div_ceil(TILE).max(1));
-
+        let [down, across] = self.tiles();
         let mut tile = thread::block_idx_x();
-        while tile < tiles_down * tiles_across {
-            let top = (tiles_down - 1 - tile / tiles_across) * TILE;
-            let left = tile % tiles_across * TILE;
-            let packets: [Packet; 4] = array::from_fn(|index| {
-                let row = self.shape.row(top + 4 * quad + index as u32);
-                match row.exists() {
-                    true => (self.source.line(row)).load_bytes(
-                        left + 16 * packet,
-                        columns,
-                        self.aligned,
-                    ),
-                    false => [0; 4],
-                }
-            });
-            let squares: [Packet; 4] =
-                array::from_fn(|word| flip(packets.map(|packet| packet[word])));
-
-            ByteTile::exchange(squares, |tile_row, bytes| {
-                let (row, column) = (flipped.row(left + tile_row), top + 16 * packet);
-                if row.exists() {
-                    (self.destination.line(row)).store_bytes(column, rows, self.aligned, bytes);
-                }
-            });
+        while u64::from(tile) < u64::from(down) * u64::from(across) {
+            let top = (down - 1 - tile / across) * self.new_rows();
+            let left = tile % across * ByteTile::ROWS;
+            self.read_tile(top.wrapping_sub(self.overlap()), left);
+            thread::sync_threads();
+            self.write_tile(top, left);
+            thread::sync_threads();
             tile += thread::grid_dim_x();
+        }
+    }
+
+    fn read_tile(&self, top: u32, left: u32) {
+        let (column, quad) = (16 * thread::thread_idx_x(), thread::thread_idx_y());
+        let load = |word: u32, index: usize| {
+            let row = self.shape.row(top.wrapping_add(4 * word + index as u32));
+            let columns = if row.exists() { self.shape.columns } else { 0 };
+            (self.source.line(row)).load_bytes(left + column, columns, self.aligned[0])
+        };
+        let words = [quad, quad + Self::THREADS[1]];
+        let packets: [[Packet; 4]; 2] =
+            array::from_fn(|half| array::from_fn(|index| load(words[half], index)));
+        for half in 0..2 {
+            let squares = array::from_fn(|word| flip(packets[half].map(|packet| packet[word])));
+            // SAFETY: each thread of such a block has words of its own.
+            unsafe { ByteTile::put(column, words[half], squares) }
+        }
+    }
+
+    fn write_tile(&self, top: u32, left: u32) {
+        let (flipped, is_aligned) = (
+            Shape::new(self.shape.columns, self.shape.rows),
+            self.aligned[1],
+        );
+        for quarter in 0..4 {
+            let tile_row = quarter * Self::THREADS[1] + thread::thread_idx_y();
+            let row = flipped.row(left + tile_row);
+            let line = self.destination.line(row);
+            let lead = if is_aligned {
+                0
+            } else {
+                line.address as u32 % SECTOR_BYTES
+            };
+            for half in 0..2 {
+                let byte = 16 * (half * Self::THREADS[0] + thread::thread_idx_x());
+                if row.exists() && byte < self.new_rows() {
+                    // SAFETY: the lead is within the overlap, and a barrier has followed the writes.
+                    let bytes = unsafe {
+                        ByteTile::get(tile_row, self.overlap() - lead + byte, is_aligned)
+                    };
+                    line.store_bytes(
+                        (top + byte).wrapping_sub(lead),
+                        flipped.columns,
+                        is_aligned,
+                        bytes,
+                    );
+                }
+            }
         }
     }
 }
@@ -133,10 +178,10 @@ impl Specialiser {
         );
     }
 
-    /// The entry takes the transposition to be aligned.
+    /// The entry takes the source to be aligned, and the destination to be so or not.
     #[inline(always)]
-    pub fn aligned_transposition(&mut self, transposition: &mut Transposition) {
-        self.fix(&mut transposition.aligned, true);
+    pub fn transposition(&mut self, transposition: &mut Transposition, is_aligned: bool) {
+        self.fix(&mut transposition.aligned, [true, is_aligned]);
     }
 }
 

@@ -106,6 +106,16 @@ impl Rows {
         Self { format, ..self }
     }
 
+    /// The same, `bytes` further on.
+    pub(super) fn moved(self, bytes: i64) -> Self {
+        let address = self.address.wrapping_add_signed(bytes);
+        Self { address, ..self }
+    }
+
+    pub(super) fn starting_at_row(self, row: u32) -> Self {
+        self.moved(self.row_stride.wrapping_mul(row.into()))
+    }
+
     fn first_line(&self) -> Line {
         Line {
             exists: true,
@@ -145,7 +155,7 @@ impl Source for Rows {
 /// One value for each column, such as a weight, that serves every row.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
-pub struct PerColumn(Rows);
+pub struct PerColumn(pub(super) Rows);
 
 impl PerColumn {
     pub const ABSENT: Self = Self(Rows::ABSENT);

@@ -1,8 +1,9 @@
 use super::NO_OFFSET;
-use crate::norm::{Rounding, forward::Args};
-use rowfuse_rows::{
-    ForRows, Form, Format, Format::*, RowForm, Scalars, Specialiser, Transposition,
+use crate::{
+    fp8::Scaling,
+    norm::{Rounding, forward::Args},
 };
+use rowfuse_rows::{ForRows, Form, Format, Format::*, RowForm, Specialiser, Transposition};
 
 /// A format of `None` may be any.
 #[derive(Clone, Copy)]
@@ -17,11 +18,19 @@ pub struct Forward {
     y: Option<Format>,
     /// No offset, and one rounding.
     usual: bool,
-    one_scale: bool,
+    scaling: Scaling,
     transposes: bool,
 }
 
 /// What holds for every call.
+pub fn every() -> Forward {
+    Forward {
+        scaling: Scaling::Any,
+        ..any()
+    }
+}
+
+/// Any call that has no scales for blocks.
 pub fn any() -> Forward {
     Forward {
         rows: RowForm::ANY.in_order(),
@@ -31,7 +40,7 @@ pub fn any() -> Forward {
         residual: None,
         y: None,
         usual: false,
-        one_scale: false,
+        scaling: Scaling::NotByBlock,
         transposes: false,
     }
 }
@@ -79,9 +88,14 @@ impl Forward {
     }
 
     /// To E4M3, with one scale for all rows.
-    pub fn fp8(mut self) -> Self {
-        self.one_scale = true;
-        self.usual_weight(Native).output(E4m3)
+    pub fn fp8(self) -> Self {
+        self.usual_weight(Native).scaled(Scaling::Single)
+    }
+
+    /// To E4M3.
+    pub fn scaled(mut self, scaling: Scaling) -> Self {
+        self.scaling = scaling;
+        self.output(E4m3)
     }
 
     pub fn transposing(mut self) -> Self {
@@ -127,17 +141,20 @@ impl Form<Args> for Forward {
         if self.rows.is_unaligned() {
             entry.fix(&mut args.favours_x, false);
         }
-        if self.one_scale {
-            entry.fix(&mut args.fp8.row_scale_inv, Scalars::ABSENT);
-        }
+        self.scaling.apply(&mut args.fp8, entry);
     }
 }
 
-pub struct AlignedBytes;
+/// A transposition from aligned rows.
+#[derive(PartialEq)]
+pub enum Bytes {
+    ToAligned,
+    ToRagged,
+}
 
-impl Form<Transposition> for AlignedBytes {
+impl Form<Transposition> for Bytes {
     #[inline(always)]
     fn apply(self, args: &mut Transposition, entry: &mut Specialiser) {
-        entry.aligned_transposition(args);
+        entry.transposition(args, self == Self::ToAligned);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     raw::NormBackward,
-    settings::{Norm, Rounding, offset_for_kernel},
+    settings::{Norm, Rounding, check_saved_mean, offset_for_kernel},
 };
 use gpu_kernels::norm::{
     backward::{Args, Saved},
@@ -23,10 +23,7 @@ unsafe impl Kernels for NormBackward {
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         checks::finite("weight_offset", self.weight_offset)?;
-        match self.norm {
-            Norm::Rms => checks::absent("mean", self.mean, "only LayerNorm has a mean")?,
-            Norm::Layer => _ = checks::present("mean", self.mean, "LayerNorm needs the forward's")?,
-        }
+        check_saved_mean(self.norm, self.mean)?;
         problem.distinguish([
             self.norm == Norm::Rms,
             self.rounding == Rounding::Single,

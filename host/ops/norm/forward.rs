@@ -4,7 +4,11 @@ use super::{
     raw::NormForward,
     settings::{Norm, Rounding, offset_for_kernel},
 };
-use gpu_kernels::norm::{entries, forward::Args, fp8};
+use crate::ops::block_scales;
+use gpu_kernels::{
+    fp8,
+    norm::{entries, forward::Args},
+};
 use rowfuse_ops::{
     Kernels, Launch, Problem, Profile, Schedule, Survey, Views, all_aligned, checks, launch_entry,
     plan::{Keeps, SideWork, Work},
@@ -30,6 +34,7 @@ unsafe impl Kernels for NormForward {
         if self.needs_gather() {
             (problem.schedule, problem.in_step) = (Schedule::Gather, false);
         }
+        block_scales::describe(self.block_scale_inv, self.power_of_two, problem)?;
         problem.distinguish([
             self.norm == Norm::Rms,
             self.rounding == Rounding::Single,
@@ -135,17 +140,25 @@ impl NormForward {
             checks::absent("scale", self.scale, reason)?;
             checks::absent("scale_inv", self.scale_inv, reason)?;
             checks::absent("row_scale_inv", self.row_scale_inv, reason)?;
+            checks::absent("block_scale_inv", self.block_scale_inv, reason)?;
             return checks::absent("amax", self.amax, reason);
         }
-        if self.row_scale_inv.is_some() {
-            let reason = "`row_scale_inv` asks for dynamic scales";
+        if self.block_scale_inv.is_some() {
+            checks::absent(
+                "row_scale_inv",
+                self.row_scale_inv,
+                "the scales are for blocks",
+            )?;
+        }
+        if self.row_scale_inv.or(self.block_scale_inv).is_some() {
+            let reason = "`row_scale_inv` and `block_scale_inv` ask for dynamic scales";
             checks::absent("scale", self.scale, reason)?;
             checks::absent("scale_inv", self.scale_inv, reason)?;
         } else {
             checks::present(
                 "scale",
                 self.scale,
-                "an FP8 `y` needs it, or `row_scale_inv`",
+                "an FP8 `y` needs it, or `row_scale_inv` or `block_scale_inv`",
             )?;
         }
         let transposed = self.transposed.unwrap_or(self.y);
@@ -194,6 +207,8 @@ impl NormForward {
                 scale_inv: views.single(self.scale_inv),
                 row_scale_inv: views.per_row(self.row_scale_inv),
                 amax: views.single(self.amax),
+                block_scale_inv: views.block_scales(self.block_scale_inv),
+                power_of_two: self.power_of_two,
             },
             eps: self.eps,
             weight_offset: offset_for_kernel(self.weight_offset),
@@ -204,19 +219,15 @@ impl NormForward {
 
     unsafe fn queue_transpose(&self, launch: &Launch) -> Result<()> {
         let (shape, views) = (launch.problem.shape, &launch.views);
-        let aligned = all_aligned(16, [Some(self.y), self.transposed]);
-        let [down, across] =
-            [shape.rows, shape.columns].map(|side| side.div_ceil(Transposition::TILE));
-        let (threads, shared_bytes) = (Transposition::THREADS, Transposition::SHARED_BYTES);
-        let grid = (launch.placement).side_grid(down.saturating_mul(across), threads, shared_bytes);
+        let aligned = [Some(self.y), self.transposed].map(|it| all_aligned(16, [it]));
+        let [source, destination] = [Some(self.y), self.transposed].map(|it| views.bytes(it));
         // SAFETY: the caller has checked the operands, and the grid has the block that the kernel names.
         unsafe {
-            let args = Transposition::new(
-                shape,
-                aligned,
-                views.bytes(self.y),
-                views.bytes(self.transposed),
-            );
+            let args = Transposition::new(shape, aligned, source, destination);
+            let [down, across] = args.tiles();
+            let (threads, shared_bytes) = (Transposition::THREADS, Transposition::SHARED_BYTES);
+            let grid =
+                (launch.placement).side_grid(down.saturating_mul(across), threads, shared_bytes);
             launch_entry(launch.stream, &entries::TRANSPOSE, DType::F32, &grid, args)
         }
     }

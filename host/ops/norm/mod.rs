@@ -8,6 +8,8 @@ mod settings;
 #[cfg(feature = "cli")]
 pub mod spec;
 
+pub(super) use settings::{check_saved_mean, weighting};
+
 use crate::Named;
 use gpu_kernels::norm::entries::MODULES;
 

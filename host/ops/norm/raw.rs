@@ -41,7 +41,7 @@ declare! {
             /// M indices, i32 or i64: row `i` of every other operand goes with row `row_indices[i]` of
             /// `x`. An index that is out of range gives a row of NaN.
             row_indices: Option<Array> = Read(PerRow, Index).indexing(it.x.total_rows(), None);
-            /// One f32: an FP8 `y` holds `y * scale`. An FP8 `y` needs either this or `row_scale_inv`.
+            /// One f32: an FP8 `y` holds `y * scale`. An FP8 `y` needs this or dynamic scales.
             scale: Option<Array> = Read(One, F32);
             /// One f32 that receives `1 / scale`.
             scale_inv: Option<Array> = Write(One, F32);
@@ -52,6 +52,12 @@ declare! {
             amax: Option<Array> = Update(One, F32);
             /// Receives the bytes of an FP8 `y` as N rows of M columns.
             transposed: Option<Matrix> = Write(Transposed, Fp8);
+            /// Receives a dynamic scale for each block of 128 columns, `max(max |y|, 1e-4) / largest FP8 value`,
+            /// in f32. An FP8 `y` holds each block divided by its own. N is a multiple of 128. The scales are
+            /// column-major: for each block those of the M rows, and then ones up to a multiple of 4.
+            block_scale_inv: Option<Array> = Write(List, F32);
+            /// Rounds each of those up to a power of two.
+            power_of_two: bool;
         }
     }
 }

@@ -1,5 +1,8 @@
 //! The settings of a norm.
 
+use gpu_kernels::norm::Weighting;
+use rowfuse_ops::checks;
+use rowfuse_runtime::{Array, Result};
 use serde::Deserialize;
 
 /// Which normalisation to apply.
@@ -38,4 +41,20 @@ impl Rounding {
 /// the addition out give the same bits.
 pub(super) fn offset_for_kernel(offset: f32) -> f32 {
     if offset == 0.0 { -0.0 } else { offset }
+}
+
+pub fn weighting(offset: f32, rounding: Rounding) -> Weighting {
+    Weighting {
+        offset: offset_for_kernel(offset),
+        rounding: rounding.for_kernel(),
+    }
+}
+
+/// A backward has the forward's mean if that had one.
+#[inline]
+pub fn check_saved_mean(norm: Norm, mean: Option<Array>) -> Result<()> {
+    match norm {
+        Norm::Rms => checks::absent("mean", mean, "only LayerNorm has a mean"),
+        Norm::Layer => checks::present("mean", mean, "LayerNorm needs the forward's").map(drop),
+    }
 }

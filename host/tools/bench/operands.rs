@@ -63,7 +63,7 @@ fn first_values(case: &Case, role: Role, of_matrices: Data) -> Option<Data> {
         },
         (Access::Update, _) => Data::Constant(0.0),
         (_, Extent::One) => Data::Constant(1.0),
-        (_, Extent::Rows) => of_matrices,
+        (_, Extent::Rows | Extent::Table) => of_matrices,
         _ => Data::Normal { deviation: 1.0 },
     })
 }

@@ -34,7 +34,9 @@ pub fn random_case_within(seed: u64, elements: usize) -> Case {
     // Most entries are for plain calls, which independent choices would almost never make.
     let is_plain = dice.one_in(3);
     case = operands(&mut dice, case, is_plain);
-    case = case.kind.randomise(case, &mut dice, is_plain);
+    case = case
+        .kind
+        .mend(case.kind.randomise(case, &mut dice, is_plain));
     if dice.one_in(2) {
         case = layouts(&mut dice, case, heads);
     }

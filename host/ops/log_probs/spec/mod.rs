@@ -12,7 +12,7 @@ use crate::{
     raw::Array,
     spec::{
         Call, Case, Dice, Expected, Inputs, Kind, Role, Roles, Spec, Table, Values,
-        benchmark::{Benchmark, Calls, Setting},
+        benchmark::{Benchmark, Calls},
         reference::round,
     },
 };
@@ -26,17 +26,12 @@ const SAVED: [Role; 4] = ["log_prob", "entropy", "peak", "log_sum"];
 
 static BENCHMARKS: [Benchmark; 2] = [
     Benchmark::forward("log_probs", &["log_probs"], |setting| {
-        Calls::of(usual(FORWARD, setting))
+        Calls::of(setting.usual(FORWARD))
     }),
-    Benchmark::backward("log_probs_bwd", &["log_probs"], |setting| Calls {
-        setup: Some(usual(FORWARD, setting)),
-        ..Calls::of(usual(BACKWARD, setting))
+    Benchmark::backward("log_probs_bwd", &["log_probs"], |setting| {
+        Calls::after(setting, FORWARD, BACKWARD)
     }),
 ];
-
-fn usual(kind: Kind, setting: &Setting) -> Case {
-    Case::usual(kind, setting.dtype, setting.rows, setting.columns)
-}
 
 struct Probabilities {
     is_backward: bool,

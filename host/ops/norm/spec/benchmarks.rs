@@ -81,6 +81,8 @@ fn forward_call(norm: Norm, setting: &Setting, stores_statistics: bool) -> Case 
     let case = with_parameters(case, setting, parameters);
     match setting.quant {
         Quant::None => case,
+        Quant::Fp8Row => case.quantized_by_row(E4M3),
+        Quant::Fp8Block => case.quantized_by_block(E4M3),
         Quant::Fp8 => case.quantized(E4M3),
         Quant::Fp8Transposed => case.quantized(E4M3).with(&["transposed"]),
     }

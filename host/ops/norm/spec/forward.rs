@@ -67,6 +67,9 @@ impl Spec for Forward {
                 expected.add("y", result.y.into_iter().map(scaled));
             }
         }
+        if case.has("block_scale_inv") {
+            fp8::expect_blocks(&mut expected, case, settings.power_of_two);
+        }
         expected.add("amax", amax);
         expected.add("scale_inv", scale.map(|scale| Approx::exact(1.0) / scale));
         expected
@@ -85,6 +88,10 @@ impl Spec for Forward {
 
     fn routes(&self) -> Routes {
         Routes::Scheduled
+    }
+
+    fn size_of(&self, case: &Case, _: Role) -> (usize, usize) {
+        fp8::block_scales_size(case)
     }
 
     fn draw(&self, role: Role, dice: &mut Dice) -> Option<(f64, f64)> {
@@ -107,6 +114,7 @@ impl Spec for Forward {
         if dice.one_in(4) {
             let fp8 = dice.pick(&[E4M3, E4M3, E5M2]);
             case = match dice.one_in(3) {
+                _ if case.columns.is_multiple_of(128) => case.quantized_by_block(fp8),
                 true => case.quantized_by_row(fp8),
                 false => case.quantized(fp8),
             };

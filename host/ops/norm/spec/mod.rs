@@ -4,7 +4,7 @@ mod backward;
 mod benchmarks;
 mod cases;
 mod forward;
-mod fp8;
+pub mod fp8;
 mod reference;
 mod unfused;
 
@@ -23,7 +23,7 @@ pub static KINDS: &[Kind] = &[
     &backward::Backward(Norm::Layer),
 ];
 
-const EPS: f32 = 1e-5;
+pub const EPS: f32 = 1e-5;
 
 fn forward(norm: Norm) -> Kind {
     KINDS[norm as usize]

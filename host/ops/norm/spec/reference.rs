@@ -5,6 +5,11 @@ use crate::{
     spec::reference::{Approx, Sum, round},
 };
 
+/// An exact number, or one that was computed.
+pub trait Value: Copy + Into<Approx> {}
+
+impl<T: Copy + Into<Approx>> Value for T {}
+
 /// What all the rows of a norm share.
 #[derive(Clone, Copy, Debug)]
 pub struct NormDefinition<'a> {
@@ -31,6 +36,8 @@ pub struct ForwardRow {
 /// One row of the backward. A [`Sum`] for each column adds up the terms of all rows.
 #[derive(Clone, Debug)]
 pub struct BackwardRow {
+    /// The forward's result, by the statistics that were given.
+    pub y: Vec<Approx>,
     pub dx: Vec<Approx>,
     pub dweight_terms: Vec<Approx>,
     pub dbias_terms: Vec<Approx>,
@@ -57,7 +64,7 @@ impl NormDefinition<'_> {
     }
 
     /// The mean and rstd of a row.
-    pub fn statistics(&self, x: &[f64]) -> (Approx, Approx) {
+    pub fn statistics(&self, x: &[impl Value]) -> (Approx, Approx) {
         let mean = self.centre_of(x.iter().map(|&x| x.into()));
         let centred = x.iter().map(|&x| self.centred(x, mean));
         let variance = mean_of(centred.map(|x| x * x));
@@ -65,13 +72,9 @@ impl NormDefinition<'_> {
     }
 
     /// Normalises a row. With a residual, `x` comes from [`add_residual`].
-    pub fn forward(&self, x: &[f64]) -> ForwardRow {
+    pub fn forward(&self, x: &[impl Value]) -> ForwardRow {
         let (mean, rstd) = self.statistics(x);
-        let y = x.iter().enumerate().map(|(column, &x)| {
-            let x = self.centred(x, mean);
-            let weighted = self.weighted(self.as_weight_sees(x * rstd), column);
-            self.bias.map_or(weighted, |bias| weighted + bias[column])
-        });
+        let y = (0..x.len()).map(|at| self.affine(self.centred(x[at], mean) * rstd, at));
         let y = y.collect();
         ForwardRow { y, mean, rstd }
     }
@@ -79,8 +82,8 @@ impl NormDefinition<'_> {
     /// The gradients of a row, from the `mean` and `rstd` that the kernel is given.
     pub fn backward(
         &self,
-        x: &[f64],
-        dy: &[f64],
+        x: &[impl Value],
+        dy: &[impl Value],
         mean: f64,
         rstd: f64,
         dsum: Option<&[f64]>,
@@ -99,6 +102,7 @@ impl NormDefinition<'_> {
         });
         let dweight_terms = columns().map(|at| self.as_weight_sees(normed[at]) * dy[at]);
         BackwardRow {
+            y: columns().map(|at| self.affine(normed[at], at)).collect(),
             dx: dx.collect(),
             dweight_terms: dweight_terms.collect(),
             dbias_terms: dy.iter().map(|&dy| dy.into()).collect(),
@@ -112,11 +116,16 @@ impl NormDefinition<'_> {
         }
     }
 
-    fn centred(&self, x: f64, mean: Approx) -> Approx {
+    fn centred(&self, x: impl Value, mean: Approx) -> Approx {
         match self.norm {
-            Norm::Rms => Approx::exact(x),
-            Norm::Layer => Approx::exact(x) - mean,
+            Norm::Rms => x.into(),
+            Norm::Layer => x.into() - mean,
         }
+    }
+
+    fn affine(&self, normed: Approx, column: usize) -> Approx {
+        let weighted = self.weighted(self.as_weight_sees(normed), column);
+        self.bias.map_or(weighted, |bias| weighted + bias[column])
     }
 
     fn as_weight_sees(&self, normed: Approx) -> Approx {

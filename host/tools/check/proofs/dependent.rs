@@ -96,7 +96,7 @@ fn check_chain(device: &Device, consumer: &Case, steps: usize) -> Result<()> {
             _ if places.contains_key(role) => at(&outputs[step]) + places[role],
             _ if consumer.declaration(role).1.indexing.is_some() => at(&targets),
             Extent::Workspace => at(&workspace),
-            Extent::Rows => at(&produced),
+            Extent::Rows | Extent::Table | Extent::List => at(&produced),
             Extent::PerColumn => at(&produced) + (rows * row_bytes) as u64,
             _ => at(&statistics),
         };

@@ -18,7 +18,7 @@ fn one_operand_in_f32(table: &mut Table, kind: Kind) {
             &format!("option/f32-{role}"),
             &[F16, Bf16],
             &[272, 75],
-            |dtype, columns| Case::full(kind, dtype, ROWS, columns).typed(role, F32),
+            |dtype, columns| kind.mend(Case::full(kind, dtype, ROWS, columns).typed(role, F32)),
         );
     }
 }

@@ -5,7 +5,10 @@ use crate::{
     DType::{self, *},
     Norm::*,
     Schedule::Tiled,
-    ops::norm::spec::{forward, fp8::Quantizing},
+    ops::norm::spec::{
+        forward,
+        fp8::{Quantizing, add_block_cases},
+    },
     raw::NormForward,
     spec::{
         ALIGNED, Case, FLOATS, PlanChoice::Transposing, Size, Strides, Table, Values,
@@ -21,6 +24,10 @@ const TRANSPOSED: &[(usize, usize)] = &[
     (128, 128),
     (144, 272),
     (129, 257),
+    (193, 32),
+    (449, 48),
+    (472, 16),
+    (528, 16),
     (1024, 2048),
     (2051, 1027),
     (48, 40_000),
@@ -28,6 +35,7 @@ const TRANSPOSED: &[(usize, usize)] = &[
 
 pub fn add(table: &mut Table) {
     hard_values(table);
+    blocks(table);
     layouts(table);
     fused_transposes(table);
     for &(rows, columns) in TRANSPOSED {
@@ -76,6 +84,54 @@ fn hard_values(table: &mut Table) {
             .holding("amax", 5000.0)
             .giving_exactly("amax", 5000.0)
     });
+}
+
+fn blocks(table: &mut Table) {
+    for norm in [Rms, Layer] {
+        let usual = |dtype, rows, columns| {
+            Case::usual(forward(norm), dtype, rows, columns).quantized_by_block(E4M3)
+        };
+        add_block_cases(table, "usual", usual);
+        add_block_cases(table, "residual", |dtype, rows, columns| {
+            let case = usual(dtype, rows, columns).with(&["residual", "sum"]);
+            case.setting(|it: &mut NormForward| it.power_of_two = true)
+        });
+    }
+    for power_of_two in [false, true] {
+        let ones = |dtype, columns| {
+            (unit(Rms, dtype, columns).quantized_by_block(E4M3))
+                .setting(|it: &mut NormForward| it.power_of_two = power_of_two)
+                .holding("x", 1.0)
+        };
+        let mut add = |name: &str, make: &dyn Fn(DType, usize) -> Case| {
+            table.add_across(
+                &format!("hard/{name}-{power_of_two}"),
+                &FLOATS,
+                &[256, 4096],
+                make,
+            )
+        };
+        add("padding-of-block-scales", &|dtype, columns| {
+            (ones(dtype, columns).holding("weight", 448.0))
+                .giving_exactly("y", 448.0)
+                .giving_exactly("block_scale_inv", 1.0)
+        });
+        let least = if power_of_two {
+            2f64.powi(-22)
+        } else {
+            1e-4 / 448.0
+        };
+        add("zero-block", &|dtype, columns| {
+            (ones(dtype, columns).holding("weight", 0.0))
+                .giving_exactly("y", 0.0)
+                .giving("block_scale_inv", [least, least, least, 1.0])
+        });
+        add("nan-in-a-block", &|dtype, columns| {
+            (ones(dtype, columns).holding("weight", [f64::NAN, -896.0]))
+                .giving_exactly("y", [f64::NAN, -448.0])
+                .giving_exactly("block_scale_inv", [2.0, 2.0, 2.0, 1.0])
+        });
+    }
 }
 
 /// A row of ones has an rstd of exactly 1, so the weights reach the conversion as they are.
@@ -137,7 +193,11 @@ fn fused_transposes(table: &mut Table) {
                 .quantized_by_row(E5M2);
             for (name, case) in [("usual", usual), ("residual", residual)] {
                 let group = format!("common/fused-transpose/{name}");
-                let routes = [(Tiled, Transposing(4)), (Tiled, Transposing(8))];
+                let routes = [
+                    (Tiled, Transposing(2)),
+                    (Tiled, Transposing(4)),
+                    (Tiled, Transposing(8)),
+                ];
                 for case in table.take_routes(&case.with(&["transposed"]), &routes) {
                     table.add(Size::Small, &group, case);
                 }

@@ -29,6 +29,12 @@ const COMMON_FORWARDS: &[Variant] = &[
     }),
     ("residual", |case| case.with(&["residual", "sum"])),
     ("fp8-by-row", |case| case.quantized_by_row(E4M3)),
+    ("fp8-by-row-residual", |case| {
+        case.with(&["residual", "sum"]).quantized_by_row(E4M3)
+    }),
+    ("fp8-to-ragged", |case| {
+        case.quantized(E4M3).with(&["transposed"])
+    }),
     ("heads", |case| {
         let heads = Strides::default().slabs(2, 6 * case.columns as i64);
         case.set(|it| it.rows = 6).laid_out("x", heads)

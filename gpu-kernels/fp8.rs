@@ -1,14 +1,19 @@
-//! The forward's output stage, which scales and measures y on its way to FP8.
+//! A forward's output stage, which scales and measures y on its way to FP8.
 
-use rowfuse_device::{Packet, thread};
+use rowfuse_device::{Packet, math, thread};
 use rowfuse_rows::{
-    Float, Format, Row, Rows, Scalars, Source, Span, Spans, Team, Vector,
+    BlockScales, Float, Form, Format, Row, Rows, Scalars, Source, Span, Spans, Specialiser, Team,
+    Vector,
     element::{E4m3, E5m2},
     reduce::{Combine, MaxMagnitude},
 };
 
 /// The least dynamic scale. It keeps a row of zeros from dividing by 0.
 const SMALLEST_SCALE_INV: f32 = 1e-20;
+/// A block is scaled as if its largest magnitude were at least this, as DeepGEMM has it.
+const SMALLEST_BLOCK_AMAX: f32 = 1e-4;
+/// The bits of an f32 that are 0 in a power of two.
+const FRACTION: u32 = (1 << 23) - 1;
 
 /// All absent unless y is FP8.
 #[derive(Clone, Copy)]
@@ -18,6 +23,36 @@ pub struct Args {
     pub scale_inv: Scalars,
     pub row_scale_inv: Scalars,
     pub amax: Scalars,
+    pub block_scale_inv: BlockScales,
+    pub power_of_two: bool,
+}
+
+/// What an entry takes for granted of the scales.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scaling {
+    Any,
+    NotByBlock,
+    Single,
+    /// With no `amax`, as is the next.
+    ByRow,
+    ByBlock,
+}
+
+impl Form<Args> for Scaling {
+    #[inline(always)]
+    fn apply(self, args: &mut Args, entry: &mut Specialiser) {
+        if matches!(self, Self::Single | Self::ByBlock) {
+            entry.fix(&mut args.row_scale_inv, Scalars::ABSENT);
+        }
+        if matches!(self, Self::ByRow | Self::ByBlock) {
+            entry.fix(&mut args.scale, Scalars::ABSENT);
+            entry.fix(&mut args.scale_inv, Scalars::ABSENT);
+            entry.fix(&mut args.amax, Scalars::ABSENT);
+        }
+        if !matches!(self, Self::Any | Self::ByBlock) {
+            entry.fix(&mut args.block_scale_inv, BlockScales::ABSENT);
+        }
+    }
 }
 
 /// Stores y in any format. For those that are not FP8, it does nothing else.
@@ -62,13 +97,24 @@ impl Output {
         }
     }
 
+    /// The whole warp calls this, for spans of one step.
+    #[inline(always)]
     pub fn store<T: Float>(&mut self, row: Row, span: Span<T>, y: Vector<T>) {
-        if self.largest_value().is_some() {
-            self.amax = self.amax.combine(magnitude(span, y));
-            self.y.line(row).store_fp8(span, y * self.scale);
-        } else {
-            self.y.line(row).store(span, y);
+        let Some(largest) = self.largest_value() else {
+            return self.y.line(row).store(span, y);
+        };
+        let (own, mut scale) = (magnitude(span, y), self.scale);
+        self.amax = self.amax.combine(own);
+        if self.args.block_scale_inv.is_present() {
+            let MaxMagnitude(amax) = span.over_group::<{ BlockScales::COLUMNS }, _>(own);
+            let mut scale_inv = amax.max(SMALLEST_BLOCK_AMAX) / largest;
+            if self.args.power_of_two {
+                scale_inv = f32::from_bits((scale_inv.to_bits() + FRACTION) & !FRACTION);
+            }
+            self.args.block_scale_inv.set(row, span, scale_inv);
+            scale = math::reciprocal(scale_inv);
         }
+        self.y.line(row).store_fp8(span, y * scale);
     }
 
     /// What [`Self::store`] writes for an FP8 y.
@@ -103,5 +149,5 @@ impl Output {
 }
 
 fn magnitude<T: Float>(span: Span<T>, y: Vector<T>) -> MaxMagnitude {
-    MaxMagnitude(span.masked(y, 0.0).map(f32::abs).max())
+    MaxMagnitude(span.max_of(y.map(f32::abs)).max(0.0))
 }

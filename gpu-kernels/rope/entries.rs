@@ -1,0 +1,115 @@
+//! The entries of the rotations, and what they take for granted.
+
+use super::{Args, Heads, backward, forward};
+use rowfuse_rows::{ForRows, Form, Format, Format::*, RowForm, Specialiser, entries};
+
+entries! {
+    pub static FORWARD: Args = forward::<T> => {
+        rope_halves: [F16, Bf16] = halves().weights(Absent);
+        rope_normed_halves: [F16, Bf16] registers [80, 80] = halves().weights(Native);
+        rope_paired: [F32, F16, Bf16] registers [128, 128] = paired();
+        rope: [F32, F16, Bf16] registers [128, 128] = any();
+    }
+
+    pub static WITHOUT_NORM: Args = backward::without_norm::<T> => {
+        rope_backward_halves: [F16, Bf16] = halves().weights(Absent).backward();
+        rope_backward_paired: [F32, F16, Bf16] registers [128, 128] = paired().weights(Absent).backward();
+        rope_backward: [F32, F16, Bf16] registers [128, 128] = any().weights(Absent).backward();
+    }
+
+    pub static WITH_SUMS: Args = backward::with_sums::<T> => {
+        rope_normed_backward_halves: [F16, Bf16] registers [168, 168] = halves().weights(Native).backward();
+        rope_normed_backward_paired: [F32, F16, Bf16] registers [224, 224] = paired().backward();
+        rope_normed_backward: [F32, F16, Bf16] registers [255, 255] = any().on_chip().steps(2).backward();
+    }
+
+    pub static DX: Args = backward::dx::<T> => {
+        rope_normed_dx_halves: [F16, Bf16] registers [128, 128] = halves().weights(Native).backward();
+        rope_normed_dx: [F32, F16, Bf16] registers [128, 128] = any().backward();
+    }
+
+    pub static SUMS: Args = backward::sums::<T> => {
+        rope_sums: [F32, F16, Bf16] registers [128, 128] = any().backward();
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Call {
+    rows: RowForm,
+    is_paired: bool,
+    is_usual: bool,
+    weights: Option<Format>,
+    is_backward: bool,
+}
+
+fn any() -> Call {
+    Call {
+        rows: RowForm::ANY.in_order(),
+        is_paired: false,
+        is_usual: false,
+        weights: None,
+        is_backward: false,
+    }
+}
+
+/// Aligned, and each thread has the partners of its spans.
+fn paired() -> Call {
+    Call {
+        is_paired: true,
+        ..any().aligned().steps(2)
+    }
+}
+
+/// `paired`, not interleaved, and with tables in the element type.
+fn halves() -> Call {
+    Call {
+        is_usual: true,
+        ..paired()
+    }
+}
+
+impl Call {
+    fn weights(mut self, format: Format) -> Self {
+        self.weights = Some(format);
+        self
+    }
+
+    fn backward(mut self) -> Self {
+        self.is_backward = true;
+        self
+    }
+}
+
+impl ForRows for Call {
+    fn rows(&mut self) -> &mut RowForm {
+        &mut self.rows
+    }
+}
+
+#[inline(always)]
+fn heads(heads: &mut Heads, is_present: bool, entry: &mut Specialiser) {
+    let format = if is_present { Native } else { Absent };
+    entry.nested(&mut heads.queries, format);
+    entry.nested(&mut heads.keys, format);
+}
+
+impl Form<Args> for Call {
+    #[inline(always)]
+    fn apply(self, args: &mut Args, entry: &mut Specialiser) {
+        self.rows.apply(&mut args.norm, entry);
+        heads(
+            &mut args.x,
+            !self.is_backward || self.weights != Some(Absent),
+            entry,
+        );
+        heads(&mut args.dy, self.is_backward, entry);
+        heads(&mut args.output, true, entry);
+        entry.vector_format(&mut args.weights[0], self.weights);
+        entry.vector_format(&mut args.weights[1], self.weights);
+        entry.pair_table(&mut args.cos, self.is_usual.then_some(Native));
+        entry.pair_table(&mut args.sin, self.is_usual.then_some(Native));
+        if self.is_paired {
+            entry.pairs_in_spans(&mut args.pairing, self.is_usual.then_some(false));
+        }
+    }
+}
