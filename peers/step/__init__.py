@@ -1,0 +1,1 @@
+"""A whole training step, or generation, with rowfuse and with its rivals."""

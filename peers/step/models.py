@@ -1,0 +1,51 @@
+"""The models, at their published sizes and with random weights."""
+
+from dataclasses import dataclass
+from typing import Any, Final
+
+import torch
+
+
+@dataclass(frozen=True)
+class Model:
+    family: str
+    width: int
+    inner_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    batch: tuple[int, int] = (4, 2048)  # sequences and tokens
+    is_tied: bool = True
+
+    def build(self, device: str) -> Any:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.for_model(
+            self.family,
+            hidden_size=self.width,
+            intermediate_size=self.inner_width,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.kv_heads,
+            head_dim=self.head_size,
+            vocab_size=self.vocabulary,
+            tie_word_embeddings=self.is_tied,
+            max_position_embeddings=8192,
+            use_cache=False,
+        )
+        torch.manual_seed(0)
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+# A "quarter" has that share of the model's layers.
+MODELS: Final = {
+    "llama-3.2-1b": Model("llama", 2048, 8192, 16, 32, 8, 64, 128256),
+    "qwen3-0.6b": Model("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
+    "qwen3-8b-quarter": Model("qwen3", 4096, 12288, 9, 32, 8, 128, 151936, (2, 4096), False),
+    "gemma3-1b": Model("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144),
+    "phi3-mini-quarter": Model("phi3", 3072, 8192, 8, 32, 32, 96, 32064, is_tied=False),
+    "olmo2-1b": Model("olmo2", 2048, 8192, 16, 16, 16, 128, 100352, is_tied=False),
+}
