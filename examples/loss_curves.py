@@ -1,0 +1,111 @@
+"""Trains a language model on real text twice, as it is and patched, and compares the two losses.
+
+Both runs have the same start and the same batches. With no `--model`, a small Qwen3 learns from
+scratch, byte by byte. With no `--text`, it reads the language reference that comes with Python.
+The exit status is 1 if the curves part. Without a GPU, set ROWFUSE_SIM=1 for a tiny model.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+
+import rowfuse
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The width, the layers, the sequences of a batch and their length.
+WIDTH, LAYERS, SEQUENCES, LENGTH = (256, 4, 32, 256) if DEVICE == "cuda" else (64, 1, 2, 8)
+LINES = 10
+
+
+def load(name: str | None, text: str) -> tuple[Any, Tensor]:
+    """The model in bf16, and the text as its tokens."""
+    if name is not None:
+        tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        return model, torch.tensor(tokens)
+    config = Qwen3Config(
+        vocab_size=256,
+        hidden_size=WIDTH,
+        intermediate_size=3 * WIDTH,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=WIDTH // 4,
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model, torch.tensor(list(text.encode()))
+
+
+def train(model: Any, tokens: Tensor, steps: int, rate: float) -> list[float]:
+    """The optimiser works on an f32 copy, since bf16 would lose its small steps."""
+    parameters = list(model.to(DEVICE).train().parameters())
+    precise = [each.detach().float() for each in parameters]
+    optimiser = torch.optim.AdamW(precise, rate, betas=(0.9, 0.95))
+    # The rate rises for a tenth of the steps, and then falls to nothing.
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min(10 * (step + 1) / steps, 1 - step / steps)
+    )
+    torch.manual_seed(1)
+    windows, losses = tokens.unfold(0, LENGTH, 1), []
+    for chosen in torch.randint(len(windows), (steps, SEQUENCES)):
+        batch = windows[chosen].to(DEVICE)
+        loss = model(batch, labels=batch, use_cache=False).loss
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        for each, gradient in zip(precise, gradients, strict=True):
+            each.grad = gradient.float()
+        torch.nn.utils.clip_grad_norm_(precise, 1.0)
+        optimiser.step()
+        schedule.step()
+        with torch.no_grad():
+            for parameter, each in zip(parameters, precise, strict=True):
+                parameter.copy_(each)
+        losses.append(loss.item())
+    return losses
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", help="a name on the Hub, or a folder, to fine-tune")
+    add("--text", type=Path, help="a file in UTF-8")
+    add("--steps", type=int, default=300)
+    add("--rate", type=float, help="the default is 1e-3 from scratch, and 5e-5 for a `--model`")
+    add("--tolerance", type=float, default=0.02, help="the share by which a line may differ")
+    options = parser.parse_args()
+    steps, rate = options.steps, options.rate or (5e-5 if options.model else 1e-3)
+    if steps < 1:
+        parser.error("--steps must be at least 1")
+    try:
+        text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
+        model, tokens = load(options.model, text)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if len(tokens) < LENGTH:
+        parser.error(f"the text has {len(tokens)} tokens, but a sequence needs {LENGTH}")
+
+    patched = copy.deepcopy(model)
+    print(rowfuse.patch(patched, fused_head=True))
+    curves = [train(each, tokens, steps, rate) for each in (model, patched)]
+
+    print(f"\n{'mean loss of steps':20}{'unpatched':>12}{'patched':>12}{'difference':>12}")
+    span, agree = -(-steps // LINES), True
+    for start in range(0, steps, span):
+        before, after = (statistics.fmean(each[start : start + span]) for each in curves)
+        label = f"{start + 1} to {min(start + span, steps)}"
+        print(f"{label:20}{before:12.4f}{after:12.4f}{after / before - 1:12.2%}")
+        agree &= abs(after / before - 1) <= options.tolerance
+    print(f"The curves {'agree within' if agree else 'differ by over'} {options.tolerance:.1%}.")
+    return int(not agree)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
