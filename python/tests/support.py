@@ -2,6 +2,7 @@
 
 import math
 import runpy
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -61,6 +62,17 @@ def assert_same_gradients(tensors, references):
             assert (tensor.grad is None) == (reference.grad is None)
             if tensor.grad is not None:
                 assert_near(tensor.grad, reference.grad)
+
+
+def nodes(tensor):
+    """How often each of our autograd nodes is in its history."""
+    pending, seen = [tensor.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    names = (each.name().removesuffix("Backward") for each in seen)
+    return Counter(name.removeprefix("Rowfuse") for name in names)
 
 
 def norm_formula(centred, x, weight=None, bias=None, eps=1e-5, offset=0.0, row_dims=1):

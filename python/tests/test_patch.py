@@ -34,6 +34,11 @@ def test_the_report_is_a_dict_that_explains_itself():
             '  3 x LlamaRMSNorm: rms_norm, rounding="llama"',
             "Left alone: 1",
             "  1 x GroupNorm: its forward uses `group_norm`",
+            "Blocks fused: 3",
+            "  1 x LlamaDecoderLayer: residual adds in the norms",
+            "  1 x LlamaAttention: rope",
+            '  1 x LlamaMLP: glu, activation="silu"',
+            "Blocks left alone: 0",
         ]
 
 

@@ -1,7 +1,8 @@
 """Changes a module's class, and keeps what was built on the old one working."""
 
+from collections.abc import Callable
 from types import MethodType
-from typing import Final
+from typing import Any, Final, SupportsIndex
 
 from torch import nn
 
@@ -11,6 +12,7 @@ from .part import Unproven
 _WRAPPED_FORWARD: Final = "_old_forward"
 # On a module that has one of our public classes only because it was patched: the class that it had.
 _ORIGINAL: Final = "_rowfuse_original"
+LAUNCH_OPTIONS: Final = {"batch_invariant": False, "sm_margin": 0}
 
 
 def check_forward_is_the_classes(module: nn.Module) -> None:
@@ -52,6 +54,16 @@ def revert(module: nn.Module) -> str:
     return str(original.__name__)
 
 
+def restore(module: nn.Module, marker: str) -> type[nn.Module] | None:
+    """Removes the base that has `marker`, whose first item is the class that it stands for."""
+    ours = next((each for each in type(module).__mro__ if marker in vars(each)), None)
+    if ours is None:
+        return None
+    original: type[nn.Module] = vars(ours)[marker][0]
+    replace_base(module, ours, original)
+    return original
+
+
 def replace_base(module: nn.Module, ours: type[nn.Module], original: type[nn.Module]) -> None:
     """FSDP2 and parametrisations derive a class from the one that they find, which may be ours."""
 
@@ -62,5 +74,28 @@ def replace_base(module: nn.Module, ours: type[nn.Module], original: type[nn.Mod
         return type(kind.__name__, tuple(map(rebuilt, kind.__bases__)), members)
 
     set_class(module, rebuilt(type(module)))
-    for option in ("batch_invariant", "sm_margin"):
+    for option in LAUNCH_OPTIONS:
         vars(module).pop(option, None)
+
+
+def look_alike(
+    original: Any,
+    members: dict[str, object],
+    marker: str,
+    recipe: tuple[object, ...],
+    new_instance: Callable[..., nn.Module],
+) -> type[nn.Module]:
+    """A subclass that passes for `original`, and has `recipe` as its attribute `marker`.
+
+    No module holds it by name, so a pickle makes its instances with `new_instance(*recipe)`.
+    """
+
+    def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
+        if marker not in vars(type(self)):
+            return original.__reduce_ex__(self, protocol)
+        return new_instance, recipe, *original.__reduce_ex__(self, 2)[2:]
+
+    # Transformers saves a class's name, and finds its source and its settings by name and module.
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members = {**names, **members, "__reduce_ex__": reduce, marker: recipe}
+    return type(original.__name__, (original,), members)

@@ -1,11 +1,11 @@
-"""What `patch` returns."""
+"""What `patch` and `unpatch` return."""
 
 from collections import Counter
 
 from .part import Outcome
 
 
-class Report(dict[str, str]):
+class Entries(dict[str, str]):
     """The name of each swapped part, with what it was. `left_alone` has the others, with why."""
 
     def __init__(self, *items: dict[str, str]) -> None:
@@ -23,13 +23,35 @@ class Report(dict[str, str]):
             self[outcome.path(module_name)] = outcome.original
         self._outcomes[outcome] += 1
 
-    def __str__(self) -> str:
+    def lines(self, swapped_title: str, left_alone_title: str) -> list[str]:
         lines = []
-        for title, parts in (("Swapped", self), ("Left alone", self.left_alone)):
+        for title, parts in ((swapped_title, self), (left_alone_title, self.left_alone)):
             lines.append(f"{title}: {len(parts)}")
             lines += [
                 f"  {count} x {outcome.original}: {outcome.detail}"
                 for outcome, count in self._outcomes.items()
                 if outcome.is_left_alone == (parts is self.left_alone)
             ]
+        return lines
+
+
+class Report(Entries):
+    """Norms, losses and heads. Programs take its keys for those, so `blocks` has the rest."""
+
+    def __init__(self, *items: dict[str, str]) -> None:
+        super().__init__(*items)
+        self.blocks = Entries()
+
+    def __str__(self) -> str:
+        lines = self.lines("Swapped", "Left alone")
+        if self.blocks or self.blocks.left_alone:
+            lines += self.blocks.lines("Blocks fused", "Blocks left alone")
         return "\n".join(lines)
+
+
+class Restored(dict[str, str]):
+    """The name of each restored part, with what it is again, divided as in `Report`."""
+
+    def __init__(self, parts: dict[str, str], blocks: dict[str, str]) -> None:
+        super().__init__(parts)
+        self.blocks = dict(blocks)

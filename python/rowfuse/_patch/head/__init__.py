@@ -57,11 +57,10 @@ def _describe(transform: Transform) -> str:
 
 
 def _restore(model: nn.Module) -> Outcome | None:
-    ours = next((each for each in type(model).__mro__ if RECIPE in vars(each)), None)
-    if ours is None:
+    if not hasattr(type(model), RECIPE):
         return None
-    original, name = vars(ours)[RECIPE]
-    classes.replace_base(model, ours, original)
+    _, name = getattr(type(model), RECIPE)
+    classes.restore(model, RECIPE)
     return Outcome(nn.Linear.__name__, attribute=name)
 
 

@@ -2,10 +2,11 @@
 
 import inspect
 from functools import cache, wraps
-from typing import Any, Final, SupportsIndex
+from typing import Any, Final
 
 from torch import nn
 
+from ..classes import look_alike
 from .forward import fused_forward
 
 # On each such class: the arguments of `fused_class`.
@@ -31,15 +32,7 @@ def fused_class(original: Any, path: str) -> type[nn.Module]:
             return original.forward(self, *args, **kwargs)
         return fused_forward(original.forward, self, path, args, kwargs)
 
-    def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
-        if RECIPE not in vars(type(self)):
-            return original.__reduce_ex__(self, protocol)
-        return _new_instance, (original, path), *original.__reduce_ex__(self, 2)[2:]
-
-    # Transformers saves a class's name, and finds its source and its settings by name and module.
-    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = {"forward": forward, "__reduce_ex__": reduce, RECIPE: (original, path)}
-    return type(original.__name__, (original,), names | members)
+    return look_alike(original, {"forward": forward}, RECIPE, (original, path), _new_instance)
 
 
 def _new_instance(original: Any, path: str) -> nn.Module:

@@ -12,6 +12,7 @@ from ..._norm_autograd import record
 from ..._norm_call import run
 from ..._routing import SIMULATE, route
 from ..._sharded.layout import share_a_mesh
+from ..compiling import is_left_to_the_compiler
 from .formula import MISSING, Formula, Plan
 from .recognising import input_name
 
@@ -42,6 +43,9 @@ def make_forward(
             given = centred, x, x.shape[-row_dims:], weight, bias, eps, residual
             return run(*given, self.weight_offset, self.rounding, False, invariant, margin)
 
+        if is_left_to_the_compiler("norms", self):
+            return own_forward(original, self, x, residual)
+
         plan = None
         if (
             isinstance(x, Tensor)
@@ -49,7 +53,7 @@ def make_forward(
             and (weight is not None or weight_name is None)
             and isinstance(eps, _NUMBERS)
             and original.forward is proven_forward
-            and (not conditions or _hold(self, conditions))
+            and (not conditions or conditions_hold(self, conditions))
         ):
             weight_dtype = None if weight is None else weight.dtype
             plan = plans.get((x.dtype, weight_dtype, _is_any_autocast_enabled()))
@@ -70,7 +74,7 @@ def make_forward(
     return forward
 
 
-def _hold(module: nn.Module, conditions: tuple[tuple[str, object], ...]) -> bool:
+def conditions_hold(module: nn.Module, conditions: tuple[tuple[str, object], ...]) -> bool:
     for name, value in conditions:
         now = getattr(module, name, MISSING)
         # A tensor's `!=` would not give a bool.
@@ -116,7 +120,7 @@ def _follow(
 ) -> Any:
     order = None
     if formula.keeps_layout and residual is None and not x.is_contiguous():
-        order = _memory_order(x)
+        order = memory_order(x)
         x = x if order is None else x.permute(order)
     is_apart, offset = plan == "apart", formula.weight_offset
     y: Any = run(
@@ -146,7 +150,7 @@ def own_forward(original: type[nn.Module], module: Any, x: Tensor, residual: Ten
     return original.forward(module, total).to(x.dtype), total
 
 
-def _memory_order(x: Tensor) -> list[int] | None:
+def memory_order(x: Tensor) -> list[int] | None:
     """The dimensions from the widest stride to the last dimension, or None if they are in order.
 
     A model may `view` the result in a way that only the input's layout allows.

@@ -5,7 +5,7 @@ the forward may use only plain arithmetic, and is stopped before anything else r
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import FunctionType
@@ -51,6 +51,9 @@ class Observation(NamedTuple):
     reads: dict[str, object]
     asks_sizes: bool
 
+    def names(self) -> list[str]:
+        return [name for name, _ in self.steps]
+
     def numbers(self) -> list[float]:
         constants = (each for _, arguments in self.steps for each in arguments)
         return [float(each) for each in constants if is_number(each)]
@@ -63,9 +66,12 @@ class Observation(NamedTuple):
         )
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+class Recorder(TorchFunctionMode):
+    """Allows plain arithmetic, and the operations that are named in `also`."""
+
+    def __init__(self, also: Collection[str] = ()) -> None:
         super().__init__()
+        self.also = also
         self.steps: list[tuple[str, list[object]]] = []
         self.asks_sizes = False
         self.refusal = ""
@@ -86,7 +92,7 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if name in _SIZE_QUERIES:
             self.asks_sizes = True
-        elif name in _ELEMENTWISE or name in _OTHERS:
+        elif name in _ELEMENTWISE or name in _OTHERS or name in self.also:
             given = [*args, *kwargs.values()]
             if any(isinstance(each, torch.device | str) for each in given):
                 raise self.refuse(f"its forward gives `{name}` a device or a mode")
@@ -98,12 +104,18 @@ class _Recorder(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def observe(module: nn.Module, x: Tensor, replaced: Mapping[str, object]) -> Observation:
-    """Runs the forward of `module`'s class on `x`, as if the `replaced` attributes were set.
+def observe(
+    module: nn.Module,
+    x: Tensor,
+    replaced: Mapping[str, object],
+    *more: Tensor,
+    also: Collection[str] = (),
+) -> Observation:
+    """Runs the forward of `module`'s class on `x` and `more`, as if `replaced` were set on it.
 
     The module itself is only read, and any tensor of its that the forward needs must be replaced.
     """
-    recorder, reads = _Recorder(), dict[str, object]()
+    recorder, reads = Recorder(also), dict[str, object]()
 
     def read(stand_in: object, name: str) -> object:
         member = inspect.getattr_static(type(module), name, None)
@@ -124,11 +136,11 @@ def observe(module: nn.Module, x: Tensor, replaced: Mapping[str, object]) -> Obs
         raise recorder.refuse(f"its forward sets `{name}`")
 
     stand_in = type("StandIn", (), {"__getattribute__": read, "__setattr__": write})()
-    tensors = [x, *(each for each in replaced.values() if isinstance(each, Tensor))]
+    tensors = [x, *more, *(each for each in replaced.values() if isinstance(each, Tensor))]
     versions = [each._version for each in tensors]
     try:
         with recorder:
-            result = type(module).forward(stand_in, x)
+            result = type(module).forward(stand_in, x, *more)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         reason = f"its forward fails on a probe ({type(error).__name__}: {first_line})"
@@ -140,12 +152,12 @@ def observe(module: nn.Module, x: Tensor, replaced: Mapping[str, object]) -> Obs
     if versions != [each._version for each in tensors]:
         raise Unproven("its forward overwrites its input or its weight")
     is_recorded = x.requires_grad and torch.is_grad_enabled()
-    if is_recorded and (not result.requires_grad or _has_custom_backward(result)):
+    if is_recorded and (not result.requires_grad or has_custom_backward(result)):
         raise Unproven("it has a gradient of its own")
     return Observation(result.detach(), recorder.steps, reads, recorder.asks_sizes)
 
 
-def _has_custom_backward(result: Tensor) -> bool:
+def has_custom_backward(result: Tensor) -> bool:
     """Without one, and with nothing detached, the same values imply the same gradients."""
     pending, seen = [result.grad_fn], set()
     while pending:

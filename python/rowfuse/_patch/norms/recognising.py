@@ -16,11 +16,11 @@ from .formula import Case, Formula, Plan
 from .observing import Observation, autocast_flags, is_number, observe
 from .probe import Probe, agree
 
-_NO_MATCH: Final = "it computes none of our formulas"
-_OTHER_EPS: Final = 0.37
+NO_MATCH: Final = "it computes none of our formulas"
+OTHER_EPS: Final = 0.37
 _LARGEST_ROW: Final = 2**22
 # The dimensions that count rows: a norm over dimension 1 or 2 is over the last only at one rank.
-_OUTER_SHAPES: Final = ((), (1,), (3,), (1, 1), (2, 3, 2), (2, 1, 3, 2))
+OUTER_SHAPES: Final = ((), (1,), (3,), (1, 1), (2, 3, 2), (2, 1, 3, 2))
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -82,13 +82,13 @@ def _formula_in_f32(probe: Probe) -> Formula:
             continue
         if not isinstance(eps, str) or _follows_eps(probe, formula, eps):
             return formula
-    raise Unproven(_NO_MATCH)
+    raise Unproven(NO_MATCH)
 
 
 def _follows_eps(probe: Probe, formula: Formula, attribute: str) -> bool:
     with suppress(Unproven):
-        found = probe.run({attribute: _OTHER_EPS}).result
-        return agree(found, probe.expected(formula, "single", _OTHER_EPS))
+        found = probe.run({attribute: OTHER_EPS}).result
+        return agree(found, probe.expected(formula, "single", OTHER_EPS))
     return False
 
 
@@ -103,11 +103,13 @@ def _with_its_limits(module: nn.Module, formula: Formula, row: tuple[int, ...]) 
             seen = other.run(replaced)
             reads.update(seen.reads)
             # Another width may show among the constants.
-            is_same = seen.steps == usual.steps if other.row == row else _same_names(seen, usual)
+            is_same = (
+                seen.steps == usual.steps if other.row == row else seen.names() == usual.names()
+            )
             return is_same and agree(seen.result, other.expected(formula, "single"))
         return False
 
-    if not all(behaves_the_same(Probe(module, names, row, outer=each)) for each in _OUTER_SHAPES):
+    if not all(behaves_the_same(Probe(module, names, row, outer=each)) for each in OUTER_SHAPES):
         raise Unproven("it does not normalise the last dimensions of every input")
     if usual.asks_sizes and _on_many_rows(probe).steps != usual.steps:
         raise Unproven("its forward depends on the number of rows")
@@ -127,10 +129,6 @@ def _with_its_limits(module: nn.Module, formula: Formula, row: tuple[int, ...]) 
         conditions=tuple((name, value) for name, value in reads.items() if name not in free),
         plans=plans,
     )
-
-
-def _same_names(one: Observation, other: Observation) -> bool:
-    return [name for name, _ in one.steps] == [name for name, _ in other.steps]
 
 
 def _on_many_rows(probe: Probe) -> Observation:

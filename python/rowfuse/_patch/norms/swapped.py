@@ -9,6 +9,7 @@ from torch import nn
 from ..._modules import LaunchOptions, LayerNorm, RMSNorm
 from .formula import Formula
 from .forward import make_forward
+from .operands import make_reader
 
 # What a program may read on our modules.
 _OUR_ATTRIBUTES: Final = (
@@ -74,8 +75,11 @@ def _make_class(
     if is_transformers_rms_norm:
         bases += (_TransformersRMSNorm,)
         attributes["bias"] = None
+    is_adjustable = taken.isdisjoint({"weight_offset", "rounding"})
+    forward = make_forward(original, formula, is_adjustable)
     members = {name: each for name, each in attributes.items() if name not in taken} | {
-        "forward": make_forward(original, formula, taken.isdisjoint({"weight_offset", "rounding"})),
+        "forward": forward,
+        "_rowfuse_operands": staticmethod(make_reader(original, formula, is_adjustable, forward)),
         "_rowfuse_recipe": (original, formula, taken),
         "__module__": __name__,
     }

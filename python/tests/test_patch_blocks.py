@@ -1,0 +1,334 @@
+"""Models with fused MLPs, attention and residual adds do what they did before."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from models import (
+    VOCABULARY,
+    assert_same_results,
+    assert_same_run,
+    gradients,
+    optional,
+    patched_copy,
+    run,
+    tiny_model,
+)
+from support import DEVICE, assert_near_in_norm, indices, nodes, normal
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import rowfuse
+from rowfuse._patch import compiling
+
+PARTIAL = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+
+
+def nodes_of(model):
+    return nodes(model(indices(VOCABULARY, 2, 7)).logits)
+
+
+def pair(family="qwen3", **changes):
+    original = tiny_model(family, **{"num_key_value_heads": 1} | changes)
+    return original, patched_copy(original)
+
+
+# With the lone norms and the adds that remain in the history.
+@pytest.mark.parametrize(
+    ("family", "changes", "norms", "adds"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, 3, 1),
+        ("mistral", {"hidden_act": "gelu_new"}, 3, 1),
+        ("qwen2", {"hidden_act": "swish"}, 3, 1),
+        ("qwen3", {"num_hidden_layers": 2}, 5, 2),
+        ("gemma2", {}, 5, 1),
+        ("gemma3_text", {}, 5, 1),
+        ("phi3", {"rope_parameters": PARTIAL}, 3, 1),
+        ("olmo2", {}, 5, 2),
+        ("glm4", {}, 5, 1),
+        ("granite", {"residual_multiplier": 0.3}, 3, 1),
+    ],
+)
+def test_a_family(family, changes, norms, adds):
+    original, patched = pair(family, **changes)
+    layers = original.config.num_hidden_layers
+    patched.set_attn_implementation("sdpa")
+    found = nodes(patched.model(indices(VOCABULARY, 1, 3)).last_hidden_state)
+    assert [found[name] for name in ("Mlp", "Projections", "Rope")] == [layers] * 3
+    assert found["Norm"] == norms
+    # Attention on the CPU may add its mask.
+    assert found["AddBackward0"] <= adds + layers * (DEVICE == "cpu")
+    assert_same_run(original, patched, 2e-5)
+    with torch.no_grad():
+        tokens = indices(VOCABULARY, 2, 7)
+        assert_near_in_norm(patched(tokens).logits, original(tokens).logits, 2e-5)
+
+
+def test_the_report_and_the_parts():
+    model = tiny_model("qwen3")
+    assert rowfuse.patch(model, parts="mlp").blocks == {"model.layers.0.mlp": "Qwen3MLP"}
+    assert "model.layers.0" not in rowfuse.patch(model, parts="residual").blocks
+    report = rowfuse.patch(model)
+    assert report.blocks == {
+        "model.layers.0": "Qwen3DecoderLayer",
+        "model.layers.0.self_attn": "Qwen3Attention",
+    }
+    assert "Qwen3Attention: rope, with the norms of q and k" in str(report)
+    assert rowfuse.patch(model).blocks == {}
+    for each in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert nodes_of(each) == nodes_of(model)
+    restored = rowfuse.unpatch(model, parts=["rope", "mlp"])
+    assert list(restored.blocks.values()) == ["Qwen3Attention", "Qwen3MLP"]
+    assert nodes_of(model).keys().isdisjoint({"Mlp", "Rope", "Projections"})
+    reasons = rowfuse.patch(tiny_model("olmo2")).blocks.left_alone
+    assert reasons == {"model.layers.0": "none of our norms follows a residual add"}
+
+
+def test_what_a_layer_keeps_for_its_backward():
+    """Neither a norm's result, nor the activation, nor the product outlives the forward."""
+    _, model = pair()
+    layer, results = model.model.layers[0], []
+
+    class Watching(type(layer.mlp)):
+        def __call__(self, x):
+            results.append(weakref.ref(x.untyped_storage()))
+            return super().__call__(x)
+
+    layer.mlp.__class__ = Watching
+    layer.self_attn.register_forward_hook(
+        lambda _, args, named, result: results.append(
+            weakref.ref(named["hidden_states"].untyped_storage())
+        ),
+        with_kwargs=True,
+    )
+    output = model.model(indices(VOCABULARY, 2, 7)).last_hidden_state
+    gc.collect()
+    assert [each() for each in results] == [None, None]
+    mlp = next(
+        each
+        for each, _ in output.grad_fn.next_functions[0][0].next_functions
+        if "Mlp" in each.name()
+    )
+    wide = [each for each in mlp.saved_tensors if each is not None and each.shape == (2, 7, 48)]
+    assert len(wide) == 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_proj"),
+        *("mlp", "mlp.act_fn", "mlp.up_proj", "mlp.down_proj"),
+    ],
+)
+def test_a_hook_that_is_added_after_the_patch(name):
+    original, patched = pair()
+    for model in (original, patched):
+        child = model.model.layers[0].get_submodule(name)
+        child.register_forward_hook(lambda module, args, result: result * 1.5 + 0.1)
+    assert_same_run(original, patched, 2e-5)
+
+
+def test_other_ways_to_intercept_a_child():
+    def changes_its_input(layer):
+        layer.mlp.register_forward_pre_hook(
+            lambda module, args: args[0].data.mul_(2) is None or None
+        )
+
+    def backward_hook(layer):
+        layer.mlp.gate_proj.register_full_backward_hook(lambda module, dx, dy: (dx[0] * 3,))
+
+    def own_forward(layer):
+        up = layer.mlp.up_proj
+        up.forward = lambda x: nn.Linear.forward(up, x).tanh()
+
+    def other_activation(layer):
+        layer.mlp.act_fn = nn.ReLU()
+
+    def parametrised(layer):
+        for each in (layer.self_attn.q_proj, layer.self_attn.k_norm, layer.input_layernorm):
+            nn.utils.parametrize.register_parametrization(each, "weight", nn.Tanh())
+
+    def other_eps(layer):
+        layer.self_attn.k_norm.variance_epsilon = 0.5
+        layer.post_attention_layernorm.variance_epsilon = 0.25
+
+    for change in (
+        *(changes_its_input, backward_hook, own_forward),
+        *(other_activation, parametrised, other_eps),
+    ):
+        original, patched = pair()
+        for model in (original, patched):
+            change(model.model.layers[0])
+        assert_same_run(original, patched, 2e-5)
+
+
+def test_a_global_hook_sees_every_module():
+    calls = []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module)):
+        for model in pair():
+            nodes_of(model)
+    names = [type(each).__name__ for each in calls]
+    assert names[: len(names) // 2] == names[len(names) // 2 :]
+
+
+def test_code_that_is_replaced_after_the_patch(monkeypatch):
+    from transformers.models.qwen3 import modeling_qwen3 as code
+
+    original, patched = pair()
+    nodes_of(patched)
+    monkeypatch.setattr(code, "rotate_half", lambda x: x.flip(-1))
+    monkeypatch.setattr(code.Qwen3MLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
+    assert_same_run(original, patched, 2e-5)
+
+
+@pytest.mark.parametrize("trained", ["down_proj", "q_proj", "input_layernorm", "embed_tokens"])
+def test_frozen_parameters(trained):
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair()[::-1]:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+        model(tokens, labels=tokens).loss.backward()
+        results.append([each.grad for each in model.parameters() if each.grad is not None])
+    assert_same_results(*results, 2e-5)
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
+def test_a_retained_graph_and_a_second_derivative(family):
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair(family)[::-1]:
+        model.set_attn_implementation("eager")
+        loss, parameters = model(tokens).logits.square().mean(), list(model.parameters())
+        once, again = (torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))
+        torch.testing.assert_close(once, again, rtol=0, atol=1e-6)
+        first = torch.autograd.grad(loss, parameters, create_graph=True)
+        results.append([gradients(model, sum(each.square().sum() for each in first))])
+    assert_same_results(*results, 1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair(num_hidden_layers=2)[::-1]:
+        model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+        # The forward that is run again no longer has this hook.
+        with model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        results.append([each.grad for each in model.parameters()])
+    assert_same_results(*results, 2e-5)
+
+
+def test_saved_tensor_hooks_and_dispatch_modes():
+    original, patched = pair()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda each: each):
+        assert_same_run(original, patched, 2e-5)
+    counts = []
+    for model in (original, patched):
+        with FlopCounterMode(display=False) as counter:
+            run(model, indices(VOCABULARY, 2, 7))
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+
+
+def test_dropout_draws_the_same_numbers():
+    peft = optional("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.3)
+    for family, changes in (("phi3", {"resid_pdrop": 0.3}), ("llama", {})):
+        original = peft.get_peft_model(tiny_model(family, **changes), config)
+        original.train().requires_grad_()
+        patched, tokens, results = patched_copy(original), indices(VOCABULARY, 2, 7), []
+        assert nodes_of(patched).keys() & {"Glu", "PackedGlu"}
+        for model in (patched, original):
+            torch.manual_seed(1)
+            results.append(run(model, tokens))
+        assert_same_results(*results, 2e-5)
+
+
+def test_hidden_states_and_attentions_with_their_gradients():
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair(num_hidden_layers=2)[::-1]:
+        model.set_attn_implementation("eager")
+        output = model(tokens, labels=tokens, output_hidden_states=True, output_attentions=True)
+        seen = (*output.hidden_states, *output.attentions)
+        results.append((*seen, *torch.autograd.grad(output.loss, seen)))
+    assert_same_results(*results, 2e-5)
+
+
+def test_a_back_end_gets_the_module_itself_and_real_tensors():
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    seen = []
+
+    def back_end(module, q, k, *rest, **named):
+        seen.append((module, type(q), type(k)))
+        return sdpa_attention_forward(module, q, k, *rest, **named)
+
+    AttentionInterface.register("watching", back_end)
+    _, model = pair()
+    model.set_attn_implementation("watching")
+    assert nodes_of(model)["Rope"] == 1
+    assert seen == [(model.model.layers[0].self_attn, torch.Tensor, torch.Tensor)]
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(cache):
+    tokens, results = indices(VOCABULARY - 1, 2, 4) + 1, []
+    mask = torch.ones_like(tokens)
+    mask[0, 0] = 0
+    options = {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    for model in pair()[::-1]:
+        with torch.inference_mode(cache == "dynamic"):
+            output = model.generate(
+                tokens, attention_mask=mask, max_new_tokens=3, cache_implementation=cache, **options
+            )
+        results.append(output.logits)
+    assert_same_results(*results, 2e-5)
+
+
+def test_projections_may_be_changed_in_place():
+    original, patched = pair("olmo", clip_qkv=0.5, attention_bias=True)
+    assert nodes_of(patched)["Projections"] == 1
+    assert_same_run(original, patched, 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cache_keeps_its_dtype_under_autocast(dtype):
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair("llama")[::-1]:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            output = model.to(dtype)(tokens, labels=tokens, use_cache=True)
+        results.append((output.past_key_values.layers[0].keys, gradients(model, output.loss)))
+    assert_same_results(*results, 4e-2)
+
+
+def test_a_backward_inside_autocast_keeps_the_forwards_dtype():
+    mlp, x = pair()[1].model.layers[0].mlp, normal(3, 32, grad=True)
+    (expected,) = torch.autograd.grad(mlp(x).sum(), x)
+    y = mlp(x).sum()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert torch.equal(torch.autograd.grad(y, x)[0], expected)
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize("traces_operators", [False, True])
+def test_compiling_whole(monkeypatch, traces_operators):
+    for part in compiling.TRACES_OPERATORS:
+        monkeypatch.setitem(compiling.TRACES_OPERATORS, part, traces_operators)
+    original, patched = pair()
+    assert_same_run(original, patched, 2e-5, use_cache=False)
+    targets = set()
+
+    def backend(graph, inputs):
+        targets.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    patched.model.layers[0].compile(fullgraph=True, backend=backend)
+    assert_same_run(original, patched, 2e-5, use_cache=False)
+    ours = {each.split(".")[1] for each in targets if each.startswith("rowfuse.")}
+    assert ours == ({"norm", "glu", "rope"} if traces_operators else set())
