@@ -32,6 +32,11 @@ OTHER_MODELS: dict[str, Callable[[], nn.Module]] = {
     "Wan": diffusers.WanTransformer3DModel,
     "Flux": diffusers.FluxTransformer2DModel,
 }
+BLOCKS = {
+    "mlp": "A gated MLP is fused",
+    "rope": "The rotary embedding is fused",
+    "residual": "Residual adds are fused",
+}
 
 
 class Count(NamedTuple):
@@ -39,6 +44,7 @@ class Count(NamedTuple):
     missed: dict[str, str]  # the reason, by the module's name
     has_our_loss: bool
     keeps_logits: str  # the reason, or nothing if the head is fused
+    fused_blocks: set[str]  # the parts that it has
 
 
 def count(model: nn.Module) -> Count:
@@ -57,7 +63,8 @@ def count(model: nn.Module) -> Count:
     has_our_loss = bool(rowfuse.patch(model, parts="loss"))
     heads = rowfuse.patch(model, parts="head")
     keeps_logits = "" if heads else next(iter(heads.left_alone.values()), "it was not seen")
-    return Count(len(report), missed, has_our_loss, keeps_logits)
+    blocks = {part for part in BLOCKS if rowfuse.patch(model, parts=part).blocks}
+    return Count(len(report), missed, has_our_loss, keeps_logits, blocks)
 
 
 def count_causal_models() -> tuple[dict[str, Count], list[str]]:
@@ -88,6 +95,10 @@ def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count
         f"| None is | {number(lambda each: not each.swapped)} |",
         f"| The loss is swapped | {number(lambda each: each.has_our_loss)} |",
         f"| The head is fused | {number(lambda each: not each.keeps_logits)} |",
+        *(
+            f"| {title} | {sum(part in each.fused_blocks for each in counts.values())} |"
+            for part, title in BLOCKS.items()
+        ),
         "",
         f"Another {len(unbuilt)} cannot be built from their default configuration on PyTorch "
         f"{release('torch')}.",

@@ -11,7 +11,9 @@ from ..._modules import LayerNorm, RMSNorm
 from ..._routing import DTYPES
 from .. import classes
 from ..part import Options, Outcome, Part, Unproven
+from . import gated, gated_probe
 from .formula import Formula
+from .gated_probe import GatedFormula, takes_two
 from .observing import in_fresh_thread, is_constant
 from .recognising import recognise, tensors_of
 from .registry import REGISTERED, confirm
@@ -26,13 +28,15 @@ _HINTS_OF_A_NORM: Final = {"sqrt", "pow", "mean", "var", "var_mean", "std"}
 
 # The formula, or why there is none, for each class as set up in each way.
 # A class that was made for one module may refer to it, so these must not keep classes alive.
-_VERDICTS: Final[WeakKeyDictionary[type, dict[object, Formula | str]]] = WeakKeyDictionary()
+_VERDICTS: Final[WeakKeyDictionary[type, dict[object, Formula | GatedFormula | str]]] = (
+    WeakKeyDictionary()
+)
 _NAMES_IN_CODE: Final[WeakKeyDictionary[type, frozenset[str]]] = WeakKeyDictionary()
 
 
 def _swap(module: nn.Module, options: Options) -> Outcome | None:
     kind = type(module)
-    if isinstance(module, Swapped | RMSNorm | LayerNorm):
+    if isinstance(module, Swapped | RMSNorm | LayerNorm) or hasattr(kind, gated.RECIPE):
         vars(module).update(options)
         return None
     is_norm = _is_evidently_a_norm(module)
@@ -45,7 +49,10 @@ def _swap(module: nn.Module, options: Options) -> Outcome | None:
             detail = "layer_norm" if kind is nn.LayerNorm else "rms_norm"
         else:
             formula = _formula(module)
-            classes.set_class(module, swapped_class(module, formula))
+            if isinstance(formula, GatedFormula):
+                classes.set_class(module, gated.gated_class(kind, formula))
+            else:
+                classes.set_class(module, swapped_class(module, formula))
             detail = formula.describe()
     except Unproven as reason:
         return Outcome(kind.__name__, str(reason), is_left_alone=True) if is_norm else None
@@ -54,16 +61,14 @@ def _swap(module: nn.Module, options: Options) -> Outcome | None:
 
 
 def _restore(module: nn.Module) -> Outcome | None:
-    if isinstance(module, Swapped):
-        ours = next(each for each in type(module).__mro__ if "_rowfuse_recipe" in vars(each))
-        original = module._rowfuse_recipe[0]
-        classes.replace_base(module, ours, original)
-        return Outcome(original.__name__)
+    for marker in ("_rowfuse_recipe", gated.RECIPE):
+        if original := classes.restore(module, marker):
+            return Outcome(original.__name__)
     name = classes.revert(module) if isinstance(module, RMSNorm | LayerNorm) else ""
     return Outcome(name) if name else None
 
 
-def _formula(module: nn.Module) -> Formula:
+def _formula(module: nn.Module) -> Formula | GatedFormula:
     kind, tensors = type(module), tensors_of(module)
     # Everything that a probe can see of the module.
     state = (
@@ -78,7 +83,9 @@ def _formula(module: nn.Module) -> Formula:
             verdicts[state] = (
                 in_fresh_thread(confirm, module, REGISTERED[kind])
                 if kind in REGISTERED
-                else in_fresh_thread(recognise, module)
+                else in_fresh_thread(
+                    gated_probe.recognise if takes_two(kind) else recognise, module
+                )
             )
         except Unproven as reason:
             verdicts[state] = str(reason)
