@@ -65,7 +65,11 @@ class Fusion:
             len(inputs),
         )
 
-        methods = {"forward": staticmethod(self._record), "backward": staticmethod(self._gradients)}
+        # Compiled autograd traces a plain function, and no bound method.
+        def gradients(ctx: Any, *upstream: Any) -> Tensors:
+            return self._gradients(ctx, *upstream)
+
+        methods = {"forward": staticmethod(self._record), "backward": staticmethod(gradients)}
         title = name.title().replace("_", "")
         self._apply = direct_apply(type(f"Rowfuse{title}", (torch.autograd.Function,), methods))
 

@@ -165,6 +165,16 @@ def test_one_graph_for_any_number_of_tokens():
         assert_close(found, step(Everything(), tensors))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_autograd_of_an_eager_forward():
+    function, tensors = case("normed rope")
+    _, *expected = step(function, tensors)
+    loss = function(*tensors).sin().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    assert_close([tensor.grad for tensor in tensors], expected)
+
+
 def test_export():
     program, tensors = torch.export.export(Everything(), tuple(all_tensors(3))), all_tensors(3)
     held = {
