@@ -5,6 +5,7 @@ mod arguments;
 mod backend;
 mod buffer;
 mod device;
+mod dimensions;
 mod dtype;
 mod error;
 pub mod graph;
