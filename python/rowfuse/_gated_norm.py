@@ -12,6 +12,8 @@ from ._fusion import Fusion, Tensors
 from ._launch import Launcher
 from ._routing import route
 from ._settings import GatedNormSettings, NormSettings, check_number
+from ._sharded import rows as sharded
+from ._sharded.layout import share_a_mesh
 from ._tensors import check_broadcasts, converted, dense_like, like_if
 
 
@@ -41,6 +43,12 @@ def gated_norm(
         is_taken = is_taken and not settings.llama_rounding
     chosen = route(x, gate, weight) if is_taken and gate is not None else "torch"
     if chosen == "torch":
+        if share_a_mesh(x, gate, weight):
+
+            def local(x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Tensor:
+                return gated_norm(x, gate, weight, gate_first, groups, dtype, norm, is_taken)
+
+            return sharded.row_wise(local, norm.row_dims, x, gate, weight)
         return _in_torch(x, gate, weight, settings, dtype)
     y: Tensor = _GATED_NORM.run(chosen, settings, x, gate, weight)[0]
     return y if y.dtype is dtype else y.to(dtype)

@@ -1,7 +1,7 @@
 """`rms_norm` and `layer_norm` with a modulation."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from ._fusion import Fusion, Tensors
 from ._launch import Launcher
 from ._routing import route
 from ._settings import NormSettings
+from ._sharded import rows as sharded
+from ._sharded.layout import share_a_mesh
 from ._tensors import check_broadcasts, converted, dense_like, in_kernel_type, like_if, per_row
 
 # The scale, and the shift if there is one.
@@ -43,6 +45,12 @@ def modulated_norm(
         is_taken = is_taken and not settings.llama_rounding
     chosen = route(x, scale, shift, weight, bias) if is_taken and 0 not in shape else "torch"
     if chosen == "torch":
+        if share_a_mesh(x, scale, shift, weight, bias):
+
+            def local(x: Tensor, scale: Tensor, shift: Any, weight: Any, bias: Any) -> Tensor:
+                return modulated_norm(x, (scale, shift), weight, bias, dtype, settings, is_taken)
+
+            return sharded.row_wise(local, settings.row_dims, x, scale, shift, weight, bias)
         return _in_torch(x, scale, shift, weight, bias, settings, dtype)
 
     shared = _shared_shape(shape, settings.row_dims, scale, shift)

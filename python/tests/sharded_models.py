@@ -1,13 +1,14 @@
 """Patched models under each kind of parallelism, against one unpatched process."""
 
 import copy
+import re
 from functools import cache
 
 import pytest
 import torch
 from models import VOCABULARY, tiny_model
 from ranks import R, S, collectives
-from support import assert_near, assert_near_in_norm, indices
+from support import assert_near, assert_near_in_norm, indices, normal
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import (
@@ -31,6 +32,17 @@ def train(model, tokens, has_logits=True, **keywords):
         assert ("logits" in output) == has_logits
         output.loss.backward()
         optimiser.step()
+    return output.loss
+
+
+def assert_has_our_nodes(loss):
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        seen.add(node := pending.pop())
+        pending += [each for each, _ in node.next_functions if each and each not in seen]
+    names = " ".join(node.name().lower() for node in seen)
+    for operation in ("norm", "glu", "rope"):
+        assert re.search(f"rowfuse_?{operation}", names), f"no {operation} in {names}"
 
 
 @cache
@@ -53,10 +65,11 @@ def assert_trains_alike(model, family, has_logits, data_mesh=None, **keywords):
     _, tokens, gradients = reference(family)
     if data_mesh is not None:
         tokens = tokens.chunk(data_mesh.size())[data_mesh.get_local_rank()]
-    train(model, tokens, has_logits, **keywords)
+    loss = train(model, tokens, has_logits, **keywords)
     for found, expected in zip(model.parameters(), gradients, strict=True):
         whole = found.grad.full_tensor() if isinstance(found.grad, DTensor) else found.grad
         assert_near_in_norm(whole, expected, 1e-4)
+    return loss
 
 
 def with_fsdp(model, mesh, *units):
@@ -82,8 +95,9 @@ def data_parallel(pair):
             assert_trains_alike(model, "qwen3", not fused_head, pair)
 
 
-def with_sequence_parallelism(model, mesh, **head):
-    """Between the blocks, each rank has some of the tokens."""
+def with_sequence_parallelism(model, mesh, is_local=True, **head):
+    """Between the blocks, each rank has some of the tokens. Unless `is_local`, the MLP's
+    projections stay `DTensor`s."""
     blocks = {
         "input_layernorm": SequenceParallel(),
         "post_attention_layernorm": SequenceParallel(),
@@ -93,7 +107,10 @@ def with_sequence_parallelism(model, mesh, **head):
         ),
         "mlp": PrepareModuleInput(input_layouts=S(1), desired_input_layouts=R),
         **{f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"},
-        **{f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")},
+        **{
+            f"mlp.{name}_proj": ColwiseParallel(use_local_output=is_local)
+            for name in ("gate", "up")
+        },
         "self_attn.o_proj": RowwiseParallel(output_layouts=S(1)),
         "mlp.down_proj": RowwiseParallel(output_layouts=S(1)),
     }
@@ -122,8 +139,25 @@ def tensor_parallel(mesh):
         model = fresh("llama")
         if is_patched_first:
             rowfuse.patch(model, fused_head=fused_head)
-        rowfuse.patch(with_sequence_parallelism(model, mesh, **head), fused_head=fused_head)
-        assert_trains_alike(model, "llama", not fused_head, **whole_sequence())
+        rowfuse.patch(
+            with_sequence_parallelism(model, mesh, fused_head, **head), fused_head=fused_head
+        )
+        loss = assert_trains_alike(model, "llama", not fused_head, **whole_sequence())
+        assert_has_our_nodes(loss)
+
+
+def attention_of_dtensors(pair):
+    """The model's own rotation would refuse its plain tables."""
+    model = fresh("qwen3")
+    attention, x = model.model.layers[0].self_attn, normal(1, 6, 24)
+    tables = model.model.rotary_emb(x, torch.arange(6, device=x.device)[None])
+    expected = attention(x, tables, None, is_causal=False)[0]
+    rowfuse.patch(model)
+    plan = {f"{name}_proj": ColwiseParallel(use_local_output=False) for name in "qkv"}
+    plan |= {f"{name}_norm": SequenceParallel(sequence_dim=2) for name in "qk"}
+    parallelize_module(attention, pair, plan | {"o_proj": RowwiseParallel()}, src_data_rank=None)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_near_in_norm(attention(x, tables, None, is_causal=False)[0], expected, 1e-5)
 
 
 def head_alone_in_parallel(pair):
@@ -165,9 +199,10 @@ def tensor_parallel_with_fsdp(grid):
         rowfuse.patch(model, fused_head=fused_head)
         with_sequence_parallelism(model, grid["tensor"], use_local_output=False)
         with_fsdp(model, grid["data"], *[model.lm_head] * fused_head)
-        assert_trains_alike(model, "llama", not fused_head, grid["data"], **whole_sequence())
+        loss = assert_trains_alike(model, "llama", not fused_head, grid["data"], **whole_sequence())
+        assert_has_our_nodes(loss)
 
 
 ON_ANY_LINE = (tensor_parallel,)
-ON_A_PAIR = (data_parallel, head_alone_in_parallel)
+ON_A_PAIR = (data_parallel, attention_of_dtensors, head_alone_in_parallel)
 ON_A_GRID = (tensor_parallel_with_fsdp,)

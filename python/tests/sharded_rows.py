@@ -1,5 +1,7 @@
 """The norms, `glu` and `rope`, of `DTensor`s. Each check takes a mesh."""
 
+from functools import partial
+
 import pytest
 import torch
 from ranks import P, R, S, Spread, assert_agree, compare
@@ -20,6 +22,18 @@ def rms_norm(x, weight, residual=None, **options):
 
 def layer_norm(x, weight, bias):
     return rowfuse.layer_norm(x, weight.shape, weight, bias)
+
+
+def gated(x, weight, gate):
+    return rms_norm(x, weight, gate=gate, groups=2)
+
+
+def modulated(x, weight, scale, shift):
+    return rms_norm(x, weight, modulation=(scale, shift))
+
+
+def rope(q, k, cos, sin, q_weight=None, k_weight=None):
+    return rowfuse.rope(q, k, cos, sin, q_weight=q_weight, k_weight=k_weight)
 
 
 def norms(mesh):
@@ -45,12 +59,45 @@ def norms(mesh):
         assert_agree(spread, rms_norm(x.tensor, weight.tensor))
 
 
+def gates_and_modulations(mesh):
+    shape, weight = (2, 5, WIDTH), leaf(R, WIDTH)
+    for placement in (S(0), S(1)):
+        x = leaf(placement, *shape)
+        compare(mesh, gated, x, weight, leaf(placement, *shape))
+        for_samples = leaf(S(0) if placement == S(0) else R, 2, 1, WIDTH)
+        compare(mesh, modulated, x, weight, for_samples, leaf(placement, *shape))
+
+
+def glus(mesh):
+    for placement in (S(0), S(1), S(2)):
+        gate, up = (leaf(placement, 2, 5, 7) for _ in range(2))
+        results, _ = compare(mesh, partial(rowfuse.glu, activation="gelu"), gate, up)
+        assert results[0].placements == (placement,)
+    compare(mesh, rowfuse.glu, leaf(P, 4, 6), leaf(R, 4, 6), forward=1)
+
+
+def ropes(mesh):
+    weights = leaf(R, 8), leaf(R, 8)
+    for placement, samples in ((S(0), 2), (S(1), 1), (S(2), 1)):
+        q, k = leaf(placement, 2, 4, 5, 8), leaf(placement, 2, 3, 5, 8)
+        tables = normal(samples, 5, 6), normal(samples, 5, 6)
+        results, _ = compare(mesh, rope, q, k, *tables)
+        assert results[0].transpose(1, 2).is_contiguous()
+        compare(mesh, rope, q, k, *(Spread(each, R) for each in tables), *weights)
+    for placement in (R, S(1)):
+        compare(mesh, rope, leaf(S(1), 2, 4, 5, 8), leaf(placement, 2, 1, 5, 8), *tables, *weights)
+    compare(mesh, rope, leaf(S(3), 2, 4, 5, 8), None, *tables, forward=1)
+
+
 def rows_on_a_grid(grid):
     weight = leaf([R, R], WIDTH)
     for placements, summed in (([S(0), S(1)], (P, P)), ([R, S(0)], (R, P)), ([S(1), S(1)], (P, P))):
         x, residual = (leaf(placements, 3, 5, WIDTH) for _ in range(2))
         _, gradients = compare(grid, rms_norm, x, weight, residual)
         assert gradients[1].placements == summed
+    compare(grid, rowfuse.glu, *(leaf([S(0), S(1)], 3, 7) for _ in range(2)))
+    q, k = (leaf([S(2), S(1)], 1, 3, 5, 8) for _ in range(2))
+    compare(grid, rope, q, k, normal(1, 5, 8), normal(1, 5, 8))
 
 
 def changes_before_the_backward(pair):
@@ -75,6 +122,6 @@ def results_that_are_on_their_way(pair):
     assert_agree(*gradients)
 
 
-ON_ANY_LINE = (norms,)
+ON_ANY_LINE = (norms, gates_and_modulations, glus, ropes)
 ON_A_PAIR = (changes_before_the_backward, results_that_are_on_their_way)
 ON_A_GRID = (rows_on_a_grid,)

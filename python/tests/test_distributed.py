@@ -4,6 +4,7 @@ To start one takes longer than most checks, so four are started once, and form m
 three, and of two by two. The checks are in `sharded_*.py`.
 """
 
+import operator
 import subprocess
 import sys
 from datetime import timedelta
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from support import DEVICE
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 import rowfuse
 
@@ -39,6 +41,22 @@ def allow_only_kernels():
     del rowfuse._log_probs.in_torch, rowfuse._head.log_probs.in_torch
 
 
+def lend_collectives(device):
+    """`DTensor` gathers and scatters by functional collectives, and gloo's crash on a GPU."""
+
+    def lend(name, collective, rows):
+        def run(tensor, *arguments):
+            *_, ranks, group = arguments
+            out = tensor.new_empty((rows(len(tensor), ranks), *tensor.shape[1:]))
+            collective(out, tensor.contiguous(), group=_resolve_process_group(group))
+            return out
+
+        torch.library.impl(f"_c10d_functional::{name}", device, run)
+
+    lend("all_gather_into_tensor", dist.all_gather_into_tensor, operator.mul)
+    lend("reduce_scatter_tensor", dist.reduce_scatter_tensor, operator.floordiv)
+
+
 def checks_on(processes):
     """Each check, with its mesh."""
     import sharded_logits
@@ -59,7 +77,8 @@ def join(rank, processes, store):
     torch.set_num_threads(1)
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=300), processes, rank)
+        lend_collectives(DEVICE)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), processes, rank)
     allow_only_kernels()
 
 

@@ -3,6 +3,7 @@
 from typing import Any, Final, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .layout import Layout
@@ -49,6 +50,12 @@ def new_summary(like: Tensor, fields: int, rows: int, has_classes: bool) -> Tens
     return summary
 
 
+def _all_gather(out: Tensor, own: Tensor, group: Any) -> None:
+    # Newer versions of PyTorch have renamed it. Its functional form crashes gloo on a GPU.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(out, own, group)
+
+
 class Rows(NamedTuple):
     """What the summaries of all shards say of some rows."""
 
@@ -62,11 +69,12 @@ class Rows(NamedTuple):
 
 def exchange(summary: Tensor, shard: ClassShard) -> Rows:
     """The one collective. Every rank then does the same arithmetic, and so gets the same bits."""
-    shards, collectives = summary.contiguous()[None], torch.ops._c10d_functional
+    shards = summary.contiguous()[None]
     names: list[Any] = shard.groups.split(",") if summary.numel() else []
     for name in names:
-        ranks = torch._C._distributed_c10d._resolve_process_group(name).size()
-        shards = collectives.wait_tensor(collectives.all_gather_into_tensor(shards, ranks, name))
+        group, own = torch._C._distributed_c10d._resolve_process_group(name), shards
+        shards = own.new_empty((group.size() * len(own), *summary.shape))
+        _all_gather(shards, own, group)
     peak = shards[:, 0].amax(0)
     gaps = shards[:, 0] - peak
     shards[:, 1].mul_(gaps.exp())

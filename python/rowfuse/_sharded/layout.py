@@ -36,6 +36,13 @@ def local_route(tensor: Any) -> Route:
     return route(tensor.to_local())
 
 
+def has_kernels(leader: Tensor, *others: Tensor | None, constants: Sequence[Tensor] = ()) -> bool:
+    """Whether a call runs the kernels, on the tensors or on their shards."""
+    if route(leader, *others, *constants) != "torch":
+        return True
+    return share_a_mesh(leader, *others, constants=constants) and local_route(leader) != "torch"
+
+
 def row_axes(tensor: Tensor, row_dims: int = 1) -> list[int | None]:
     """Each dimension is an axis, but for the last ones, which make a row."""
     return [*range(tensor.dim() - row_dims), *[None] * row_dims]

@@ -70,13 +70,21 @@ def rope(
         q_out, _ = rope(function, q, None, cos, sin, q_weight, None, settings)
         return q_out, rope(function, k, None, cos, sin, k_weight, None, settings)[0]
     table_axes = (0 if len(cos) == len(q) else None, 2, None)
-    heads = [layout.local(each, _HEAD_AXES, is_saved=q_weight is not None) for each in (q, k)]
-    outputs = function(
-        *heads,
-        *(layout.local(each, table_axes) for each in (cos, sin)),
-        *(layout.local(each) for each in (q_weight, k_weight)),
-        settings._replace(heads=heads[0].size(1)),
+    local_q, local_k = (
+        layout.local(it, _HEAD_AXES, is_saved=q_weight is not None) for it in (q, k)
     )
+    tables = [layout.local(each, table_axes) for each in (cos, sin)]
+    weights = [layout.local(each) for each in (q_weight, k_weight)]
+
+    def rotate(q: Tensor, k: Tensor | None, *weights: Tensor | None) -> Any:
+        return function(q, k, *tables, *weights, settings._replace(heads=q.size(1)))
+
+    if local_k is None or (local_q.size(1) and local_k.size(1)):
+        outputs = rotate(local_q, local_k, *weights)
+    else:
+        # A launch needs heads of both.
+        pairs = zip((local_q, local_k), weights, strict=True)
+        outputs = [rotate(heads, None, weight, None)[0] for heads, weight in pairs]
     outputs = layout.watched(*outputs[: 1 if k is None else 2])
     q_out = layout.spread(outputs[0], _HEAD_AXES, q.shape, _BY_TOKEN)
     return q_out, None if k is None else layout.spread(outputs[1], _HEAD_AXES, k.shape, _BY_TOKEN)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ... import _glu
 from ..._routing import needs_gradient, route
 from ..._settings import Activation, GluSettings
+from ..._sharded.layout import has_kernels
 from ..part import Unproven
 from ..plain import is_plain
 from . import linears, mlp_autograd
@@ -85,7 +86,7 @@ def _run(module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any])
     if len(args) + len(kwargs) != 1:
         return NotImplemented
     (x,) = args or kwargs.values()
-    if not isinstance(x, Tensor) or route(x) == "torch":
+    if not isinstance(x, Tensor) or not has_kernels(x):
         return NotImplemented
     activation = plan.activation
     if activation is None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..._rope import rope
 from ..._routing import route
+from ..._sharded.layout import has_kernels
 from ..norms.operands import operands
 from .rotary_probe import Rotation, widened
 
@@ -42,7 +43,7 @@ def make_helper(
         for each in (q, k, cos, sin):
             if not isinstance(each, Tensor):
                 return None
-        if route(q, k, cos, sin) == "torch" or cos.requires_grad or sin.requires_grad:
+        if not has_kernels(q, k, constants=(cos, sin)) or cos.requires_grad or sin.requires_grad:
             return None
         ours, theirs, table = q.shape, k.shape, cos.shape
         if len(ours) != 4 or len(theirs) != 4 or len(table) != 3 or sin.shape != table:

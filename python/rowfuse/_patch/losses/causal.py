@@ -5,9 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._routing import route
 from ..._settings import LossSettings
-from ..._sharded.layout import is_dtensor, local_route
+from ..._sharded.layout import has_kernels, is_dtensor
 from .labels import checked_loss
 
 
@@ -32,7 +31,7 @@ def causal_lm_loss(
     else:
         rows, target = logits.reshape(-1, vocab_size), shift_labels.reshape(-1)
     target = target.to(logits.device)
-    if (local_route(rows) if is_dtensor(rows) else route(rows, target)) == "torch":
+    if not has_kernels(rows, constants=[target]):
         rows = rows.float()
     reduction = "mean" if num_items_in_batch is None else "sum"
     settings = LossSettings(reduction, ignore_index, 0.0, 0.0, None, batch_invariant, sm_margin)

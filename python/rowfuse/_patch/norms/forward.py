@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from ... import _native
 from ..._norm_autograd import record
 from ..._norm_call import run
-from ..._routing import SIMULATE, route
-from ..._sharded.layout import share_a_mesh
+from ..._routing import SIMULATE
+from ..._sharded.layout import has_kernels
 from ..compiling import is_left_to_the_compiler
 from .formula import MISSING, Formula, Plan
 from .recognising import input_name
@@ -92,7 +92,7 @@ def _is_covered(
     residual: Tensor | None,
 ) -> bool:
     """Whether the kernels take these tensors, and they are like those of the probes."""
-    if (route(x, weight, bias) == "torch" and not share_a_mesh(x, weight, bias)) or x.dim() == 0:
+    if not has_kernels(x, weight, bias) or x.dim() == 0:
         return False
     row = formula.shape or x.shape[-1:]
     if x.shape[-len(row) :] != row or (weight is not None and weight.shape != row):

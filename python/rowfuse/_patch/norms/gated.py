@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from ..._norm import rms_norm
-from ..._routing import route
+from ..._sharded.layout import has_kernels
 from .. import classes
 from ..compiling import is_left_to_the_compiler
 from .forward import conditions_hold, memory_order
@@ -71,7 +71,7 @@ def _are_covered(x: Any, gate: Any, weight: Any, width: int | None) -> bool:
     """Whether the kernel takes these tensors, and they are like those of the probes."""
     if not (isinstance(x, Tensor) and isinstance(gate, Tensor) and isinstance(weight, Tensor)):
         return False
-    if route(x, gate, weight) == "torch" or x.dim() == 0 or gate.shape != x.shape:
+    if not has_kernels(x, gate, weight) or x.dim() == 0 or gate.shape != x.shape:
         return False
     if weight.shape != x.shape[-1:] or (width is not None and x.size(-1) != width):
         return False
