@@ -57,7 +57,7 @@ fn try_build() -> Result<()> {
     }
     let key = package.digest()?;
     let folder = |name: &str| cache.join(format!("ptx-{key}-{name}"));
-    let compile = |name| cached(folder(name), |draft| write(draft, package.compile(name)?));
+    let compile = |name| cached(folder(name), |draft| write(draft, &package.compile(name)?));
     thread::scope(|scope| {
         let jobs: Vec<_> = (wanted.iter().map(|name| scope.spawn(|| compile(name)))).collect();
         let mut results = jobs.into_iter().map(|job| job.join());
@@ -72,7 +72,11 @@ fn try_build() -> Result<()> {
             modules.values_mut().for_each(String::clear);
         }
         built.push(digest(&modules));
-        write(&out.join(name), modules)?;
+        write(&out.join(name), &modules)?;
+        for (entry, text) in modules {
+            let packed = out.join(name).join(entry + ".packed");
+            fs::write(packed, rowfuse_packing::pack(&text))?;
+        }
     }
     println!("cargo::rustc-cfg=rowfuse_ptx");
     println!("cargo::rustc-env=ROWFUSE_KERNEL_BUILD={}", digest(built));
@@ -104,13 +108,13 @@ fn cache_folder(out: &Path) -> PathBuf {
 /// The text of each module, by the name of its entry.
 type Modules = BTreeMap<String, String>;
 
-fn write(folder: &Path, modules: Modules) -> Result<()> {
+fn write(folder: &Path, modules: &Modules) -> Result<()> {
     if folder.exists() {
         fs::remove_dir_all(folder)?;
     }
     fs::create_dir_all(folder)?;
     for (entry, text) in modules {
-        fs::write(folder.join(entry + ".ptx"), text)?;
+        fs::write(folder.join(format!("{entry}.ptx")), text)?;
     }
     Ok(())
 }

@@ -43,8 +43,8 @@ impl Architecture {
     }
 
     /// A kernel's PTX in this build.
-    pub fn ptx_of(self, module: &Module) -> &'static str {
-        module.ptx[self as usize]
+    pub fn ptx_of(self, module: &Module) -> String {
+        rowfuse_packing::unpack(module.packed_ptx[self as usize])
     }
 
     /// A kernel's limit of registers in this build, if it has one.

@@ -195,7 +195,7 @@ impl Gpu {
         }
         drop(known);
         let _relaxed = RelaxedCapture::new();
-        let loaded = self.load(module.name, self.architecture.ptx_of(module))?;
+        let loaded = self.load(module.name, &self.architecture.ptx_of(module))?;
         let mut known = self.loaded.write().unwrap_or_else(PoisonError::into_inner);
         // If another thread won the race, its copy serves as well.
         Ok(known.entry(key).or_insert((module.name, loaded)).1.function)

@@ -125,9 +125,11 @@ fn describe(info: &DeviceInfo, free_bytes: usize) -> [(&'static str, String); 6]
 
 fn describe_ptx(architecture: Architecture) -> String {
     let modules = modules();
-    let texts = || modules.iter().map(|module| architecture.ptx_of(module));
-    let bytes: usize = texts().map(str::len).sum();
-    let mut lines = texts().flat_map(str::lines);
+    // Unpacking them all would take a while.
+    let packed = |module: &&Module| module.packed_ptx[architecture as usize].len();
+    let bytes: usize = modules.iter().map(packed).sum();
+    let first = architecture.ptx_of(modules[0]);
+    let mut lines = first.lines();
     let version = lines
         .find_map(|line| line.strip_prefix(".version "))
         .unwrap_or("unknown");
