@@ -46,7 +46,8 @@ def assert_near(found, expected, dtype=None):
 def assert_near_in_norm(found, expected, tolerance):
     """For results that went through many roundings."""
     assert found.shape == expected.shape
-    assert (found.double() - expected.double()).norm() <= tolerance * expected.double().norm()
+    error, size = (found.double() - expected.double()).norm(), expected.double().norm()
+    assert error <= tolerance * size, f"{found.dtype} {list(found.shape)} is off by {error / size}"
 
 
 def assert_rounded(data, expected):

@@ -19,6 +19,7 @@ from models import (
 )
 from support import DEVICE, assert_near_in_norm, indices, nodes, normal
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import rowfuse
@@ -56,11 +57,12 @@ def test_a_family(family, changes, norms, adds):
     original, patched = pair(family, **changes)
     layers = original.config.num_hidden_layers
     patched.set_attn_implementation("sdpa")
-    found = nodes(patched.model(indices(VOCABULARY, 1, 3)).last_hidden_state)
+    with sdpa_kernel(SDPBackend.MATH):
+        found = nodes(patched.model(indices(VOCABULARY, 1, 3)).last_hidden_state)
     assert [found[name] for name in ("Mlp", "Projections", "Rope")] == [layers] * 3
     assert found["Norm"] == norms
-    # Attention on the CPU may add its mask.
-    assert found["AddBackward0"] <= adds + layers * (DEVICE == "cpu")
+    # That attention adds its mask.
+    assert found["AddBackward0"] == adds + layers
     assert_same_run(original, patched, 2e-5)
     with torch.no_grad():
         tokens = indices(VOCABULARY, 2, 7)
