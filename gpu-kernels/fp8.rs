@@ -61,6 +61,8 @@ pub struct Output {
     args: Args,
     scale: f32,
     amax: MaxMagnitude,
+    /// Whether a transposition follows, for which L2 should keep y.
+    pub is_read_again: bool,
 }
 
 impl Output {
@@ -70,6 +72,7 @@ impl Output {
             args,
             scale: 1.0,
             amax: MaxMagnitude::IDENTITY,
+            is_read_again: false,
         };
         if output.largest_value().is_some() {
             output.scale = args.scale.get_single().unwrap_or(1.0);
@@ -107,14 +110,18 @@ impl Output {
         self.amax = self.amax.combine(own);
         if self.args.block_scale_inv.is_present() {
             let MaxMagnitude(amax) = span.over_group::<{ BlockScales::COLUMNS }, _>(own);
-            let mut scale_inv = amax.max(SMALLEST_BLOCK_AMAX) / largest;
+            // The product is exact where the quotient is a power of two.
+            let mut scale_inv = amax.max(SMALLEST_BLOCK_AMAX) * (1.0 / largest);
             if self.args.power_of_two {
                 scale_inv = f32::from_bits((scale_inv.to_bits() + FRACTION) & !FRACTION);
             }
             self.args.block_scale_inv.set(row, span, scale_inv);
             scale = math::reciprocal(scale_inv);
         }
-        self.y.line(row).store_fp8(span, y * scale);
+        match self.is_read_again {
+            true => self.y.line(row).store_fp8_for_rereading(span, y * scale),
+            false => self.y.line(row).store_fp8(span, y * scale),
+        }
     }
 
     /// What [`Self::store`] writes for an FP8 y.

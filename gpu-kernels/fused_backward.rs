@@ -143,7 +143,7 @@ pub fn dx<T: Float, F: Fused<T>>(args: &Args, make: impl FnOnce(Pass) -> F) {
     rows.for_each(
         #[inline(always)]
         |row, spans, statistics| {
-            let mut moments = <F::Norm as Norm>::Moments::IDENTITY;
+            let (spans, mut moments) = (spans.recomputed(), <F::Norm as Norm>::Moments::IDENTITY);
             spans.for_each(
                 #[inline(always)]
                 |span| {

@@ -14,6 +14,7 @@ pub mod glu;
 pub mod log_probs;
 pub mod modulated_norm;
 pub mod norm;
+pub mod rescale;
 pub mod rope;
 
 /// A digest of all the PTX. It changes whenever a kernel does.

@@ -47,4 +47,5 @@ catalog! {
     rope,
     gated_norm,
     modulated_norm,
+    rescale,
 }

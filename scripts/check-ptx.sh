@@ -19,6 +19,7 @@ narrow() {
         count_targets_* | sum_losses_*) ;;
         # They add up columns that are not aligned, a lane at a time.
         sum_shares_bf16 | sum_shares_f16 | sum_shares_f32) ;;
+        sum_sections_bf16 | sum_sections_f16 | sum_sections_f32) ;;
         # The benchmark's plain baseline, and its copy of one column.
         bench_unfused_* | bench_column_*) ;;
         # The guide's steps before wide loads.
@@ -60,7 +61,7 @@ faults() {
 
     if narrow "$entry"; then return; fi
     # Rows are copied past L1. The other kind of copy, for weights and scalars, does not count.
-    reads_nothing "$entry" || grep -Eq 'ld\.global\.v4\.|cp\.async\.cg\..*, 16[,;]' "$file" ||
+    reads_nothing "$entry" || grep -Eq 'ld\.global\.(L2::cache_hint\.)?v4\.|cp\.async\.cg\..*, 16[,;]' "$file" ||
         fault "no 16-byte load"
     if writes_no_row "$entry"; then return; fi
     # A span of FP8 is 8 bytes.

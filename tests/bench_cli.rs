@@ -132,12 +132,12 @@ fn every_suite_runs_and_its_figures_agree_with_each_other() {
 
 #[test]
 fn every_kind_runs_at_any_shape_and_type() {
-    let flags = "--kinds all --dtypes all --quant all --shapes 1x1,37x131 --json";
+    let flags = "--kinds all --dtypes all --quant all --shapes 1x1,37x131,2x256 --json";
     let (json, _) = Sandbox::new().run(&format!("bench --device sim {flags}"), 0);
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     let rows = json["rows"].as_array().unwrap();
-    // Every kind and FP8 form, in three types and two shapes.
-    assert_eq!(rows.len(), 32 * 3 * 2);
+    // Every kind and FP8 form, in three types and three shapes. Blocks suit only the last.
+    assert_eq!(rows.len(), 3 * (44 * 3 + 7));
     for row in rows {
         assert!(row["ms"].is_f64(), "{row}");
     }

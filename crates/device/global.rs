@@ -64,6 +64,45 @@ pub unsafe fn load_evicting_last(address: u64) -> Packet {
     )
 }
 
+/// Reads a packet for the last time, so that L2 may evict it before other lines.
+pub unsafe fn load_evicting_first(address: u64) -> Packet {
+    either!(
+        gpu: {
+            let policy: u64 = compute!("createpolicy.fractional.L2::evict_first.b64 {}, 1.0;" -> reg64);
+            let (a, b, c, d);
+            // SAFETY: see the module.
+            unsafe {
+                asm!(
+                    "ld.global.L2::cache_hint.v4.u32 {{{}, {}, {}, {}}}, [{}], {};",
+                    lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
+                    in(reg64) address, in(reg64) policy, options(readonly),
+                );
+            }
+            [a, b, c, d]
+        },
+        // SAFETY: see the module.
+        host: unsafe { load::<16>(address) },
+    )
+}
+
+/// Writes 8 bytes that L2 should keep for longer than other lines.
+pub unsafe fn store_evicting_last(address: u64, [a, b]: [u32; 2]) {
+    either!(
+        gpu: {
+            let policy: u64 = compute!("createpolicy.fractional.L2::evict_last.b64 {}, 1.0;" -> reg64);
+            // SAFETY: see the module.
+            unsafe {
+                asm!(
+                    "st.global.L2::cache_hint.v2.u32 [{}], {{{}, {}}}, {};",
+                    in(reg64) address, in(reg32) a, in(reg32) b, in(reg64) policy,
+                );
+            }
+        },
+        // SAFETY: see the module.
+        host: unsafe { store::<8>(address, [a, b, 0, 0]) },
+    )
+}
+
 /// Writes the low `BYTES` bytes (1, 2, 4, 8 or 16) of a packet.
 pub unsafe fn store<const BYTES: usize>(address: u64, [a, b, c, d]: Packet) {
     const { assert!(BYTES.is_power_of_two() && BYTES <= 16) }

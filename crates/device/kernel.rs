@@ -50,14 +50,14 @@ macro_rules! module {
         #[allow(unexpected_cfgs)]
         const PTX: [&str; $crate::TARGETS.len()] = cfg_select! {
             rowfuse_ptx => {[
-                include_str!(concat!(env!("OUT_DIR"), "/sm_80/", $name, ".ptx")),
-                include_str!(concat!(env!("OUT_DIR"), "/sm_90/", $name, ".ptx")),
+                include_str!(concat!(env!("OUT_DIR"), "/sm_80/", $name, ".packed")),
+                include_str!(concat!(env!("OUT_DIR"), "/sm_90/", $name, ".packed")),
             ]}
             _ => { [""; _] }
         };
         $crate::Module {
             name: $name,
-            ptx: PTX,
+            packed_ptx: PTX,
             registers: $registers,
         }
     }};

@@ -10,8 +10,9 @@ pub const TARGETS: [&str; 2] = ["sm_80", "sm_90"];
 pub struct Module {
     /// The kernel's name in the PTX, and so in a profiler.
     pub name: &'static str,
-    /// For each of [`TARGETS`]. It is empty where the build has left that one out.
-    pub ptx: [&'static str; TARGETS.len()],
+    /// For each of [`TARGETS`]. It is empty where the build has left that one out. The runtime's
+    /// `Architecture::ptx_of` gives the text.
+    pub packed_ptx: [&'static str; TARGETS.len()],
     /// The most registers that a thread may use on each, if the kernel has a limit.
     pub registers: Option<[u32; TARGETS.len()]>,
 }

@@ -187,7 +187,7 @@ impl Reducer {
 
     /// The first reduction does this, unless the block has had time for it before.
     pub fn wait_for_cluster(&self) {
-        if !self.is_ready.replace(true) {
+        if cluster::SUPPORTED && !self.is_ready.replace(true) {
             cluster::wait();
         }
     }
@@ -212,7 +212,7 @@ impl Reducer {
         let part = cluster::rank() * warps + thread::thread_idx_x() / WARP_SIZE;
         let slot = slots + part * PACKET_BYTES;
 
-        if self.cluster > 1 {
+        if cluster::SUPPORTED && self.cluster > 1 {
             self.exchange(round, slot, pack(value), buffer_bytes);
         } else {
             if thread::thread_idx_x().is_multiple_of(WARP_SIZE) {

@@ -48,6 +48,14 @@ impl Specialiser {
         self.fits
     }
 
+    /// The entry takes a hint, which changes no result, to be `value` whatever it is.
+    #[inline(always)]
+    pub fn ignore(&mut self, hint: &mut bool, value: bool) {
+        if self.overwrites {
+            *hint = value;
+        }
+    }
+
     /// The entry takes `field` to be `value`.
     #[inline(always)]
     pub fn fix<T: PartialEq>(&mut self, field: &mut T, value: T) {

@@ -6,13 +6,13 @@ use rowfuse_rows::{ForRows, Form, Format::*, RowForm, Specialiser, entries};
 
 entries! {
     pub static RMS_FORWARD: Args = forward::<T, Rms> => {
-        modulated_rms_bare_x4: [F16, Bf16] = bare().one_turn().batch(4);
+        modulated_rms_bare_x2: [F16, Bf16] = bare().one_turn().batch(2);
         modulated_rms_aligned: [F16, Bf16] = any().aligned().one_turn();
         modulated_rms: [F32, F16, Bf16] registers [128, 128] = any();
     }
 
     pub static LAYER_FORWARD: Args = forward::<T, Layer> => {
-        modulated_layer_bare_x4: [F16, Bf16] = bare().one_turn().batch(4);
+        modulated_layer_bare_x2: [F16, Bf16] = bare().one_turn().batch(2);
         modulated_layer_aligned: [F32, F16, Bf16] = any().aligned().one_turn();
         modulated_layer: [F32, F16, Bf16] registers [128, 128] = any();
     }

@@ -47,11 +47,11 @@ pub fn forward<T: Float, N: Norm>(args: &Args) {
         let statistics = N::statistics(&team, spans(row), x, args.eps);
         let (scale, shift) = (inputs.scale.at(row), inputs.shift.at(row));
         spans(row).for_each_with(
-            |span| (scale.take(span), shift.take(span)),
+            |span| (scale.read(span), shift.read(span)),
             #[inline(always)]
             |span, (scale, shift)| {
                 let y = inputs.affine(row, span, statistics.normalize(x(span)));
-                let y = y.mul_add(scale.open() + 1.0, shift.open());
+                let y = y.mul_add(scale + 1.0, shift);
                 args.y.line(row).store(span, y);
             },
         );

@@ -17,6 +17,8 @@ pub struct Args {
     pub rounding: Rounding,
     /// Whether a tiled kernel has L2 evict x last.
     pub favours_x: bool,
+    /// The same for an FP8 y, which a transposition then reads and lets go of.
+    pub favours_y: bool,
     pub x: Rows,
     pub weight: PerColumn,
     pub y: Rows,
@@ -75,6 +77,7 @@ fn normalize_rows<T: Float, N: Norm>(
     is_valid: impl Fn(Row) -> bool,
 ) {
     let mut output = fp8::Output::new(args.y, args.fp8);
+    output.is_read_again = args.favours_y;
     let fetch = |row| inputs.fetch(spans(row), row);
     team.for_each_row(fetch, |row| {
         let spans = spans(row).of(row);

@@ -9,6 +9,7 @@ use crate::{
     fused_backward,
     norm::{Norm, Rms, Weighting},
 };
+use rowfuse_device::hint::rarely;
 use rowfuse_rows::{
     Float, Format, Held, Line, Nested, PairTable, Pairing, PerColumn, Row, Source, Spans, Stash,
     TableStash, Team,
@@ -32,10 +33,13 @@ impl Source for Heads {
 
     #[inline(always)]
     fn line(&self, row: Row) -> Line {
-        match row.in_slab().checked_sub(self.query_heads) {
-            None => (self.queries).pick(row, row.slab() * self.query_heads + row.in_slab()),
-            Some(head) => self.keys.pick(row, row.slab() * self.key_heads + head),
-        }
+        let Some(head) = row.in_slab().checked_sub(self.query_heads) else {
+            return (self.queries).pick(row, row.slab() * self.query_heads + row.in_slab());
+        };
+        let line = self.keys.pick(row, row.slab() * self.key_heads + head);
+        // The compiler would merge the two arms into one that indexes the arguments, in local memory.
+        rarely();
+        line
     }
 }
 

@@ -8,4 +8,5 @@ pub mod glu;
 pub mod log_probs;
 pub mod modulated_norm;
 pub mod norm;
+pub mod rescale;
 pub mod rope;

@@ -2,7 +2,10 @@
 
 use super::{Case, Kind, unfused::Unfused};
 use rowfuse_ops::Schedule;
+use rowfuse_rows::BlockScales;
 use rowfuse_runtime::DType;
+
+const BLOCK_COLUMNS: usize = BlockScales::COLUMNS;
 
 /// A value of `--kinds`. The bytes that it must move follow from its calls' operands.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +51,19 @@ impl Benchmark {
             times_backward: true,
             ..Self::forward(name, family, calls)
         }
+    }
+
+    /// Whether it writes FP8 when it is asked for `quant`.
+    pub fn has_form(&self, quant: Quant, recipe: Recipe) -> bool {
+        let calls = (self.calls)(&Setting {
+            dtype: DType::Bf16,
+            rows: 1,
+            columns: BLOCK_COLUMNS,
+            quant,
+            recipe,
+        });
+        let writes_fp8 = |case: &Case| case.has("y") && case.shape("y").dtype == DType::E4M3;
+        calls.timed.iter().any(writes_fp8)
     }
 }
 
@@ -116,6 +132,12 @@ pub enum Quant {
     /// FP8, with a scale for each block of 128 columns.
     #[value(name = "fp8_block")]
     Fp8Block,
+}
+
+impl Quant {
+    pub fn suits(self, columns: usize) -> bool {
+        self != Self::Fp8Block || columns.is_multiple_of(BLOCK_COLUMNS)
+    }
 }
 
 /// What all the calls of a suite share.

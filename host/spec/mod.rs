@@ -143,11 +143,15 @@ impl dyn Spec {
         [&declared, self.roles().needed].concat()
     }
 
-    /// The matrix that leads, and the first that is written, or with none the first output.
+    /// The input that leads, and the first matrix that is written. With none, the first input or output.
     pub fn input_and_output(&self) -> (Role, Role) {
         let matrices = self.declared(|it| it.is_output() && it.extent == Extent::Rows);
         let outputs = [matrices, self.declared(Operand::is_output)].concat();
-        (self.declared(|it| it.is_leader)[0], outputs[0])
+        let inputs = [
+            self.declared(|it| it.is_leader && !it.is_output()),
+            self.declared(|it| !it.is_output()),
+        ];
+        (inputs.concat()[0], outputs[0])
     }
 
     /// The operands that may be f32 when the element type is narrower.

@@ -109,7 +109,7 @@ impl Operand {
         }
     }
 
-    /// The one input that gives the shape and the element type, and that spans are cut to suit.
+    /// The one matrix that gives the shape and the element type, and that spans are cut to suit.
     #[inline(always)]
     pub fn leader(self) -> Self {
         Self {

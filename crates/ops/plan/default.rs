@@ -100,7 +100,17 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let (threads, most) = match self.spans {
             _ if latency::is_bound(self.problem, self.device) => return None,
             ..=128 => (16, USUAL_CLUSTER),
-            129..=1024 => (8, USUAL_CLUSTER),
+            // A multiple of four spans a thread suits the fastest entry, and eight make up for its set-up.
+            129..=1024 => {
+                let steps = self
+                    .spans
+                    .div_ceil(8 * USUAL_CLUSTER)
+                    .next_multiple_of(4)
+                    .max(8);
+                let cluster = self.spans.div_ceil(8 * steps);
+                let recipe = Recipe::transposing(self.problem, 8, cluster);
+                return (self.legal)(recipe);
+            }
             1025..=1536 => (16, USUAL_CLUSTER),
             1537..=2048 => (16, 16),
             _ => return None,
@@ -120,13 +130,13 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             .map(|(_, plan)| plan)
     }
 
-    /// Two spans a thread are few bytes in flight, so a long problem fetches its rows ahead.
+    /// Two spans a thread are few bytes in flight, so a long problem that sums them fetches its rows ahead.
     fn paired(&self) -> Option<Plan> {
         let problem = self.problem;
         let is_brief = latency::is_within(problem, self.device, BRIEF_SPANS[0]);
         let mut clusters = self.clusters_from(self.spans.div_ceil(2 * MAX_BLOCK_THREADS));
         let cluster = clusters.next().filter(|_| problem.profile.pairs_spans)?;
-        match is_brief && problem.sm_margin == 0 {
+        match (is_brief || problem.profile.work == Work::Elementwise) && problem.sm_margin == 0 {
             true => (self.legal)(Recipe::one_turn(self.schedule, 2, cluster)),
             false => self.with_fewer_stages(Recipe::persistent(2, cluster)),
         }
@@ -214,6 +224,12 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let is_hungry = memory::in_flight(BYTES_IN_FLIGHT, self.device) > HEAVY_IN_FLIGHT;
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
+            ..=8192 if profile.work == Work::Elementwise && framing != Framing::Shifted => {
+                (2, 1024)
+            }
+            33..=512 if profile.takes_even_steps && !self.fills(4, 6) && self.fills(6, 6) => {
+                (6, 2048)
+            }
             12800.. if framing == Framing::Shifted && is_exponential => (10, 4608),
             1024.. if framing == Framing::Shifted && is_exponential => (10, 1600),
             16..1024 if framing == Framing::Shifted && self.fills(4, eighths) => (4, 3072),

@@ -23,12 +23,16 @@ pub struct Profile {
     pub has_narrow_entry: bool,
     /// Whether it is far faster with exactly two spans a thread, as for a [`Pairing`](rowfuse_rows::Pairing).
     pub pairs_spans: bool,
+    /// Whether it is as fast with any even number of spans a thread as with a multiple of four.
+    pub takes_even_steps: bool,
 }
 
 /// What a kernel computes for each byte. The more that is, the more spans a thread should have.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Work {
+    /// No sum along the row.
+    Elementwise,
     /// One sum, and a product or two.
     Light,
     Heavy,
@@ -76,6 +80,7 @@ impl Default for Profile {
             has_one_turn_entry: false,
             has_narrow_entry: false,
             pairs_spans: false,
+            takes_even_steps: false,
         }
     }
 }

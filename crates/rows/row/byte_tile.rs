@@ -37,6 +37,17 @@ impl ByteTile {
         }
     }
 
+    /// The byte of `row` at `offset`, in the low end of a word.
+    ///
+    /// # Safety
+    /// It lies in the tile, and has been written.
+    pub unsafe fn byte(row: u32, offset: u32) -> u32 {
+        // SAFETY: the caller makes the same promise.
+        let word =
+            unsafe { shared::load_word(Self::packet(row, offset / 16) + offset % 16 / 4 * 4) };
+        word >> (offset % 4 * 8)
+    }
+
     /// Each band of 16 rows has its packets in another order. A warp writes to eight bands at once,
     /// and would otherwise hit the same four banks in all of them.
     fn packet(row: u32, index: u32) -> u32 {

@@ -9,10 +9,10 @@ use crate::{
     element::{E4m3, E5m2, Element, F32, Float},
     vector::Vector,
 };
-use core::{array, marker::PhantomData};
+use core::marker::PhantomData;
 use rowfuse_device::{
-    Packet, global,
-    hint::{rarely, settled, unhoisted},
+    global,
+    hint::{settled, unhoisted},
     thread,
 };
 
@@ -85,30 +85,6 @@ impl Line {
         let columns = domain.columns_of::<T>();
         let span = Span::<T>::scattered(column as i32, columns, 1, 0);
         (self.is_present() && column < columns).then(|| self.load(span).lane(0))
-    }
-
-    /// Sixteen bytes of a line of FP8 that is `columns` long, as they are.
-    pub(super) fn load_bytes(self, column: u32, columns: u32, aligned: bool) -> Packet {
-        let bytes = |first, len| self.bytes(column + first, len, columns).load();
-        if aligned || self.has_whole(16, column, columns) {
-            bytes(0, 16)
-        } else if self.has_whole(4, column, columns) {
-            array::from_fn(|word| bytes(4 * word as u32, 4)[0])
-        } else {
-            let byte = |word, byte| bytes(4 * word as u32 + byte, 1)[0] << (8 * byte);
-            array::from_fn(|word| (0..4).fold(0, |bits, index| bits | byte(word, index)))
-        }
-    }
-
-    /// The packet's address is aligned. Unless it is `whole`, it may hang over either end of the line.
-    pub(super) fn store_bytes(self, column: u32, columns: u32, whole: bool, packet: Packet) {
-        let bytes = |first: u32, len| self.bytes(column.wrapping_add(first), len, columns);
-        if whole || (column < columns && column + 16 <= columns) {
-            bytes(0, 16).store(packet);
-        } else if column.wrapping_add(15) < columns + 15 {
-            rarely();
-            (0..16).for_each(|at| bytes(at as u32, 1).store([packet[at / 4] >> (at % 4 * 8); 4]));
-        }
     }
 
     /// Tests the alignment once for `visit`, which then need not for each of the packed `spans`.
@@ -221,22 +197,8 @@ impl Line {
         }
     }
 
-    /// `len` bytes that are known to be aligned, and all in or all out of the row.
-    fn bytes(self, column: u32, len: usize, columns: u32) -> Run<E4m3> {
-        Run {
-            len,
-            is_in_row: column < columns,
-            ..self.at(column.into())
-        }
-    }
-
-    /// Whether the 16 bytes from `column` on lie in the row, and start at a multiple of `alignment`.
-    fn has_whole(self, alignment: u64, column: u32, columns: u32) -> bool {
-        column + 16 <= columns && (self.address + u64::from(column)).is_multiple_of(alignment)
-    }
-
     /// One element that is taken to lie in the row.
-    fn at<E: Element>(self, column: i64) -> Run<E> {
+    pub(super) fn at<E: Element>(self, column: i64) -> Run<E> {
         let offset = self.stride.wrapping_mul(column * E::BYTES as i64);
         Run {
             address: self.address.wrapping_add_signed(offset),

@@ -5,6 +5,7 @@ mod band;
 mod block_scales;
 mod block_sums;
 mod byte_tile;
+mod bytes;
 mod fetch;
 mod form;
 mod line;

@@ -167,8 +167,8 @@ impl Pairing {
                 (false, true) => span.slot_offset == 0,
                 (false, false) => column < self.width / 2,
             };
-            let paired = if is_first { first } else { second };
-            select_unpredictable(column < self.width, paired.lane(lane), alone.lane(lane))
+            let paired = select_unpredictable(is_first, first.lane(lane), second.lane(lane));
+            select_unpredictable(column < self.width, paired, alone.lane(lane))
         })
     }
 

@@ -70,11 +70,18 @@ impl Sections {
         outputs: [PerSection; N],
         terms: impl Fn(Row, Span<T>) -> [Vector<T>; N],
     ) {
-        self.for_each(|section| {
-            let row = |own: Row| strips.domain.row(self.row_index(section, own.index));
-            let outputs = outputs.map(|output| output.of(section));
-            with_rows(strips, self.rows).sum_rows(outputs, |own, span| terms(row(own), span));
-        });
+        self.for_each(
+            #[inline(always)]
+            |section| {
+                let row = |own: Row| strips.domain.row(self.row_index(section, own.index));
+                let outputs = outputs.map(|output| output.of(section));
+                with_rows(strips, self.rows).sum_rows(
+                    outputs,
+                    #[inline(always)]
+                    |own, span| terms(row(own), span),
+                );
+            },
+        );
     }
 
     /// [`Strips::sum_partials`] for each section.

@@ -5,7 +5,7 @@
 
 use super::{Domain, Format, Partials, PerColumn, Row, Slabs, Source, Span, totals::Totals};
 use crate::{Float, Specialiser, Vector};
-use core::array;
+use core::{array, convert::identity};
 use rowfuse_device::{grid, thread};
 
 /// How the blocks of a launch share out the columns.
@@ -50,13 +50,29 @@ impl Strips {
     }
 
     /// Stores the sums of `terms` over all rows. It is all that such a block does.
+    #[inline(always)]
     pub fn sum_rows<T: Float, const N: usize>(
         &self,
         outputs: [PerColumn; N],
         terms: impl Fn(Row, Span<T>) -> [Vector<T>; N],
     ) {
         let (totals, columns) = (Totals::alone(self.across), self.domain.columns_of::<T>());
-        let sum = |span| self.sum_down(&totals, span, outputs, &terms);
+        #[allow(
+            clippy::redundant_closure,
+            reason = "the call of a borrowed closure may not be inlined"
+        )]
+        let sum = identity(
+            #[inline(always)]
+            |span| {
+                self.sum_down(
+                    &totals,
+                    span,
+                    outputs,
+                    #[inline(always)]
+                    |row, span| terms(row, span),
+                )
+            },
+        );
         let lanes = if self.aligned {
             T::LANES
         } else {
@@ -118,7 +134,11 @@ impl Strips {
         outputs: [PerColumn; N],
         terms: impl Fn(Row, Span<T>) -> [Vector<T>; N],
     ) {
-        let own = self.sum_own_rows(totals, |row| terms(row, span));
+        let own = self.sum_own_rows(
+            totals,
+            #[inline(always)]
+            |row| terms(row, span),
+        );
         for index in 0..N {
             if outputs[index].is_present()
                 && let Some([total]) = totals.merge([span.masked(own[index], 0.0)])
@@ -128,6 +148,7 @@ impl Strips {
         }
     }
 
+    #[inline(always)]
     fn sum_own_rows<T: Float, const N: usize>(
         &self,
         totals: &Totals,

@@ -43,7 +43,7 @@ impl Bands {
                 let row = flipped.row(patch.first_column + column as u32);
                 if row.exists() {
                     let bytes = squares.map(|square| square[column]);
-                    (self.0.line(row)).store_bytes(patch.first_row, shape.rows, true, bytes);
+                    (self.0.line(row)).store_bytes(patch.first_row, 16, shape.rows, bytes);
                 }
             }
         });
@@ -145,6 +145,7 @@ impl Transposition {
             } else {
                 line.address as u32 % SECTOR_BYTES
             };
+            let first = top.wrapping_sub(lead);
             for half in 0..2 {
                 let byte = 16 * (half * Self::THREADS[0] + thread::thread_idx_x());
                 if row.exists() && byte < self.new_rows() {
@@ -152,12 +153,31 @@ impl Transposition {
                     let bytes = unsafe {
                         ByteTile::get(tile_row, self.overlap() - lead + byte, is_aligned)
                     };
-                    line.store_bytes(
-                        (top + byte).wrapping_sub(lead),
-                        flipped.columns,
-                        is_aligned,
-                        bytes,
-                    );
+                    line.store_bytes(first.wrapping_add(byte), 16, flipped.columns, bytes);
+                }
+            }
+            if row.exists() && !is_aligned {
+                // The packets that hang over either end, a byte from each thread at a time.
+                let last = flipped
+                    .columns
+                    .wrapping_sub(flipped.columns.wrapping_add(lead) % 16);
+                for start in [(lead % 16).wrapping_neg(), last] {
+                    let offset = start.wrapping_sub(first);
+                    let is_partial = start >= flipped.columns.saturating_sub(15);
+                    if is_partial && offset < self.new_rows() {
+                        for byte in [0, Self::THREADS[0]].map(|it| it + thread::thread_idx_x()) {
+                            // SAFETY: as above.
+                            let bits = unsafe {
+                                ByteTile::byte(tile_row, self.overlap() - lead + offset + byte)
+                            };
+                            line.store_bytes(
+                                start.wrapping_add(byte),
+                                1,
+                                flipped.columns,
+                                [bits; 4],
+                            );
+                        }
+                    }
                 }
             }
         }

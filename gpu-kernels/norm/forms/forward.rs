@@ -141,6 +141,13 @@ impl Form<Args> for Forward {
         if self.rows.is_unaligned() {
             entry.fix(&mut args.favours_x, false);
         }
+        if self.rows.is_unaligned()
+            || self.transposes
+            || self.y != Some(E4m3)
+            || self.scaling == Scaling::ByBlock
+        {
+            entry.ignore(&mut args.favours_y, false);
+        }
         self.scaling.apply(&mut args.fp8, entry);
     }
 }

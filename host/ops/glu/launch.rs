@@ -109,7 +109,7 @@ fn check(activation: Activation) -> Result<()> {
 
 /// Background copies cannot skip columns.
 fn profile(survey: &Survey) -> Profile {
-    let mut profile = Profile::of(Work::Light);
+    let mut profile = Profile::of(Work::Elementwise);
     profile.is_single_pass = survey.problem.column_stride != 1;
     profile
 }

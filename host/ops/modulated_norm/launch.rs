@@ -30,6 +30,12 @@ unsafe impl Kernels for ModulatedNorm {
         self.describe_modulation(problem)
     }
 
+    fn profile(&self, _: &Survey) -> Profile {
+        let mut profile = Profile::default();
+        profile.takes_even_steps = true;
+        profile
+    }
+
     unsafe fn queue(&self, launch: &Launch) -> Result<()> {
         let views = &launch.views;
         let norm = without_sums(views, launch.tiling(), [self.mean, self.rstd]);

@@ -16,7 +16,7 @@ use rowfuse_ops::{
 use rowfuse_rows::{
     Bands, Entries, Framing, Gathered, RowForm, Rows, Shape, Slabs, Tiling, Transposition,
 };
-use rowfuse_runtime::{DType, Error, Result};
+use rowfuse_runtime::{DType, Error, Matrix, Result};
 
 /// The L2 policy gains up to 3%, and the lines that it leaves can cost a later kernel 7 microseconds.
 /// From this size of x on, the gain is as large.
@@ -41,7 +41,7 @@ unsafe impl Kernels for NormForward {
             self.weight_offset == 0.0,
             self.row_scale_inv.is_some(),
             self.row_indices.is_some(),
-            all_aligned(16, [self.transposed]),
+            self.transposes_whole_sectors(),
         ]);
         Ok(())
     }
@@ -66,7 +66,7 @@ unsafe impl Kernels for NormForward {
             } = *survey.problem;
             let is_fusable = matches!(schedule, Schedule::Auto | Schedule::Tiled)
                 && (sm_margin, batch_invariant) == (0, false)
-                && all_aligned(16, [self.transposed])
+                && self.transposes_whole_sectors()
                 && form(Schedule::Tiled, true).is_some();
             profile.side_work = SideWork::Transpose { is_fusable };
         }
@@ -81,6 +81,7 @@ unsafe impl Kernels for NormForward {
         let schedule = placement.plan.schedule;
         let args = Args {
             favours_x: self.gains_by_l2_policy(launch),
+            favours_y: self.transposed.is_some() && all_aligned(16, [Some(self.y)]),
             ..self.args(&launch.views, launch.tiling(), schedule, placement.fused)
         };
         // SAFETY: the placement was made for these operands.
@@ -97,6 +98,13 @@ unsafe impl Kernels for NormForward {
 impl NormForward {
     fn needs_gather(&self) -> bool {
         self.row_indices.is_some() || self.x.flattened().column_stride != 1
+    }
+
+    /// Whether a band's part of each transposed row is one sector. Writing half of one is slow.
+    fn transposes_whole_sectors(&self) -> bool {
+        let is_whole =
+            |it: Matrix| (it.address | it.flattened().row_stride as u64).is_multiple_of(32);
+        all_aligned(16, [self.transposed]) && self.transposed.is_none_or(is_whole)
     }
 
     fn gains_by_l2_policy(&self, launch: &Launch) -> bool {
@@ -214,6 +222,7 @@ impl NormForward {
             weight_offset: offset_for_kernel(self.weight_offset),
             rounding: self.rounding.for_kernel(),
             favours_x: false,
+            favours_y: false,
         }
     }
 

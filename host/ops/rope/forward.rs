@@ -23,7 +23,7 @@ unsafe impl Kernels for Rope {
     }
 
     fn profile(&self, survey: &Survey) -> Profile {
-        let mut profile = Profile::of(Work::Heavy);
+        let mut profile = Profile::of(self.q_weight.map_or(Work::Elementwise, |_| Work::Heavy));
         (profile.keeps_spans, profile.registers) = (Keeps::Always, 80);
         profile.pairs_spans = self.pairs_spans(survey.problem);
         profile

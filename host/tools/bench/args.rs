@@ -34,7 +34,7 @@ pub struct Args {
     /// Types in place of the suite's: bf16, fp16, fp32
     #[arg(long, alias = "dtype", value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
     pub(super) dtypes: Vec<String>,
-    /// Outputs of the forward in place of the suite's: none, fp8, fp8_t
+    /// Outputs of the forward in place of the suite's: none, fp8, fp8_t, fp8_row, fp8_block
     #[arg(long, value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
     pub(super) quant: Vec<String>,
     /// Leave out the FP8 outputs

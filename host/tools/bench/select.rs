@@ -87,7 +87,7 @@ impl<'a> Selection<'a> {
                             schedule: kind.schedule.unwrap_or(self.args.schedule.into()),
                             method: self.method(definition.method),
                         };
-                        for &shape in &shapes {
+                        for &shape in shapes.iter().filter(|it| quant.suits(it.columns)) {
                             let tunings = self.tunings(&definition).iter();
                             cells.extend(tunings.map(|&tuned| cell(shape, tuned)));
                         }
@@ -152,7 +152,11 @@ impl<'a> Selection<'a> {
             _ => &[Quant::None],
         };
         let is_kept = |quant: &Quant| *quant == Quant::None || !self.args.no_fp8;
-        quants.iter().copied().filter(is_kept).collect()
+        let or_none = |quant| match kind.has_form(quant, definition.recipe) {
+            true => quant,
+            false => Quant::None,
+        };
+        distinct(quants.iter().copied().filter(is_kept).map(or_none))
     }
 
     fn tunings(&self, definition: &Definition) -> &'static [bool] {

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _fallback, _native
 from .._launch import operation
 from .._loss_autograd import new_loss
-from .._routing import backward_route
+from .._routing import DTYPES, backward_route, route
 from .._settings import LOSS_SCHEMA, LossSettings
 from .._sharded.classes import check_is_first_order
 from .._sharded.loss_kernels import ShardLoss, new_merged
@@ -230,6 +230,11 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, is_eager: bool
         return (gradient * factor).to(dtype)
     # `data` has a version counter of its own, lest a second backward find the saved one changed.
     out = gradient.data if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+    is_taken = dtype in DTYPES and gradient.dtype in (dtype, torch.float32) and gradient.numel()
+    if is_taken and factor.dtype is torch.float32 and route(gradient, factor) == "direct":
+        # PyTorch's product of two dtypes has no wide accesses.
+        operation("Rescale")(1, x=gradient, factor=factor, y=out)
+        return out
     return torch.mul(gradient, factor, out=out)
 
 

@@ -198,7 +198,9 @@ fn fused_transposes(table: &mut Table) {
                     (Tiled, Transposing(4)),
                     (Tiled, Transposing(8)),
                 ];
-                for case in table.take_routes(&case.with(&["transposed"]), &routes) {
+                let whole_sectors = Strides::rows(rows as i64 + 16);
+                for case in table.take_routes(&case.laid_out("transposed", whole_sectors), &routes)
+                {
                     table.add(Size::Small, &group, case);
                 }
             }
