@@ -98,8 +98,9 @@ unsafe impl Kernels for ModulatedNormBackward {
 }
 
 impl ModulatedNorm {
+    /// This form has plans of its own, which would give a sample of one row other bits than a longer one.
     fn is_per_row(&self) -> bool {
-        self.scale.total_rows() == self.x.total_rows()
+        self.scale.total_rows() == self.x.total_rows() && !self.options.batch_invariant
     }
 
     fn describe_modulation(&self, problem: &mut Problem) -> Result<()> {
@@ -168,6 +169,7 @@ impl ModulatedNormBackward {
             weight_offset: self.weight_offset,
             bias: self.bias,
             rounding: self.rounding,
+            options: self.options,
             ..ModulatedNorm::new(self.norm, self.x, self.scale, self.dx, 0.0)
         }
     }

@@ -40,6 +40,9 @@ impl Data {
     /// # Safety
     /// `array` is live and aligned to 16 bytes, as are the bytes up to the next multiple of 16.
     pub unsafe fn fill(self, stream: &Stream, array: Array, seed: u64) -> Result<()> {
+        if array.len == 0 {
+            return Ok(());
+        }
         let out = packets(array.address, array.len * array.dtype.size())?;
         let grid = thread_for_each(out.len);
         let (normal, offset, scale) = match self {

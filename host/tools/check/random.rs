@@ -124,5 +124,8 @@ fn can_replace(case: &Case, output: Role, input: Role) -> bool {
         return false;
     }
     let shape = case.shape(input);
-    shape.dtype == case.shape(output).dtype && shape.row_stride != 0
+    let may_skip = case.declaration(output).1.may_skip_columns;
+    shape.dtype == case.shape(output).dtype
+        && shape.row_stride != 0
+        && (shape.column_stride == 1 || may_skip)
 }

@@ -44,6 +44,14 @@ pub fn add(table: &mut Table, kind: Kind) {
             );
         }
     }
+    // A sample of one row looks like a modulation for each row.
+    for (samples, columns) in [(1, 98), (1, 1152), (7, 98)] {
+        let mut case = in_samples(Case::usual(kind, F32, 7, columns), samples);
+        case.options.batch_invariant = true;
+        case.excerpts.extend((samples == 1).then_some(6..7));
+        let group = format!("option/batch-invariant-samples-{samples}");
+        table.add(Size::Medium, &group, case);
+    }
     if !Case::new(kind, F32, 1, 1).has("dy") {
         table.add_hard_for("modulation-of-each-token", &[Bf16], 2, |dtype, columns| {
             in_samples(Case::usual(kind, dtype, 2, columns), 2)

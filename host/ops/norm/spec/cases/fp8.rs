@@ -185,7 +185,7 @@ fn layouts(table: &mut Table) {
 /// Half a band, and several with half of the last, in rows that do and do not fill their teams.
 fn fused_transposes(table: &mut Table) {
     for dtype in [F16, Bf16] {
-        for (rows, columns) in [(16, 8), (48, ALIGNED), (112, 512)] {
+        for (rows, columns) in [(16, 8), (16, 128), (48, ALIGNED), (112, 512)] {
             let kind = forward(Rms);
             let usual = Case::usual(kind, dtype, rows, columns).quantized(E4M3);
             let residual = Case::usual(kind, dtype, rows, columns)
