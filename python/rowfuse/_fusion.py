@@ -78,14 +78,18 @@ class Fusion:
         if chosen == "operator":
             return _as_tuple(self._operator(*inputs, *settings))
         if needs_gradient(*inputs):
-            return self._apply(*inputs, settings)
+            return self._apply(*inputs, (settings, None))
         return self._forward(launcher, settings, False, *inputs)
 
+    def record(self, settings: Any, inputs: Tensors, outputs: Tensors) -> Any:
+        """Gives a history to the results among `outputs`, which are already computed."""
+        return self._apply(*inputs, (settings, outputs))
+
     def _record(self, ctx: Any, *arguments: Any) -> Tensors:
-        inputs, settings = arguments[:-1], arguments[-1]
-        outputs = self._forward(launcher, settings, True, *inputs)
+        inputs, (settings, outputs) = arguments[:-1], arguments[-1]
+        outputs = outputs or self._forward(launcher, settings, True, *inputs)
         self._save(ctx, settings, inputs, outputs)
-        return outputs[: self._result_count]
+        return tuple(outputs[: self._result_count])
 
     def _save(self, ctx: Any, settings: Settings, inputs: Tensors, outputs: Tensors) -> None:
         ctx.settings = settings

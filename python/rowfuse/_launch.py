@@ -32,7 +32,7 @@ Launcher = Callable[[str, Settings], Callable[..., None]]
 
 
 @functools.lru_cache(maxsize=256)
-def launcher(name: str, settings: Settings) -> Callable[..., None]:
+def launcher(name: str, settings: Settings) -> Operation:
     """As `operation`, for the price of one lookup."""
     return operation(name, **settings.native(name))
 

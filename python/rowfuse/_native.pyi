@@ -37,6 +37,9 @@ def norm_shortcut(
 def norm_backward_shortcut(
     ctx: Any, dy: Tensor | None, dsum: Tensor | None
 ) -> tuple[Tensor | None, ...] | None: ...
+def rope_shortcut(
+    operation: Operation, inputs: tuple[Tensor | None, ...]
+) -> tuple[tuple[Tensor, Tensor, Tensor | None], bool] | None: ...
 def norm_forward_fp8(
     settings: NormSettings,
     operands: _Operands,

@@ -68,7 +68,6 @@ class RowfuseNorm(torch.autograd.Function):
             return dsum, None, None, dsum, None, None
         saved = ctx.saved_tensors
         _, weight_needed, bias_needed, residual_needed = ctx.needs_input_grad[:4]
-        gradients = _GRADIENTS[backward_route(dy, dsum, *saved)]
         dx, dweight, dbias = gradients(ctx.settings, saved, dy, dsum, weight_needed, bias_needed)
         return dx, dweight, dbias, dx if residual_needed else None, None, None
 
@@ -83,6 +82,18 @@ def _run_node(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None) -> tuple[
 # The engine runs a node on a thread that has just woken up, where all code takes several times its
 # usual time. Compiled autograd, which could not trace the shortcut, calls `backward` itself.
 RowfuseNorm._backward_cls.apply = _run_node  # type: ignore[attr-defined]
+
+
+def gradients(
+    settings: NormFields,
+    saved: Saved,
+    dy: Tensor,
+    dsum: Tensor | None,
+    weight_needed: bool,
+    bias_needed: bool,
+) -> Gradients:
+    by_route = _GRADIENTS[backward_route(dy, dsum, *saved)]
+    return by_route(settings, saved, dy, dsum, weight_needed, bias_needed)
 
 
 def _gradients_by_operator(
@@ -150,8 +161,8 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
 def _operator_backward(
     ctx: Any, dy: Tensor | None, dsum: Tensor | None, *_statistics: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    gradients = RowfuseNorm.backward(ctx, dy, dsum if ctx.has_sum else None)
-    return gradients[:4] + (None,) * len(ctx.settings)
+    found = RowfuseNorm.backward(ctx, dy, dsum if ctx.has_sum else None)
+    return found[:4] + (None,) * len(ctx.settings)
 
 
 def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:

@@ -1,15 +1,16 @@
 """`rope`: the rotary embedding of queries and keys, with the norm that may come before it."""
 
 from collections.abc import Sequence
-from typing import Final, overload
+from typing import Any, Final, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from . import _fallback
+from . import _fallback, _native
 from ._fusion import Fusion, Tensors
-from ._launch import Launcher
-from ._routing import needs_gradient, route
+from ._launch import Launcher, launcher
+from ._routing import SIMULATE, needs_gradient, route
 from ._settings import RopeSettings, Rounding, checked_norm_numbers, is_usual_eps
 from ._sharded import rows as sharded
 from ._sharded.layout import share_a_mesh
@@ -75,20 +76,41 @@ def rope(
         q_weight: With it, each head of `q` goes through `rms_norm` first, with `eps`, `rounding`
             and `weight_offset`. `k_weight` does the same for `k`.
     """
+    check_is_float("q", q)
+    numbers = checked_norm_numbers(q.dtype, eps, weight_offset, rounding, sm_margin)
+    shared = bool(interleaved), *numbers, bool(batch_invariant), sm_margin
+    if q.dim() == 4 and (done := shortcut((q, k, cos, sin, q_weight, k_weight), shared)):
+        return done
     cos, sin = _checked_tables(cos, sin)
     q_weight = _checked_heads("q", q, q_weight, cos.shape)
     if k is not None:
         k_weight = _checked_heads("k", k, k_weight, cos.shape)
     elif k_weight is not None:
         raise ValueError("`k_weight` is given, but `k` is None")
-    numbers = checked_norm_numbers(q.dtype, eps, weight_offset, rounding, sm_margin)
-    shared = bool(interleaved), *numbers, bool(batch_invariant), sm_margin
     if k is None or _share_a_launch(q, k, q_weight, k_weight):
         return _rotate(q, k, cos, sin, q_weight, k_weight, RopeSettings(q.size(1), *shared))
     return (
         _rotate(q, None, cos, sin, q_weight, None, RopeSettings(q.size(1), *shared))[0],
         _rotate(k, None, cos, sin, k_weight, None, RopeSettings(k.size(1), *shared))[0],
     )
+
+
+def shortcut(inputs: tuple[Any, ...], shared: tuple[Any, ...]) -> tuple[Tensor, Tensor] | None:
+    """The results of a plain call, or None. `shared` is the settings that follow the heads."""
+    q = inputs[0]
+    if is_dynamo_compiling() or type(q) is not Tensor or not (q.is_cuda or SIMULATE):
+        return None
+    settings = RopeSettings(q.size(1), *shared)
+    # While `torch.jit` traces, a size is a tensor.
+    if type(settings.heads) is not int or not is_usual_eps(settings.eps):
+        return None
+    if not (found := _native.rope_shortcut(launcher("Rope", settings), inputs)):
+        return None
+    outputs, is_recorded = found
+    results: tuple[Tensor, Tensor] = (
+        _ROPE.record(settings, inputs, outputs) if is_recorded else outputs[:2]
+    )
+    return results
 
 
 def _checked_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

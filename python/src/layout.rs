@@ -40,6 +40,16 @@ pub fn rows_and_columns(dimensions: &[Dimension], row_dims: usize) -> (usize, us
     (len(outer), len(inner))
 }
 
+/// The same sizes, with the strides that PyTorch gives a contiguous tensor.
+pub fn dense(dimensions: &[Dimension]) -> Vec<Dimension> {
+    let (mut dense, mut step) = (dimensions.to_vec(), 1);
+    for (size, stride) in dense.iter_mut().rev() {
+        *stride = step;
+        step *= (*size).max(1) as i64;
+    }
+    dense
+}
+
 /// As in PyTorch, a stride that is never stepped over does not count.
 pub fn is_contiguous(dimensions: &[Dimension]) -> bool {
     let is_dense = |(index, &(size, stride)): (usize, &Dimension)| {

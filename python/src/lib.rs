@@ -25,7 +25,7 @@ mod _native {
         cross_entropy::{cross_entropy, cross_entropy_backward},
         norm::{norm_backward, norm_forward, norm_forward_fp8},
         operation::Operation,
-        shortcut::{norm_backward_shortcut, norm_shortcut},
+        shortcut::{norm_backward_shortcut, norm_shortcut, rope_shortcut},
         torch::is_watched,
         tuning::{Tuning, set_tuning},
     };

@@ -45,18 +45,27 @@ impl Operation {
             .filter(|(_, it)| !it.is_none())
         {
             let name: PyBackedStr = name.extract()?;
-            let index = self.operands.iter().position(|it| it.name == &*name);
-            let index =
-                index.ok_or_else(|| PyTypeError::new_err(format!("no operand `{name}`")))?;
-            given.push((index, tensor.extract::<Tensor>()?));
+            given.push((self.index_of(&name)?, tensor.extract::<Tensor>()?));
         }
+        self.launch(row_dims, &given)
+    }
+}
+
+impl Operation {
+    pub fn index_of(&self, name: &str) -> PyResult<usize> {
+        let index = self.operands.iter().position(|it| it.name == name);
+        index.ok_or_else(|| PyTypeError::new_err(format!("no operand `{name}`")))
+    }
+
+    /// Each tensor comes with the index of its operand.
+    pub fn launch(&self, row_dims: usize, given: &[(usize, Tensor)]) -> PyResult<()> {
         let leader = given
             .iter()
             .find(|(index, _)| self.operands[*index].is_leader);
         let (_, leader) = leader.ok_or_else(|| PyTypeError::new_err("the input is missing"))?;
 
         let (mut call, mut operation) = (Call::new(leader, row_dims)?, self.template.clone());
-        for (index, tensor) in &given {
+        for (index, tensor) in given {
             let operand = self.operands[*index];
             let access = if operand.is_output() {
                 Access::Write

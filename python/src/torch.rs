@@ -27,12 +27,33 @@ const DTYPE_NAMES: [(DType, &str); 4] = [
 pub struct Tensor<'py> {
     object: Bound<'py, PyAny>,
     pub memory: Memory,
+    /// Two dimensions that have changed places in `memory`, but not in `object`.
+    swapped: Option<(usize, usize)>,
 }
 
 impl<'py> Tensor<'py> {
     fn new(object: Bound<'py, PyAny>) -> PyResult<Self> {
         let memory = Memory::of(&object)?;
-        Ok(Self { object, memory })
+        Ok(Self {
+            object,
+            memory,
+            swapped: None,
+        })
+    }
+
+    /// As an operand, this is `transpose(one, other)`, without the cost of PyTorch's view.
+    pub fn transposed(mut self, one: usize, other: usize) -> Self {
+        debug_assert!(self.swapped.is_none());
+        self.memory.dimensions.swap(one, other);
+        self.swapped = Some((one, other));
+        self
+    }
+
+    fn as_described(&self) -> PyResult<Bound<'py, PyAny>> {
+        match self.swapped {
+            Some(dims) => self.object.call_method1("transpose", dims),
+            None => Ok(self.object.clone()),
+        }
     }
 
     /// `None` for anything but a `Tensor` or `Parameter` itself.
@@ -97,11 +118,14 @@ impl<'py> Tensor<'py> {
     }
 
     pub fn contiguous(&self) -> PyResult<Self> {
-        Self::new(self.object.call_method0(intern!(self.py(), "contiguous"))?)
+        let contiguous = intern!(self.py(), "contiguous");
+        Self::new(self.as_described()?.call_method0(contiguous)?)
     }
 
     pub fn copy_from(&self, source: &Self) -> PyResult<()> {
-        let result = self.object.call_method1("copy_", (&source.object,));
+        let result = self
+            .as_described()?
+            .call_method1("copy_", (&source.object,));
         result.map(drop)
     }
 }
@@ -124,7 +148,7 @@ impl<'py> IntoPyObject<'py> for Tensor<'py> {
     }
 }
 
-/// Makes uninitialised, contiguous tensors on one device, from PyTorch's memory pool.
+/// Makes uninitialised tensors on one device, from PyTorch's memory pool.
 pub struct Allocator<'a, 'py> {
     /// A tensor of that device.
     neighbour: &'a Tensor<'py>,
@@ -154,24 +178,20 @@ impl<'a, 'py> Allocator<'a, 'py> {
 
     /// Takes only the sizes from `dimensions`.
     pub fn empty(&self, dimensions: &[Dimension], dtype: DType) -> PyResult<Tensor<'py>> {
+        self.strided(&layout::dense(dimensions), dtype)
+    }
+
+    pub fn strided(&self, dimensions: &[Dimension], dtype: DType) -> PyResult<Tensor<'py>> {
         let py = self.neighbour.py();
         let dtype = torch_dtype(py, dtype)?;
         let sizes = PyTuple::new(py, dimensions.iter().map(|(size, _)| size))?;
+        let strides = PyTuple::new(py, dimensions.iter().map(|(_, stride)| stride))?;
         Tensor::new(if let Some(direct) = self.direct {
-            let stride = |i: usize| -> usize {
-                dimensions[i + 1..]
-                    .iter()
-                    .map(|(size, _)| size.max(&1))
-                    .product()
-            };
-            let strides = PyTuple::new(py, (0..dimensions.len()).map(stride))?;
             direct.bind(py).call1((sizes, strides, dtype))?
         } else {
             let keywords = [(intern!(py, "dtype"), dtype)].into_py_dict(py)?;
-            let new_empty = intern!(py, "new_empty");
-            self.neighbour
-                .object
-                .call_method(new_empty, (sizes,), Some(&keywords))?
+            let name = intern!(py, "new_empty_strided");
+            (self.neighbour.object).call_method(name, (sizes, strides), Some(&keywords))?
         })
     }
 

@@ -38,7 +38,7 @@ def collectives(mesh, expected):
     assert expected in (None, count() - before), f"{count() - before} collectives, not {expected}"
 
 
-def assert_agree(found, expected):
+def assert_agree(found, expected, rounded_to=None):
     """NaN and infinities must be in the same places."""
     found = found.full_tensor()
     assert found.dtype == expected.dtype
@@ -48,13 +48,13 @@ def assert_agree(found, expected):
     is_finite = expected.isfinite()
     odd = [each[~is_finite] for each in (found, expected)]
     torch.testing.assert_close(*odd, equal_nan=True)
-    tolerance = max(1e-5, 2 * torch.finfo(found.dtype).eps)
+    tolerance = max(1e-5, 2 * torch.finfo(rounded_to or found.dtype).eps)
     assert_near_in_norm(found[is_finite], expected[is_finite], tolerance)
 
 
-def compare(mesh, function, *arguments, forward=0, backward=0):
+def compare(mesh, function, *arguments, forward=0, backward=0, rounded_to=None):
     """Holds `function` of `DTensor`s against its result on whole tensors, and counts collectives.
-    Returns the results and the gradients."""
+    Returns the results and the gradients. `rounded_to` is a narrower type on the way to them."""
 
     def run(inputs, forward):
         with collectives(mesh, forward):
@@ -77,5 +77,5 @@ def compare(mesh, function, *arguments, forward=0, backward=0):
         found_gradients = gradients(found, spread, spread_upstream)
     expected += gradients(expected, whole, upstream)
     for ours, theirs in zip([*found, *found_gradients], expected, strict=True):
-        assert_agree(ours.detach(), theirs.detach())
+        assert_agree(ours.detach(), theirs.detach(), rounded_to)
     return found, found_gradients

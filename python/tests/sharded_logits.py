@@ -142,7 +142,9 @@ def head_by_class(mesh):
         head = head_of(classes, (R, S(0), S(0)), dtype)
         _, gradients = compare(mesh, head_loss, *head, forward=1)
         assert [each.placements for each in gradients] == [(P,), (S(0),), (S(0),)]
-        compare(mesh, partial(head_log_probs, chunk_rows=4, temperature=2.0), *head, forward=1)
+        # A shard's product may round a logit the other way.
+        log_probs = partial(head_log_probs, chunk_rows=4, temperature=2.0)
+        compare(mesh, log_probs, *head, forward=1, rounded_to=dtype)
 
     head, frozen = (head_of(13, (R, S(0), S(0)), grad=grad) for grad in (True, False))
     loss = partial(head_loss, chunk_rows=4, logit_scale=0.5, weight=class_weights(13), **EVERY_TERM)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import rowfuse
-from rowfuse import _fusion, _glu
+from rowfuse import _fusion, _glu, _rope
 
 
 def rope(q, k, q_weight=None, k_weight=None, **options):
@@ -133,7 +133,8 @@ def test_launch_options_reach_both_kernels(name, monkeypatch):
 
     (function, tensors), options, real = case(name), [], _fusion.launcher
     expected, given = step(function, tensors), {"batch_invariant": True, "sm_margin": 3}
-    monkeypatch.setattr(_fusion, "launcher", launcher)
+    for module in (_fusion, _rope):
+        monkeypatch.setattr(module, "launcher", launcher)
     assert_close(step(lambda *tensors: function(*tensors, **given), tensors), expected)
     assert options == [given, given]
 

@@ -308,5 +308,5 @@ def test_qwen3_5():
     patched, report = patch(original)
     assert report.left_alone == report.blocks.left_alone == {}
     found = nodes(patched(torch.ones(1, 3, dtype=torch.long, device=DEVICE)).logits)
-    assert [found[name] for name in ("GatedNorm", "Rope", "Mlp", "Norm")] == [1, 1, 2, 5]
+    assert [found[name] for name in ("GatedNorm", "Rope", "Mlp", "Norm")] == [1, 1, 2, 2]
     assert_same_run(original, patched, 1e-4)

@@ -1,9 +1,7 @@
 """Models with fused MLPs, attention and residual adds do what they did before."""
 
 import copy
-import gc
 import pickle
-import weakref
 
 import pytest
 import torch
@@ -41,16 +39,16 @@ def pair(family="qwen3", **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "norms", "adds"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, 3, 1),
-        ("mistral", {"hidden_act": "gelu_new"}, 3, 1),
-        ("qwen2", {"hidden_act": "swish"}, 3, 1),
-        ("qwen3", {"num_hidden_layers": 2}, 5, 2),
-        ("gemma2", {}, 5, 1),
-        ("gemma3_text", {}, 5, 1),
-        ("phi3", {"rope_parameters": PARTIAL}, 3, 1),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, 1, 0),
+        ("mistral", {"hidden_act": "gelu_new"}, 1, 0),
+        ("qwen2", {"hidden_act": "swish"}, 1, 0),
+        ("qwen3", {"num_hidden_layers": 2}, 1, 0),
+        ("gemma2", {}, 3, 1),
+        ("gemma3_text", {}, 3, 1),
+        ("phi3", {"rope_parameters": PARTIAL}, 1, 1),
         ("olmo2", {}, 5, 2),
-        ("glm4", {}, 5, 1),
-        ("granite", {"residual_multiplier": 0.3}, 3, 1),
+        ("glm4", {}, 3, 1),
+        ("granite", {"residual_multiplier": 0.3}, 1, 1),
     ],
 )
 def test_a_family(family, changes, norms, adds):
@@ -90,32 +88,24 @@ def test_the_report_and_the_parts():
 
 
 def test_what_a_layer_keeps_for_its_backward():
-    """Neither a norm's result, nor the activation, nor the product outlives the forward."""
+    """Neither a norm's result, nor the activation, nor the product."""
     _, model = pair()
-    layer, results = model.model.layers[0], []
-
-    class Watching(type(layer.mlp)):
-        def __call__(self, x):
-            results.append(weakref.ref(x.untyped_storage()))
-            return super().__call__(x)
-
-    layer.mlp.__class__ = Watching
-    layer.self_attn.register_forward_hook(
-        lambda _, args, named, result: results.append(
-            weakref.ref(named["hidden_states"].untyped_storage())
-        ),
-        with_kwargs=True,
-    )
-    output = model.model(indices(VOCABULARY, 2, 7)).last_hidden_state
-    gc.collect()
-    assert [each() for each in results] == [None, None]
-    mlp = next(
-        each
-        for each, _ in output.grad_fn.next_functions[0][0].next_functions
-        if "Mlp" in each.name()
-    )
-    wide = [each for each in mlp.saved_tensors if each is not None and each.shape == (2, 7, 48)]
-    assert len(wide) == 2
+    layer, inputs = model.model.layers[0], normal(2, 7, 32, grad=True)
+    tables = model.model.rotary_emb(inputs, torch.arange(7, device=DEVICE)[None])
+    output = layer(inputs, position_embeddings=tables)
+    mlp = output.grad_fn
+    assert "Mlp" in mlp.name()
+    kept = [each for each in mlp.saved_tensors if each is not None and each.shape[:2] == (2, 7)]
+    # The sum before the norm, and the two projections.
+    assert [each.shape[2:] for each in kept if each.dim() == 3 and each.size(2) > 1] == [
+        (32,),
+        (48,),
+        (48,),
+    ]
+    projections = mlp.next_functions[1][0]
+    assert "Projections" in projections.name()
+    (x,) = (each for each in projections.saved_tensors if getattr(each, "shape", 0) == inputs.shape)
+    assert x.data_ptr() == inputs.data_ptr()
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from . import linears
 from .attention_flow import Flow, follow
 from .rotary import DeferredNorm, make_helper
 from .rotary_probe import Rotation, prove
-from .swapped import Form
+from .swapped import Form, Joined, Offer
 from .tracing import Global, Trace, fingerprint, with_code
 
 # A global is worth a probe if its name, or that of one of its parameters, has one of these.
@@ -130,16 +130,40 @@ def _find(trace: Trace) -> Plan:
     return Plan(copy, trace.first_input().args_[0], flow, rotations[0])
 
 
+def _input(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[plan.input] if isinstance(plan.input, int) else kwargs[plan.input]
+
+
 def _run(module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    x = args[plan.input] if isinstance(plan.input, int) else kwargs[plan.input]
-    names, parameters = plan.flow.projections, None
+    x, names, parameters = _input(plan, args, kwargs), plan.flow.projections, None
     if names and type(x) is Tensor and linears.can_share_a_node(x):
         parameters = linears.parameters_of(module, names, x.dtype)
     if not parameters or not needs_gradient(x, *parameters):
         return plan.forward(module, *args, **kwargs)
+    projected = linears.project(None, x, None, None, None, *parameters)
+    return _run_projected(module, plan, args, kwargs, projected)
+
+
+def _join(
+    module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], offer: Offer
+) -> Joined | None:
+    normed, x = offer[0], _input(plan, args, kwargs)
+    if x is not normed.outputs[0]:
+        return None
+    if not (parameters := linears.parameters_of(module, plan.flow.projections, x.dtype)):
+        return None
+    # This also gives `x` its history, in case the forward has another use for it.
+    *projected, _, total = linears.project(normed, *normed.inputs, *parameters)
+    return _run_projected(module, plan, args, kwargs, projected), total
+
+
+def _run_projected(
+    module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], projected: list[Tensor]
+) -> Any:
+    x, children = _input(plan, args, kwargs), module._modules
     _CALL.projected = {
-        module._modules[name]: (x, x._version, y)
-        for name, y in zip(names, linears.project(x, *parameters), strict=True)
+        children[name]: (x, x._version, y)
+        for name, y in zip(plan.flow.projections, projected, strict=True)
     }
     try:
         return plan.forward(module, *args, **kwargs)
@@ -191,4 +215,4 @@ def _is_evident(module: nn.Module) -> bool:
     return "att" in type(module).__name__.lower()
 
 
-FORM: Final = Form("rope", _may_fit, _is_evident, _find, _describe, _run, _members)
+FORM: Final = Form("rope", _may_fit, _is_evident, _find, _describe, _run, _join, _members)

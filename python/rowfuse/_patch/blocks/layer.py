@@ -4,16 +4,15 @@ from typing import Any, Final
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules import module as torch_module
 
 from ... import _native
-from ..._norm_autograd import record
 from ..._routing import route
-from ..norms.operands import Operands, is_ours, operands
+from ..norms.operands import is_ours, operands
 from ..part import Unproven
 from .layer_plan import HIDDEN, Add, Call, Plan, find
-from .linears import OFFER, Origin
-from .swapped import Form
+from .leading_norm import Normed
+from .linears import is_undisturbed
+from .swapped import Form, Joined, join
 
 
 def _run(module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -22,25 +21,27 @@ def _run(module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any])
     if not isinstance(hidden, Tensor) or route(hidden) == "torch":
         return NotImplemented
     residual: Any = None
-    origin = None
-    for call in plan.calls:
-        child, fused = module._modules[call.child], None
-        if call.is_unary and (call.add or call.forks) and type(hidden) is Tensor:
-            found = operands(child, hidden.dtype)
-            fused = found and _normalise(child, hidden, residual if call.add else None, found)
-        if fused:
-            hidden, total, origin = fused
-            residual = total if call.forks else residual
-        else:
-            hidden = _sum(call.add, hidden, residual)
+    calls, last_add = iter(plan.calls), plan.last_add
+    for call in calls:
+        child, normed = module._modules[call.child], None
+        if call.is_unary and (call.add or call.forks):
+            normed = _normalise(child, hidden, residual if call.add else None)
+        if normed is None:
+            given[HIDDEN] = hidden = _sum(call.add, hidden, residual)
             residual = hidden if call.forks else residual
-            given[HIDDEN] = hidden
-            hidden, origin = _call(child, call, given, origin), None
+            child_args, child_kwargs = _arguments(call, given)
+            hidden = child(*child_args, **child_kwargs)
+        else:
+            joined = _join(module, call, given, normed)
+            hidden, total = joined or normed.recorded()
+            residual = total if call.forks else residual
+            last_add = "" if total is None else last_add
+            call = next(calls) if joined else call
         if call.index is not None:
             hidden = hidden[call.index]
         if call.scale is not None:
             hidden = hidden * call.scale
-    hidden = _sum(plan.last_add, hidden, residual)
+    hidden = _sum(last_add, hidden, residual)
     return (hidden,) if plan.returns_tuple else hidden
 
 
@@ -50,48 +51,40 @@ def _sum(add: Add, hidden: Any, residual: Any) -> Any:
     return residual + hidden if add == "left" else hidden + residual
 
 
-def _normalise(
-    norm: Any, x: Tensor, residual: Any, found: Operands
-) -> tuple[Tensor, Tensor, Origin | None] | None:
-    """The norm of `x + residual`, that sum, and how to make the norm again."""
-    if not x.is_contiguous():
+def _normalise(norm: Any, x: Any, residual: Any) -> Normed | None:
+    """The norm of `x + residual`, if that is one kernel."""
+    if type(x) is not Tensor or not x.is_contiguous() or not (found := operands(norm, x.dtype)):
         return None
     if residual is not None and not (
         type(residual) is Tensor and residual.dtype is x.dtype and residual.is_contiguous()
     ):
         return None
+    weight, bias, fields = found
+    inputs = x, residual, weight, bias
     if is_compiling():
         if residual is None or residual.shape != x.shape:
             return None
-        both = norm(x, residual)
-        return both[0], both[1], None
-    weight, bias, fields = found
+        y, total = norm(x, residual)
+        return Normed(inputs, (y, total, None, None), fields)
     outputs = _native.norm_shortcut(fields, x, weight.shape, weight, bias, residual)
     if outputs is None:
         return None
     y, total, mean, rstd = outputs
-    if rstd is None:
-        return y, x if total is None else total, None
-    if total is None and not x.requires_grad:
-        y, total = record(x, weight, bias, None, outputs, fields), x  # type: ignore[assignment]
-    else:
-        # Even with no add, the residual goes on as an output, so that the kernel adds its gradient.
-        outputs = y, x if total is None else total, mean, rstd
-        y, total = record(x, weight, bias, residual, outputs, fields)
-    return y, total, Origin(y, y._version, total, found)
+    return Normed(inputs, (y, x if total is None else total, mean, rstd), fields)
 
 
-def _call(child: Any, call: Call, given: dict[Any, Any], origin: Origin | None) -> Any:
-    args = [given[key] for key in call.args]
-    kwargs = {name: given[key] for name, key in call.kwargs}
-    # A hook could write to the norm's result in a way that leaves no trace.
-    if origin is None or child._forward_pre_hooks or torch_module._global_forward_pre_hooks:
-        return child(*args, **kwargs)
-    OFFER.origin = origin
-    try:
-        return child(*args, **kwargs)
-    finally:
-        OFFER.origin = None
+def _join(module: Any, call: Call, given: dict[Any, Any], normed: Normed) -> Joined | None:
+    """Makes the next call too, if the norm can share its autograd node."""
+    y, _, _, rstd = normed.outputs
+    if call.feeds is None or rstd is None or not is_undisturbed(y):
+        return None
+    given[HIDDEN] = y
+    child = module._modules[call.feeds.child]
+    return join(child, *_arguments(call.feeds, given), (normed, call.closes))
+
+
+def _arguments(call: Call, given: dict[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple([given[key] for key in call.args]), {name: given[key] for name, key in call.kwargs}
 
 
 def _describe(module: Any, plan: Plan) -> str:

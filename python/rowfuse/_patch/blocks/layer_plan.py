@@ -1,6 +1,7 @@
 """Finds whether a layer is a chain of calls of its children, with residual adds between them."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Final, Literal, NamedTuple
 
 from ..norms.observing import is_constant, is_number
@@ -26,6 +27,8 @@ class Call:
     forks: bool = False  # whether its input is the residual of the next add
     index: int | None = None  # of the item of its result that goes on
     scale: float | None = None  # by which that is multiplied
+    feeds: "Call | None" = None  # the next call, if nothing else sees this one's result
+    closes: bool = False  # whether all that follows that call is the add of this one's input
 
 
 class Plan(NamedTuple):
@@ -104,4 +107,12 @@ def find(trace: Trace) -> Plan:
     returns_tuple = type(result) is tuple and len(result) == 1
     if not chain.advances(result[0] if returns_tuple else result):
         raise Unproven("its forward returns more than the end of its chain")
+    for call, following in pairwise(chain.calls):
+        if _ends_as_it_is(call) and not following.add and not following.forks:
+            is_last = following is chain.calls[-1] and _ends_as_it_is(following)
+            call.feeds, call.closes = following, is_last and call.forks and bool(chain.add)
     return Plan(chain.first.args_[0], chain.calls, chain.add, chain.constants, returns_tuple)
+
+
+def _ends_as_it_is(call: Call) -> bool:
+    return call.index is None and call.scale is None

@@ -1,9 +1,8 @@
 """Plain linear layers inside a larger autograd node."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import torch
 import torch.nn.functional as F
@@ -13,41 +12,23 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from ..._norm_call import run
 from ..._routing import backward_route, direct_apply, route
-from ..._settings import NormFields
-from ..norms.operands import Operands
 from ..plain import is_plain
+from . import leading_norm
+from .leading_norm import INPUTS, SAVED, Normed
 
 _LINEAR_FORWARD: Final = nn.Linear.forward
 _PLAIN_TENSORS: Final = (nn.Parameter, Tensor)
 
-# The input, None and None; or else the input, weight and bias of the norm that made it.
-Kept = Sequence[Any]
-
-
-class Origin(NamedTuple):
-    """How a norm made `y`, which a backward can then make again."""
-
-    y: Tensor
-    version: int
-    x: Tensor
-    operands: Operands
-
-
-class _Offer(threading.local):
-    """A layer sets this while it calls the child that follows a norm."""
-
-    origin: Origin | None = None
-
-
-OFFER: Final = _Offer()
-
 
 def can_share_a_node(x: Tensor) -> bool:
     """Whether linears may be recorded by us, with nothing else that expects to see them."""
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or route(x) != "direct":
-        return False
+    is_direct = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return is_direct and route(x) == "direct" and is_undisturbed(x)
+
+
+def is_undisturbed(x: Tensor) -> bool:
+    """The rest of `can_share_a_node`, for what a recorded kernel has just made."""
     # Checkpointing keeps nothing anyway, skips the last product of plain linears, and needs the
     # same tensors saved twice even if a hook has gone in between.
     if _top_saved_tensors_default_hooks(True) is not None:
@@ -79,25 +60,6 @@ def parameters_of(module: nn.Module, names: Sequence[str], dtype: torch.dtype) -
             return None
         found += weight, bias
     return found if nn.Linear.forward is _LINEAR_FORWARD else None
-
-
-def keep(ctx: Any, x: Tensor) -> Kept:
-    """What to save so that `restore` can give `x`."""
-    origin = OFFER.origin
-    if origin is None or origin.y is not x or origin.version != x._version:
-        ctx.norm = None
-        return x, None, None
-    weight, bias, ctx.norm = origin.operands
-    return origin.x, weight, bias
-
-
-def restore(norm: NormFields | None, kept: Kept) -> Any:
-    x, weight, bias = kept
-    if norm is None:
-        return x
-    centred, _, eps, offset, is_llama, invariant, margin = norm
-    given = centred, x, weight.shape, weight, bias, eps, None, offset
-    return run(*given, "llama" if is_llama else "single", False, invariant, margin)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -146,33 +108,37 @@ def without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class RowfuseProjections(torch.autograd.Function):
-    """Several linears of one input."""
+    """Several linears of one input. A leading norm's result and sum follow their results."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        weights, biases = parameters[::2], parameters[1::2]
-        kept = keep(ctx, x) if any(ctx.needs_input_grad[1::2]) else (None, None, None)
-        ctx.save_for_backward(*kept, *weights)
-        ctx.set_materialize_grads(False)
-        ctx.shape = x.shape
+    def forward(ctx: Any, normed: Normed | None, *tensors: Any) -> tuple[Tensor, ...]:
+        weights, biases = tensors[INPUTS::2], tensors[INPUTS + 1 :: 2]
+        x, kept = leading_norm.begin(ctx, normed, tensors[0])
         outputs = [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-        needed = ctx.needs_input_grad
-        if not needed[0]:
-            frozen = (not (a or b) for a, b in zip(needed[1::2], needed[2::2], strict=True))
+        if normed is not None:
+            ctx.save_for_backward(*kept, *weights)
+            return *outputs, *normed.outputs[:2]
+        needed = ctx.needs_input_grad[1 + INPUTS :]
+        ctx.save_for_backward(x if any(needed[::2]) else None, *kept[1:], *weights)
+        if not leading_norm.is_needed(ctx):
+            frozen = (not (a or b) for a, b in zip(needed[::2], needed[1::2], strict=True))
             ctx.mark_non_differentiable(*(y for y, no in zip(outputs, frozen, strict=True) if no))
         return tuple(outputs)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
-        given = [each for each in upstream if each is not None]
-        dys = [None if each is None else as_rows(each) for each in upstream]
-        dx = None
-        if needed[0] and given:
-            dx = input_gradient(dys, saved[3:], backward_route(*given) == "direct").view(ctx.shape)
-        x = None if saved[0] is None else as_rows(restore(ctx.norm, saved[:3]))
-        return dx, *parameter_gradients(dys, x, needed[1:])
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1 + INPUTS :]
+        weights = saved[SAVED:]
+        dnormed, dsum = upstream[len(weights) :] or (None, None)
+        dys = [None if each is None else as_rows(each) for each in upstream[: len(weights)]]
+        given = [each for each in dys if each is not None]
+        if given and leading_norm.is_needed(ctx):
+            dx = input_gradient(dys, weights, backward_route(*given) == "direct")
+            dnormed = leading_norm.total_of(dnormed, dx.view(ctx.shape))
+        x = as_rows(leading_norm.restore(ctx, saved)) if any(needed[::2]) else None
+        of_linears = parameter_gradients(dys, x, needed)
+        return None, *leading_norm.gradients(ctx, saved, dnormed, dsum), *of_linears
 
 
 project: Final = direct_apply(RowfuseProjections)

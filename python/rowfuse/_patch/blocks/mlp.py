@@ -13,7 +13,7 @@ from ..part import Unproven
 from ..plain import is_plain
 from . import linears, mlp_autograd
 from .activation import activation_of, identify
-from .swapped import Form
+from .swapped import Form, Joined, Offer
 from .symbols import Symbol, symbols_in
 from .tracing import Trace, called_child
 
@@ -82,25 +82,46 @@ def _activation(module: Any, plan: Plan) -> Any:
     return module._modules[plan.activation_child]
 
 
-def _run(module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if len(args) + len(kwargs) != 1:
-        return NotImplemented
-    (x,) = args or kwargs.values()
-    if not isinstance(x, Tensor) or not has_kernels(x):
-        return NotImplemented
+def _settings(module: Any, plan: Plan) -> GluSettings | None:
+    """None unless the kernel may do the activation's work."""
     activation = plan.activation
     if activation is None:
         found = activation_of(child := _activation(module, plan))
         if isinstance(found, str) or not is_plain(child):
-            return NotImplemented
+            return None
         (activation,) = found
-    settings = GluSettings(activation, 0.0, module.batch_invariant, module.sm_margin, plan.order)
+    return GluSettings(activation, 0.0, module.batch_invariant, module.sm_margin, plan.order)
 
-    if linears.can_share_a_node(x):
-        parameters = linears.parameters_of(module, plan.linears, x.dtype)
-        # With those weights frozen, the node would keep more than the modules do.
-        if parameters and needs_gradient(*parameters[:-2:2]) and _parts_match(plan, parameters):
-            return mlp_autograd.record(settings, x, *parameters)
+
+def _node_parameters(module: Any, plan: Plan, x: Tensor) -> list[Any] | None:
+    parameters = linears.parameters_of(module, plan.linears, x.dtype)
+    # With those weights frozen, the node would keep more than the modules do.
+    if parameters and needs_gradient(*parameters[:-2:2]) and _parts_match(plan, parameters):
+        return parameters
+    return None
+
+
+def _join(
+    module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], offer: Offer
+) -> Joined | None:
+    normed, may_add = offer
+    x, settings = normed.outputs[0], _settings(module, plan)
+    parameters = _node_parameters(module, plan, x)
+    if len(args) + len(kwargs) != 1 or settings is None or parameters is None:
+        return None
+    adds = may_add and parameters[-2].size(0) == x.size(-1)
+    y, total = mlp_autograd.record((settings, normed, adds), *normed.inputs, *parameters)
+    return y, None if adds else total
+
+
+def _run(module: Any, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(args) + len(kwargs) != 1:
+        return NotImplemented
+    (x,) = args or kwargs.values()
+    if not isinstance(x, Tensor) or not has_kernels(x) or not (settings := _settings(module, plan)):
+        return NotImplemented
+    if linears.can_share_a_node(x) and (parameters := _node_parameters(module, plan, x)):
+        return mlp_autograd.record((settings, None, False), x, None, None, None, *parameters)
 
     *first, down = [module._modules[name] for name in plan.linears]
     if plan.calls_up_first:
@@ -156,4 +177,4 @@ def _is_evident(module: nn.Module) -> bool:
     )
 
 
-FORM: Final = Form("mlp", _may_fit, _is_evident, _find, _describe, _run)
+FORM: Final = Form("mlp", _may_fit, _is_evident, _find, _describe, _run, _join)

@@ -12,7 +12,11 @@ from ... import _fallback, _glu
 from ..._launch import launcher
 from ..._routing import backward_route, direct_apply
 from ..._settings import GluSettings
-from . import linears
+from . import leading_norm, linears
+from .leading_norm import INPUTS, SAVED, Normed
+
+# The last says whether the leading norm's sum is added to the result.
+Recipe = tuple[GluSettings, Normed | None, bool]
 
 
 def _halves(projections: Sequence[Tensor], settings: GluSettings) -> Sequence[Tensor]:
@@ -35,45 +39,68 @@ def _in_torch(settings: GluSettings, x: Tensor, *parameters: Any) -> Tensor:
 
 
 class RowfuseMlp(torch.autograd.Function):
-    """`parameters` has a weight and a bias for the gate and up, or for both at once, then down."""
+    """Its parameters are a weight and a bias for the gate and up, or for both at once, then down.
+
+    A leading norm's sum follows the result. A second derivative needs its history.
+    """
 
     @staticmethod
-    def forward(ctx: Any, settings: GluSettings, x: Tensor, *parameters: Any) -> Tensor:
+    def forward(ctx: Any, recipe: Recipe, *tensors: Any) -> Tensor | tuple[Tensor, Tensor]:
+        (ctx.settings, normed, ctx.adds), parameters = recipe, tensors[INPUTS:]
+        x, kept = leading_norm.begin(ctx, normed, tensors[0])
         *first, last = zip(parameters[::2], parameters[1::2], strict=True)
         projections = [F.linear(x, weight, bias) for weight, bias in first]
-        ctx.settings, ctx.shape = settings, x.shape
-        ctx.save_for_backward(*linears.keep(ctx, x), *parameters, *projections)
-        return linears.linear(product_of(projections, settings), *last)
+        ctx.save_for_backward(*kept, *parameters, *projections)
+        y = linears.linear(product_of(projections, ctx.settings), *last)
+        if normed is None:
+            return y
+        total = normed.outputs[1]
+        return y.add_(total) if ctx.adds else y, total
 
     @staticmethod
     @linears.without_autocast
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        settings, saved = ctx.settings, ctx.saved_tensors
-        _, x_needed, *needed = ctx.needs_input_grad
-        kept, parameters = saved[:3], saved[3 : 3 + len(needed)]
-        if backward_route(dy) != "direct":
-            x = linears.restore(ctx.norm, kept)
-            x = x if x.requires_grad or not x_needed else x.detach().requires_grad_()
-            return None, *_fallback.gradients(partial(_in_torch, settings), (x, *parameters), dy)
+    def backward(
+        ctx: Any, dy: Tensor | None, dsum: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1 + INPUTS :]
+        dx, of_linears = None, [None] * len(needed)
+        if dy is not None:
+            by_route = _gradients if backward_route(dy) == "direct" else _gradients_in_torch
+            dx, *of_linears = by_route(ctx, saved, needed, dy)
+        dsum = leading_norm.total_of(dsum, dy) if ctx.adds else dsum
+        return None, *leading_norm.gradients(ctx, saved, dx, dsum), *of_linears
 
-        dy = linears.as_rows(dy)
-        projections = [linears.as_rows(each) for each in saved[3 + len(needed) :]]
-        gradients = [torch.empty_like(each) for each in projections]
-        (gate, up), (dgate, dup) = _halves(projections, settings), _halves(gradients, settings)
-        # The kernel writes the product over the product's gradient.
-        product = dy.mm(parameters[-2])
-        again = product if needed[-2] else None
-        launch = launcher("GluBackward", settings)
-        launch(1, gate=gate, up=up, dy=product, dgate=dgate, dup=dup, product=again)
-        of_down = linears.parameter_gradients([dy], again, needed[-2:])
-        del product, again
 
-        dx = x = None
-        if x_needed:
-            dx = linears.input_gradient(gradients, parameters[:-2:2], True).view(ctx.shape)
-        if any(needed[:-2:2]):
-            x = linears.as_rows(linears.restore(ctx.norm, kept))
-        return None, dx, *linears.parameter_gradients(gradients, x, needed), *of_down
+def _gradients(ctx: Any, saved: Sequence[Any], needed: Sequence[bool], dy: Tensor) -> list[Any]:
+    """Of the linears' input, and of each parameter."""
+    settings, dy, end = ctx.settings, linears.as_rows(dy), SAVED + len(needed)
+    parameters, projections = saved[SAVED:end], [linears.as_rows(each) for each in saved[end:]]
+    gradients = [torch.empty_like(each) for each in projections]
+    (gate, up), (dgate, dup) = _halves(projections, settings), _halves(gradients, settings)
+    # The kernel writes the product over the product's gradient.
+    product = dy.mm(parameters[-2])
+    again = product if needed[-2] else None
+    launch = launcher("GluBackward", settings)
+    launch(1, gate=gate, up=up, dy=product, dgate=dgate, dup=dup, product=again)
+    of_down = linears.parameter_gradients([dy], again, needed[-2:])
+    del product, again
+
+    dx = x = None
+    if leading_norm.is_needed(ctx):
+        dx = linears.input_gradient(gradients, parameters[:-2:2], True).view(ctx.shape)
+    if any(needed[:-2:2]):
+        x = linears.as_rows(leading_norm.restore(ctx, saved))
+    return [dx, *linears.parameter_gradients(gradients, x, needed), *of_down]
+
+
+def _gradients_in_torch(
+    ctx: Any, saved: Sequence[Any], needed: Sequence[bool], dy: Tensor
+) -> list[Any]:
+    x = leading_norm.restore(ctx, saved)
+    if leading_norm.is_needed(ctx) and not x.requires_grad:
+        x = x.detach().requires_grad_()
+    inputs = x, *saved[SAVED : SAVED + len(needed)]
+    return _fallback.gradients(partial(_in_torch, ctx.settings), inputs, dy)
 
 
 record: Final = direct_apply(RowfuseMlp)

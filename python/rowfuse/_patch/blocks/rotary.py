@@ -5,11 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._rope import rope
+from ..._rope import rope, shortcut
 from ..._routing import route
+from ..._settings import F32_EPS, NormFields
 from ..._sharded.layout import has_kernels
 from ..norms.operands import operands
 from .rotary_probe import Rotation, widened
+
+# The weights of q and k, and the settings that their norms share.
+_Norms = tuple[Tensor | None, Tensor | None, NormFields]
 
 
 class DeferredNorm:
@@ -37,13 +41,15 @@ def make_helper(
     """`own`, by the kernel wherever the call is like those of the probes."""
     interleaved, tables, may_be_partial, gives_contiguous, pairs = rotation
     dtypes = dict(pairs)
+    invariant, margin = options["batch_invariant"], options["sm_margin"]
+    no_norms = None, None, (False, 1, F32_EPS, 0.0, False, invariant, margin)
 
     def result_dtype(q: Any, k: Any, cos: Any, sin: Any) -> Any:
         """None if the call is not covered."""
         for each in (q, k, cos, sin):
             if not isinstance(each, Tensor):
                 return None
-        if not has_kernels(q, k, constants=(cos, sin)) or cos.requires_grad or sin.requires_grad:
+        if cos.requires_grad or sin.requires_grad:
             return None
         ours, theirs, table = q.shape, k.shape, cos.shape
         if len(ours) != 4 or len(theirs) != 4 or len(table) != 3 or sin.shape != table:
@@ -62,11 +68,12 @@ def make_helper(
             return None
         return dtypes.get((q.dtype, cos.dtype))
 
-    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **keywords: Any) -> Any:
+    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, norms: _Norms) -> Any:
+        """None if the tensors are not for the kernels."""
         if tables != "whole":
             cos, sin = widened(cos, tables), widened(sin, tables)
-        results = rope(q, k, cos, sin, interleaved=interleaved, **keywords)
-        if not is_viewed:
+        results = _by_kernel(q, k, cos, sin, interleaved, norms)
+        if results is None or not is_viewed:
             return results
         # Ours lie in memory by token, which a `view` that expects them by head would refuse.
         return tuple(
@@ -81,36 +88,52 @@ def make_helper(
         if isinstance(q, DeferredNorm) and isinstance(k, DeferredNorm):
             raw_q, raw_k = q.arranged(q.x), k.arranged(k.x)
             is_covered = result_dtype(raw_q, raw_k, cos, sin) is raw_q.dtype
-            if is_covered and (keywords := _norm_keywords(q.norm, k.norm, raw_q)):
-                return rotate(raw_q, raw_k, cos, sin, **keywords)
+            norms = _fusable_norms(q.norm, k.norm, raw_q) if is_covered else None
+            if norms and (results := rotate(raw_q, raw_k, cos, sin, norms)):
+                return results
         q, k = _computed(q), _computed(k)
         dtype = result_dtype(q, k, cos, sin)
         if dtype is None:
             return own(q, k, cos, sin)
-        if dtype is not q.dtype:
-            q, k = q.to(dtype), k.to(dtype)
-        return rotate(q, k, cos, sin, **options)
+        heads = (q, k) if dtype is q.dtype else (q.to(dtype), k.to(dtype))
+        return rotate(*heads, cos, sin, no_norms) or own(q, k, cos, sin)
 
     return helper
 
 
-def _norm_keywords(q_norm: nn.Module, k_norm: nn.Module, q: Tensor) -> dict[str, Any] | None:
-    """Those of `rope`, if its kernel can do the work of both norms."""
+def _fusable_norms(q_norm: nn.Module, k_norm: nn.Module, q: Tensor) -> _Norms | None:
+    """None unless the kernel of `rope` can do the work of both."""
     of_q, of_k = operands(q_norm, q.dtype), operands(k_norm, q.dtype)
     if of_q is None or of_k is None or of_q[2] != of_k[2]:
         return None
-    centred, _, eps, weight_offset, is_llama, batch_invariant, sm_margin = of_q[2]
-    for weight, bias, _ in (of_q, of_k):
+    for weight, bias, (centred, *_) in (of_q, of_k):
         if centred or bias is not None or weight.size(0) != q.size(3):
             return None
-    if of_q[0].dtype is not of_k[0].dtype or route(q, of_q[0], of_k[0]) == "torch":
+    return (of_q[0], of_k[0], of_q[2]) if of_q[0].dtype is of_k[0].dtype else None
+
+
+def _by_kernel(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norms: _Norms
+) -> tuple[Tensor, Tensor] | None:
+    q_weight, k_weight, fields = norms
+    if results := shortcut((q, k, cos, sin, q_weight, k_weight), (interleaved, *fields[2:])):
+        return results
+    if not has_kernels(q, k, constants=(cos, sin)):
         return None
-    return {
-        "q_weight": of_q[0],
-        "k_weight": of_k[0],
-        "eps": eps,
-        "weight_offset": weight_offset,
-        "rounding": "llama" if is_llama else "single",
-        "batch_invariant": batch_invariant,
-        "sm_margin": sm_margin,
-    }
+    if q_weight is not None and route(q, q_weight, k_weight) == "torch":
+        return None
+    _, _, eps, weight_offset, is_llama, batch_invariant, sm_margin = fields
+    return rope(
+        q,
+        k,
+        cos,
+        sin,
+        interleaved=interleaved,
+        q_weight=q_weight,
+        k_weight=k_weight,
+        eps=eps,
+        rounding="llama" if is_llama else "single",
+        weight_offset=weight_offset,
+        batch_invariant=batch_invariant,
+        sm_margin=sm_margin,
+    )

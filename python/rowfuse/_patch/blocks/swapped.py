@@ -5,18 +5,25 @@ from functools import cache, partial, wraps
 from inspect import isfunction
 from typing import Any, Final, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .. import classes
 from ..compiling import TRACES_OPERATORS
 from ..part import Options, Outcome, Part, Unproven
+from ..plain import is_plain
+from .leading_norm import Normed
 from .plans import Plans
 from .tracing import Trace, pattern_of, usual_pattern
 
 # On each such class: the class that it stands for, and the name of its form.
 _RECIPE: Final = "_rowfuse_block"
 _FORMS: Final[dict[str, "Form"]] = {}
+
+# The norm that made a block's input, and whether the layer ends by adding its sum to the result.
+Offer = tuple[Normed, bool]
+# The block's result, and that sum unless it is added already.
+Joined = tuple[Any, Tensor | None]
 
 
 class Form(NamedTuple):
@@ -32,6 +39,8 @@ class Form(NamedTuple):
     describe: Callable[[Any, Any], str]
     # Takes the module, the plan and the arguments. It may give `NotImplemented` before any effect.
     run: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+    # As `run`, with a norm in the block's first autograd node. It may give None before any effect.
+    join: Callable[[Any, Any, tuple[Any, ...], dict[str, Any], Offer], Joined | None] | None = None
     # Further members of the class, for the forward that it had.
     members: Callable[[Any], dict[str, object]] = lambda forward: {}
 
@@ -75,6 +84,15 @@ def _restore(form: Form, module: nn.Module) -> Outcome | None:
     return Outcome(original.__name__)
 
 
+def join(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], offer: Offer) -> Joined | None:
+    """Does what a call of `module` would, if it is a block that can take the norm."""
+    own = vars(type(module)).get("_rowfuse_join")
+    if own is None or not is_plain(module) or module._compiled_call_impl is not None:
+        return None
+    joined: Joined | None = own(module, args, kwargs, offer)
+    return joined
+
+
 @cache
 def _plans(name: str, forward: Callable[..., Any]) -> Plans[Any]:
     return Plans(forward, _FORMS[name].find)
@@ -82,7 +100,7 @@ def _plans(name: str, forward: Callable[..., Any]) -> Plans[Any]:
 
 @cache
 def _class_for(name: str, original: Any, proven: Callable[..., Any]) -> type[nn.Module]:
-    plans, run = _plans(name, proven), _FORMS[name].run
+    plans, run, take_norm = _plans(name, proven), _FORMS[name].run, _FORMS[name].join
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if (TRACES_OPERATORS[name] or not is_compiling()) and original.forward is proven:
@@ -93,10 +111,17 @@ def _class_for(name: str, original: Any, proven: Callable[..., Any]) -> type[nn.
                     return result
         return original.forward(self, *args, **kwargs)
 
+    def join(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any], offer: Offer) -> Any:
+        if not take_norm or type(self).forward is not forward or original.forward is not proven:
+            return None
+        plan = plans.get(self, pattern_of(args, kwargs))
+        return None if isinstance(plan, str) else take_norm(self, plan, args, kwargs, offer)
+
     # `torch.compile` keeps, and limits, its graphs for each code object.
     forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
     members = {
         "forward": wraps(proven)(forward),
+        "_rowfuse_join": join,
         **classes.LAUNCH_OPTIONS,
         **_FORMS[name].members(proven),
     }

@@ -1,9 +1,8 @@
-//! The commonest calls of a norm, from their checks to their launch with no Python in between.
-//!
-//! A small norm takes less time on the GPU than the general path takes on the host.
+//! The shortcuts of the norms.
 
+use super::{goes_with, is_float, needs_gradient, plain};
 use crate::{
-    dlpack::{Memory, Place},
+    dlpack::Memory,
     layout::Dimension,
     norm::{self, Operands, Settings},
     torch::{self, Allocator, Tensor},
@@ -23,8 +22,7 @@ type Outputs<'py> = (
     Option<Tensor<'py>>,
 );
 
-/// Normalises the last dimension of tensors that are of no subclass and need no conversion.
-/// Any other call, right or wrong, gets `None` and is left to the general path.
+/// Normalises the last dimension.
 #[pyfunction]
 pub fn norm_shortcut<'py>(
     settings: Settings,
@@ -118,25 +116,13 @@ pub fn norm_backward_shortcut<'py>(
     gradients.into_pyobject(py).map(Some)
 }
 
-/// A tensor of no subclass, with strided memory that holds its values as they are.
-fn plain<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Tensor<'py>>> {
-    let Some(tensor) = Tensor::of_no_subclass(object)? else {
-        return Ok(None);
-    };
-    let is_unusual =
-        tensor.memory.place == Place::Elsewhere || tensor.is_neg()? || tensor.lacks_memory()?;
-    Ok((!is_unusual).then_some(tensor))
-}
-
 /// The dimensions that count rows and the one that makes a row, if the kernels take this input.
 fn split_row<'a>(
     input: &'a Memory,
     normalized_shape: &Bound<PyAny>,
 ) -> Option<(&'a [Dimension], &'a [Dimension])> {
     let (&(columns, _), outer) = input.dimensions.split_last()?;
-    let is_taken = matches!(input.dtype?, DType::F32 | DType::F16 | DType::Bf16)
-        && columns > 0
-        && only_size(normalized_shape)? == columns;
+    let is_taken = is_float(input.dtype?) && columns > 0 && only_size(normalized_shape)? == columns;
     is_taken.then(|| input.dimensions.split_at(outer.len()))
 }
 
@@ -147,27 +133,4 @@ fn only_size(shape: &Bound<PyAny>) -> Option<usize> {
     }
     .ok()?;
     Some(size)
-}
-
-/// Whether the kernels take a weight, bias or residual as it is, and it has the sizes of `shape`.
-fn goes_with(companion: &Memory, input: &Memory, shape: &[Dimension]) -> bool {
-    let size = |&(size, _): &Dimension| size;
-    companion.place == input.place
-        && (companion.dtype == input.dtype || companion.dtype == Some(DType::F32))
-        && companion
-            .dimensions
-            .iter()
-            .map(size)
-            .eq(shape.iter().map(size))
-}
-
-fn needs_gradient(x: &Tensor, companions: &[Option<Tensor>]) -> PyResult<bool> {
-    if torch::is_grad_enabled(x.py())? {
-        for tensor in [x].into_iter().chain(companions.iter().flatten()) {
-            if tensor.requires_grad()? {
-                return Ok(true);
-            }
-        }
-    }
-    Ok(false)
 }
