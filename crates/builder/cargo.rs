@@ -13,7 +13,7 @@ use std::{
     process::Command,
 };
 
-const FLAGS: [&str; 11] = [
+const FLAGS: [&str; 12] = [
     // What the macros of `rowfuse_device` expand to, and inline PTX.
     "-Zcrate-attr=feature(abi_ptx,asm_experimental_arch)",
     "-Aunused_features",
@@ -29,8 +29,9 @@ const FLAGS: [&str; 11] = [
     "-Zinline-mir=yes",
     // A `match` could otherwise become a table, whose load takes longer than its branches.
     "-Cjump-tables=n",
-    // It copies code into both arms of a branch, barriers too. A warp that takes both then hangs.
+    // These copy code into both arms of a branch, barriers too. A warp that takes both then hangs.
     "-Zmir-enable-passes=-JumpThreading",
+    "-Cllvm-args=-opt-disable=callsite-splitting",
 ];
 
 /// Each module is a unit of its own, so an edit recompiles only the entries that it reaches.

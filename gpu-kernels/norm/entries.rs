@@ -64,7 +64,7 @@ entries! {
         layer_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Wide).bias(Wide);
         layer_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native).residual(Native);
-        layer_tiled_fp8_by_block_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native).bias(Native).scaled(ByBlock);
+        layer_tiled_fp8_by_block_x4: [Bf16] registers [72, 64] = plain().one_turn().batch(4).usual_weight(Native).bias(Native).scaled(ByBlock);
         layer_tiled_fp8_by_block: [F16, Bf16] = every().aligned().one_turn().scaled(ByBlock);
         layer_tiled_aligned: [F32, F16, Bf16] = any().aligned().one_turn();
         layer_tiled_ragged_x2: [F16, Bf16] = ragged().in_step().batch(2).usual_weight(Native).bias(Native);

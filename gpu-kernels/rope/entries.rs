@@ -25,7 +25,7 @@ entries! {
 
     pub static DX: Args = backward::dx::<T> => {
         rope_normed_dx_halves: [F16, Bf16] registers [128, 128] = halves().weights(Native).backward();
-        rope_normed_dx: [F32, F16, Bf16] registers [128, 128] = any().backward();
+        rope_normed_dx: [F32, F16, Bf16] registers [144, 144] = any().backward();
     }
 
     pub static SUMS: Args = backward::sums::<T> => {

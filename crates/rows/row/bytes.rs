@@ -26,8 +26,8 @@ impl Line {
     pub(super) fn load_bytes(self, column: u32, columns: u32, aligned: bool) -> Packet {
         let run = self.bytes(column, 16, columns);
         if aligned {
-            // SAFETY: the packet is aligned, and in the row.
             return if run.is_in_row {
+                // SAFETY: the packet is aligned, and in the row.
                 unsafe { global::load_evicting_first(run.address) }
             } else {
                 [0; 4]
