@@ -1,4 +1,4 @@
-//! RMSNorm, LayerNorm and cross-entropy for NVIDIA GPUs, written in Rust.
+//! Norms, losses, gates and rotary embeddings for NVIDIA GPUs, written in Rust.
 //!
 //! Open a [`Device`], make a [`Stream`] and some [`Buffer`]s, then build an operation on views of
 //! them and launch it:

@@ -6,8 +6,9 @@
 # names, if it is set. There it fails only on a refusal.
 # It needs ptxas 12.8 or later (conda-forge's cuda-nvcc-tools has it), and no GPU.
 #
-# Usage: scripts/check-ptx.sh [--in FOLDER] [PREFIX]
+# Usage: scripts/check-ptx.sh [--own-cards] [--in FOLDER] [PREFIX]
 #
+# --own-cards leaves out the later cards and the old ptxas.
 # PREFIX picks the entries whose names start with it. FOLDER holds sm_80/ and sm_90/, and is by
 # default that of a build of the checkout.
 set -euo pipefail
@@ -188,6 +189,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 self_check
 
+further=further_jobs
+if [[ ${1:-} == --own-cards ]]; then
+    further=true
+    shift
+fi
 if [[ ${1:-} == --in ]]; then
     folders=("${2:?--in needs a folder}")
     shift 2
@@ -205,7 +211,7 @@ export -f faults refusal narrow reads_nothing writes_no_row
 # shellcheck disable=SC2016 # The inner shell expands it.
 found=$({
     printf '%s\0' "${files[@]}" | xargs -0 -n 1 -P 2 bash -euc 'faults "$1"' faults &&
-        further_jobs | xargs -0 -r -n 3 -P 2 bash -euc 'refusal "$@"' refusal
+        "$further" | xargs -0 -r -n 3 -P 2 bash -euc 'refusal "$@"' refusal
 } | sort)
 if [[ -n $found ]]; then
     echo "$found"
@@ -213,4 +219,5 @@ if [[ -n $found ]]; then
     exit 1
 fi
 echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier or lost 16-byte access"
-echo "Each entry also assembles for sm_86 and sm_89, or sm_100 and sm_120${OLD_PTXAS:+, and with $OLD_PTXAS}"
+[[ $further == true ]] ||
+    echo "Each entry also assembles for sm_86 and sm_89, or sm_100 and sm_120${OLD_PTXAS:+, and with $OLD_PTXAS}"
