@@ -24,7 +24,7 @@ entries! {
         rms_tiled_fp8_by_row_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native).scaled(ByRow);
         rms_tiled_fp8_by_row_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).scaled(ByRow);
         rms_tiled_fp8_by_row_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native).scaled(ByRow);
-        rms_tiled_fp8_by_block_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native).scaled(ByBlock);
+        rms_tiled_fp8_by_block_x4: [F16, Bf16] registers [72, 64] = plain().one_turn().batch(4).usual_weight(Native).scaled(ByBlock);
         rms_tiled_fp8_by_block_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native).scaled(ByBlock);
         rms_tiled_fp8_by_block: [F16, Bf16] = every().aligned().one_turn().scaled(ByBlock);
         rms_tiled_transposing_x4: [F16, Bf16] registers [128, 64] = plain().one_turn().batch(4).fp8().transposing();

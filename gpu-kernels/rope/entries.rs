@@ -25,7 +25,8 @@ entries! {
 
     pub static DX: Args = backward::dx::<T> => {
         rope_normed_dx_halves: [F16, Bf16] registers [128, 128] = halves().weights(Native).backward();
-        rope_normed_dx: [F32, F16, Bf16] registers [144, 144] = any().backward();
+        rope_normed_dx_paired: [F32, F16, Bf16] registers [128, 128] = any().on_chip().steps(2).in_spans(true).backward();
+        rope_normed_dx: [F32, F16, Bf16] registers [128, 128] = any().in_spans(false).backward();
     }
 
     pub static SUMS: Args = backward::sums::<T> => {
@@ -36,7 +37,7 @@ entries! {
 #[derive(Clone, Copy)]
 struct Call {
     rows: RowForm,
-    is_paired: bool,
+    in_spans: Option<bool>,
     is_usual: bool,
     weights: Option<Format>,
     is_backward: bool,
@@ -45,7 +46,7 @@ struct Call {
 fn any() -> Call {
     Call {
         rows: RowForm::ANY.in_order(),
-        is_paired: false,
+        in_spans: None,
         is_usual: false,
         weights: None,
         is_backward: false,
@@ -54,10 +55,7 @@ fn any() -> Call {
 
 /// Aligned, and each thread has the partners of its spans.
 fn paired() -> Call {
-    Call {
-        is_paired: true,
-        ..any().aligned().steps(2)
-    }
+    any().aligned().steps(2).in_spans(true)
 }
 
 /// `paired`, not interleaved, and with tables in the element type.
@@ -69,6 +67,11 @@ fn halves() -> Call {
 }
 
 impl Call {
+    fn in_spans(mut self, in_spans: bool) -> Self {
+        self.in_spans = Some(in_spans);
+        self
+    }
+
     fn weights(mut self, format: Format) -> Self {
         self.weights = Some(format);
         self
@@ -108,8 +111,10 @@ impl Form<Args> for Call {
         entry.vector_format(&mut args.weights[1], self.weights);
         entry.pair_table(&mut args.cos, self.is_usual.then_some(Native));
         entry.pair_table(&mut args.sin, self.is_usual.then_some(Native));
-        if self.is_paired {
-            entry.pairs_in_spans(&mut args.pairing, self.is_usual.then_some(false));
-        }
+        entry.pairing(
+            &mut args.pairing,
+            self.in_spans,
+            self.is_usual.then_some(false),
+        );
     }
 }

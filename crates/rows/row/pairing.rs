@@ -36,7 +36,9 @@ impl Pairing {
             width,
             columns,
             interleaved,
-            in_spans: plan.steps == 2 && Self::suits_spans(width, interleaved, columns, lanes),
+            in_spans: plan.on_chip
+                && plan.steps == 2
+                && Self::suits_spans(width, interleaved, columns, lanes),
         }
     }
 
@@ -258,10 +260,15 @@ impl TableStash {
 }
 
 impl Specialiser {
-    /// The entry takes the pairs to be whole spans, and interleaved or not if it says which.
+    /// The entry takes the pairs to be whole spans or not, and interleaved or not, where it says which.
     #[inline(always)]
-    pub fn pairs_in_spans(&mut self, pairing: &mut Pairing, interleaved: Option<bool>) {
-        self.fix(&mut pairing.in_spans, true);
+    pub fn pairing(
+        &mut self,
+        pairing: &mut Pairing,
+        in_spans: Option<bool>,
+        interleaved: Option<bool>,
+    ) {
+        self.fix_some(&mut pairing.in_spans, in_spans);
         self.fix_some(&mut pairing.interleaved, interleaved);
     }
 
