@@ -5,7 +5,7 @@ use rowfuse::{
     Architecture::{self, *},
     DType::*,
     Device, DeviceInfo, Stream,
-    check::{Case, Tester, kind, kinds},
+    check::{Case, Tester, kind, kinds, random_case},
 };
 
 /// From NVIDIA's data sheets: the multiprocessors, GB/s, KiB of shared memory, and the largest cluster.
@@ -61,6 +61,20 @@ fn every_plan_is_within_each_cards_limits() {
                     }
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn no_card_refuses_a_random_case() {
+    for device in cards().map(Device::dry_run) {
+        let stream = Stream::new(&device).unwrap();
+        for case in (0..10_000).map(random_case) {
+            let launched = case.planned(&device).and_then(|planned| {
+                // SAFETY: a dry run touches no memory.
+                unsafe { planned.unplaced().launch(&stream) }
+            });
+            assert_eq!(launched, Ok(()), "{device:?}, {}", case.name);
         }
     }
 }

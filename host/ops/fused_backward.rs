@@ -55,7 +55,11 @@ impl<A: Copy> FusedBackward<'_, A> {
             let views = &survey.views;
             let args = |tiling| (self.args)(views, without_sums(views, tiling, self.statistics));
             let threads = survey.threads_with_steps(self.with_sums, SUMMING_STEPS as u32, args);
-            let threads = [threads, 0, 0];
+            // Keeping the sums takes a block for each section. A margin limits the blocks, and an
+            // invariant plan must suit any number of sections.
+            let problem = survey.problem;
+            let may_keep_sums = !problem.batch_invariant || problem.sm_margin == 0;
+            let threads = [if may_keep_sums { threads } else { 0 }, 0, 0];
             profile.side_work = SideWork::ColumnSums { count, threads };
         }
         profile

@@ -86,6 +86,7 @@ fn layouts(dice: &mut Dice, mut case: Case, heads: usize) -> Case {
 fn layout(dice: &mut Dice, case: &Case, role: Role, heads: usize) -> Strides {
     let may_gather = case.declaration(role).1.may_skip_columns;
     let column_stride = match may_gather && dice.one_in(4) {
+        true if case.is_output(role) => dice.pick(&[-1, 2, 3]),
         true => dice.pick(&[-1, 0, 2, 3]),
         false => 1_i64,
     };
@@ -127,5 +128,5 @@ fn can_replace(case: &Case, output: Role, input: Role) -> bool {
     let may_skip = case.declaration(output).1.may_skip_columns;
     shape.dtype == case.shape(output).dtype
         && shape.row_stride != 0
-        && (shape.column_stride == 1 || may_skip)
+        && (shape.column_stride == 1 || may_skip && shape.column_stride != 0)
 }

@@ -116,7 +116,8 @@ impl<'a> Row<'a> {
         };
         let gradient = |(at, &score): (usize, &Approx)| {
             let log = if at == class {
-                log_prob.into()
+                // One step, for the change of base that a GPU's exponential needs.
+                Approx::exact(log_prob) * 1.0
             } else {
                 score - peak - log_sum
             };

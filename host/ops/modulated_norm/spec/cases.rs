@@ -52,6 +52,9 @@ pub fn add(table: &mut Table, kind: Kind) {
         let group = format!("option/batch-invariant-samples-{samples}");
         table.add(Size::Medium, &group, case);
     }
+    let mut case = in_samples(Case::usual(kind, F32, 300, 24), 150);
+    (case.options.batch_invariant, case.options.sm_margin) = (true, 1);
+    table.add(Size::Medium, "option/more-samples-than-blocks", case);
     if !Case::new(kind, F32, 1, 1).has("dy") {
         table.add_hard_for("modulation-of-each-token", &[Bf16], 2, |dtype, columns| {
             in_samples(Case::usual(kind, dtype, 2, columns), 2)
