@@ -179,6 +179,11 @@ def _squared_lse(
     return squares.sum() / shares.sum() if settings.reduction == "mean" else squares.sum()
 
 
+def zeros(shape: Sequence[int], like: Tensor, requires_grad: bool) -> Tensor:
+    """A new leaf. Inside `vmap`, `requires_grad_` would be refused."""
+    return torch.zeros(shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad)
+
+
 def gradients(
     function: Callable[..., Any],
     inputs: Sequence[Tensor | None],

@@ -32,6 +32,8 @@ class Fusion:
         in_torch: `(*inputs, settings)` gives the result or results in PyTorch's operators.
         kept: Replaces inputs that the backward does not read by None. Such an input must act
             linearly, and be shaped like the result that has its place.
+        sources: For each result the places of the inputs that it depends on, if no two share one.
+            A result that goes unused then gives those no gradient, as with separate calls.
     """
 
     def __init__(
@@ -46,10 +48,11 @@ class Fusion:
         backward: Callable[..., Tensors],
         in_torch: Callable[..., Any],
         kept: Callable[..., Tensors] | None = None,
+        sources: Sequence[Sequence[int]] = (),
     ) -> None:
         self._settings, self._input_count, self._result_count = settings, len(inputs), len(results)
         self._forward, self._backward = forward, backward
-        self._in_torch, self._kept = in_torch, kept
+        self._in_torch, self._kept, self._sources = in_torch, kept, sources
 
         fields = [f"{_SCHEMA_TYPES[kind]} {key}" for key, kind in settings.__annotations__.items()]
         self._operator = self._define(
@@ -67,7 +70,7 @@ class Fusion:
 
         # Compiled autograd traces a plain function, and no bound method.
         def gradients(ctx: Any, *upstream: Any) -> Tensors:
-            return self._gradients(ctx, *upstream)
+            return (self._gradients_apart if sources else self._gradients)(ctx, *upstream)
 
         methods = {"forward": staticmethod(self._record), "backward": staticmethod(gradients)}
         title = name.title().replace("_", "")
@@ -89,7 +92,32 @@ class Fusion:
         inputs, (settings, outputs) = arguments[:-1], arguments[-1]
         outputs = outputs or self._forward(launcher, settings, True, *inputs)
         self._save(ctx, settings, inputs, outputs)
-        return tuple(outputs[: self._result_count])
+        results = tuple(outputs[: self._result_count])
+        if self._sources:
+            self._keep_apart(ctx, results)
+        return results
+
+    def _keep_apart(self, ctx: Any, results: Tensors) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.shapes = [None if each is None else each.shape for each in results]
+        needed, constants = ctx.needs_input_grad, []
+        for result, places in zip(results, self._sources, strict=True):
+            if result is not None and not any(map(needed.__getitem__, places)):
+                constants.append(result)
+        ctx.mark_non_differentiable(*constants)
+
+    def _gradients_apart(self, ctx: Any, *upstream: Any) -> Tensors:
+        given = [each for each in upstream if each is not None]
+        if not given:
+            return (None,) * (self._input_count + 1)
+        filled = list(upstream)
+        unused: set[int] = set()
+        for index, shape in enumerate(ctx.shapes):
+            if upstream[index] is None and shape is not None:
+                filled[index] = given[0].new_zeros(shape)
+                unused.update(self._sources[index])
+        found = self._gradients(ctx, *filled)
+        return tuple([None if place in unused else each for place, each in enumerate(found)])
 
     def _save(self, ctx: Any, settings: Settings, inputs: Tensors, outputs: Tensors) -> None:
         ctx.settings = settings
@@ -108,8 +136,7 @@ class Fusion:
         inputs = list(saved[: self._input_count])
         for place, like in enumerate(upstream):
             if inputs[place] is None and like is not None:
-                zeros = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
-                inputs[place] = zeros.requires_grad_(needed[place])
+                inputs[place] = _fallback.zeros(like.shape, like, needed[place])
         found = _fallback.gradients(
             lambda *inputs: _as_tuple(self._in_torch(*inputs, settings)), inputs, upstream
         )

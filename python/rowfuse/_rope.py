@@ -278,4 +278,5 @@ _ROPE: Final = Fusion(
     backward=_backward,
     in_torch=_in_torch,
     kept=_kept,
+    sources=((0, 4), (1, 5)),
 )

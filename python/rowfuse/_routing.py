@@ -67,6 +67,27 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def cannot_be_saved(x: Tensor) -> bool:
+    """Whether autograd would refuse to keep it, as it does what was made in inference mode."""
+    return not torch.compiler.is_compiling() and torch.is_grad_enabled() and x.is_inference()
+
+
+def wanted_now(ctx: Any) -> list[bool]:
+    """`needs_input_grad`, less what the backward that is running has no use for."""
+    if torch.compiler.is_compiling():
+        return list(ctx.needs_input_grad)
+    nodes = iter([node for node, _ in ctx.next_functions if node is not None])
+    return [needed and _is_wanted(next(nodes)) for needed in ctx.needs_input_grad]
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        # That is its answer for a leaf that `autograd.grad` asks for, and outside the engine.
+        return True
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which serves transforms that `route` keeps
     off the direct path."""

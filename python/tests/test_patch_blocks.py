@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -199,6 +200,64 @@ def test_a_retained_graph_and_a_second_derivative(family):
         first = torch.autograd.grad(loss, parameters, create_graph=True)
         results.append([gradients(model, sum(each.square().sum() for each in first))])
     assert_same_results(*results, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_keys_do_not_depend_on_the_queries(family):
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair(family)[::-1]:
+        model(tokens, use_cache=True).past_key_values.layers[0].keys.square().sum().backward()
+        results.append([each.grad for each in model.parameters() if each.grad is not None])
+        assert model.model.layers[0].self_attn.q_proj.weight.grad is None
+
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("q_proj" in name)
+        assert not model(tokens, use_cache=True).past_key_values.layers[0].keys.requires_grad
+    assert_same_results(*results, 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_an_old_style_backward_hook_on_a_layer():
+    original, patched = pair()
+    for model in (original, patched):
+        model.model.layers[0].register_backward_hook(lambda _, dx, dy: (dx[0] * 3, dx[1]))
+    assert_same_run(original, patched, 2e-5)
+
+
+@pytest.mark.fallback
+def test_training_on_inputs_from_inference_mode():
+    with torch.inference_mode():
+        inputs = normal(2, 7, 32)
+    results = []
+    for model in pair()[::-1]:
+        model(inputs_embeds=inputs).logits.square().mean().backward()
+        results.append([each.grad for each in model.parameters() if each.grad is not None])
+    assert_same_results(*results, 2e-5)
+
+
+@pytest.mark.fallback
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_over_a_backward():
+    inputs, upstream, results = normal(2, 7, 32, grad=True), normal(3, 2, 7, 32), []
+    for model in pair("llama")[::-1]:
+        model.set_attn_implementation("eager")
+        y = model.model(inputs_embeds=inputs).last_hidden_state
+        results.append(torch.vmap(partial(torch.autograd.grad, y, inputs))(upstream))
+    assert_same_results(*results, 2e-5)
+
+
+@pytest.mark.parametrize("asked", ["embed_tokens", "input_layernorm", "v_proj", "down_proj"])
+def test_a_backward_for_one_tensor_makes_no_other_products(asked):
+    tokens, results, counts = indices(VOCABULARY, 2, 7), [], []
+    for model in pair()[::-1]:
+        (weight,) = (each for name, each in model.named_parameters() if asked in name)
+        loss = model.model(tokens).last_hidden_state.sin().sum()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results.append(torch.autograd.grad(loss, weight))
+        products = ("aten::mm", "aten::addmm_")
+        counts.append(sum(each.name in products for each in profile.events()))
+    assert_same_results(*results, 2e-5)
+    assert 0 < counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ... import _native
-from ..._routing import route
+from ..._routing import cannot_be_saved, route
 from ..norms.operands import is_ours, operands
 from ..part import Unproven
 from .layer_plan import HIDDEN, Add, Call, Plan, find
@@ -55,6 +55,8 @@ def _normalise(norm: Any, x: Any, residual: Any) -> Normed | None:
     """The norm of `x + residual`, if that is one kernel."""
     if type(x) is not Tensor or not x.is_contiguous() or not (found := operands(norm, x.dtype)):
         return None
+    if residual is None and cannot_be_saved(x):
+        return None
     if residual is not None and not (
         type(residual) is Tensor and residual.dtype is x.dtype and residual.is_contiguous()
     ):
@@ -80,7 +82,9 @@ def _join(module: Any, call: Call, given: dict[Any, Any], normed: Normed) -> Joi
         return None
     given[HIDDEN] = y
     child = module._modules[call.feeds.child]
-    return join(child, *_arguments(call.feeds, given), (normed, call.closes))
+    # An old-style backward hook goes on the layer's last node, and must find the add there.
+    closes = call.closes and not module._backward_hooks
+    return join(child, *_arguments(call.feeds, given), (normed, closes))
 
 
 def _arguments(call: Call, given: dict[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -57,20 +57,23 @@ def restore(ctx: Any, saved: Sequence[Any]) -> Any:
     return run(*given, "llama" if is_llama else "single", False, invariant, margin)
 
 
-def is_needed(ctx: Any) -> bool:
-    """Whether the input of the linears needs a gradient."""
-    return any(ctx.needs_input_grad[1 : 1 + INPUTS])
+def split(needed: Sequence[bool]) -> tuple[Sequence[bool], Sequence[bool]]:
+    """The flags of the first four tensors, and of the parameters.
+
+    The input of the linears needs a gradient if any of the first does.
+    """
+    return needed[1 : 1 + INPUTS], needed[1 + INPUTS :]
 
 
 def gradients(
-    ctx: Any, saved: Any, dy: Tensor | None, dsum: Tensor | None
+    ctx: Any, saved: Any, needed: Sequence[bool], dy: Tensor | None, dsum: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """Of the node's first four tensors. `dy` is that of the linears' input."""
     if ctx.norm is None:
         return dy, None, None, None
-    _, _, residual_needed, weight_needed, bias_needed = ctx.needs_input_grad[: 1 + INPUTS]
+    _, residual_needed, weight_needed, bias_needed = needed
     dx, dweight, dbias = dsum, None, None
-    if dy is not None:
+    if dy is not None and any(needed):
         given = ctx.norm, saved[:SAVED], dy, dsum, weight_needed, bias_needed
         dx, dweight, dbias = _norm_autograd.gradients(*given)
     return dx, dx if residual_needed else None, dweight, dbias

@@ -12,7 +12,7 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from ..._routing import backward_route, direct_apply, route
+from ..._routing import backward_route, direct_apply, route, wanted_now
 from ..plain import is_plain
 from . import leading_norm
 from .leading_norm import INPUTS, SAVED, Normed
@@ -118,9 +118,9 @@ class RowfuseProjections(torch.autograd.Function):
         if normed is not None:
             ctx.save_for_backward(*kept, *weights)
             return *outputs, *normed.outputs[:2]
-        needed = ctx.needs_input_grad[1 + INPUTS :]
+        leading, needed = leading_norm.split(ctx.needs_input_grad)
         ctx.save_for_backward(x if any(needed[::2]) else None, *kept[1:], *weights)
-        if not leading_norm.is_needed(ctx):
+        if not any(leading):
             frozen = (not (a or b) for a, b in zip(needed[::2], needed[1::2], strict=True))
             ctx.mark_non_differentiable(*(y for y, no in zip(outputs, frozen, strict=True) if no))
         return tuple(outputs)
@@ -128,17 +128,17 @@ class RowfuseProjections(torch.autograd.Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1 + INPUTS :]
+        saved, (leading, needed) = ctx.saved_tensors, leading_norm.split(wanted_now(ctx))
         weights = saved[SAVED:]
         dnormed, dsum = upstream[len(weights) :] or (None, None)
         dys = [None if each is None else as_rows(each) for each in upstream[: len(weights)]]
         given = [each for each in dys if each is not None]
-        if given and leading_norm.is_needed(ctx):
+        if given and any(leading):
             dx = input_gradient(dys, weights, backward_route(*given) == "direct")
             dnormed = leading_norm.total_of(dnormed, dx.view(ctx.shape))
         x = as_rows(leading_norm.restore(ctx, saved)) if any(needed[::2]) else None
         of_linears = parameter_gradients(dys, x, needed)
-        return None, *leading_norm.gradients(ctx, saved, dnormed, dsum), *of_linears
+        return None, *leading_norm.gradients(ctx, saved, leading, dnormed, dsum), *of_linears
 
 
 project: Final = direct_apply(RowfuseProjections)

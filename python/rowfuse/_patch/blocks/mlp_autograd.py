@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import _fallback, _glu
 from ..._launch import launcher
-from ..._routing import backward_route, direct_apply
+from ..._routing import backward_route, direct_apply, wanted_now
 from ..._settings import GluSettings
 from . import leading_norm, linears
 from .leading_norm import INPUTS, SAVED, Normed
@@ -62,19 +62,24 @@ class RowfuseMlp(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, dsum: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1 + INPUTS :]
+        saved, (leading, needed) = ctx.saved_tensors, leading_norm.split(wanted_now(ctx))
         dx, of_linears = None, [None] * len(needed)
         if dy is not None:
             by_route = _gradients if backward_route(dy) == "direct" else _gradients_in_torch
-            dx, *of_linears = by_route(ctx, saved, needed, dy)
+            dx, *of_linears = by_route(ctx, saved, any(leading), needed, dy)
         dsum = leading_norm.total_of(dsum, dy) if ctx.adds else dsum
-        return None, *leading_norm.gradients(ctx, saved, dx, dsum), *of_linears
+        return None, *leading_norm.gradients(ctx, saved, leading, dx, dsum), *of_linears
 
 
-def _gradients(ctx: Any, saved: Sequence[Any], needed: Sequence[bool], dy: Tensor) -> list[Any]:
+def _gradients(
+    ctx: Any, saved: Sequence[Any], wants_dx: bool, needed: Sequence[bool], dy: Tensor
+) -> list[Any]:
     """Of the linears' input, and of each parameter."""
     settings, dy, end = ctx.settings, linears.as_rows(dy), SAVED + len(needed)
     parameters, projections = saved[SAVED:end], [linears.as_rows(each) for each in saved[end:]]
+    if not wants_dx and not any(needed[:-2]):
+        of_down = linears.parameter_gradients([dy], product_of(projections, settings), needed[-2:])
+        return [None] * (len(needed) - 1) + of_down
     gradients = [torch.empty_like(each) for each in projections]
     (gate, up), (dgate, dup) = _halves(projections, settings), _halves(gradients, settings)
     # The kernel writes the product over the product's gradient.
@@ -86,7 +91,7 @@ def _gradients(ctx: Any, saved: Sequence[Any], needed: Sequence[bool], dy: Tenso
     del product, again
 
     dx = x = None
-    if leading_norm.is_needed(ctx):
+    if wants_dx:
         dx = linears.input_gradient(gradients, parameters[:-2:2], True).view(ctx.shape)
     if any(needed[:-2:2]):
         x = linears.as_rows(leading_norm.restore(ctx, saved))
@@ -94,11 +99,12 @@ def _gradients(ctx: Any, saved: Sequence[Any], needed: Sequence[bool], dy: Tenso
 
 
 def _gradients_in_torch(
-    ctx: Any, saved: Sequence[Any], needed: Sequence[bool], dy: Tensor
+    ctx: Any, saved: Sequence[Any], wants_dx: bool, needed: Sequence[bool], dy: Tensor
 ) -> list[Any]:
     x = leading_norm.restore(ctx, saved)
-    if leading_norm.is_needed(ctx) and not x.requires_grad:
-        x = x.detach().requires_grad_()
+    if wants_dx and not x.requires_grad:
+        with torch.enable_grad():
+            x = x + _fallback.zeros((), x, True)
     inputs = x, *saved[SAVED : SAVED + len(needed)]
     return _fallback.gradients(partial(_in_torch, ctx.settings), inputs, dy)
 

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ... import _native
 from ..._norm_autograd import record
 from ..._norm_call import run
-from ..._routing import SIMULATE
+from ..._routing import SIMULATE, cannot_be_saved
 from ..._sharded.layout import has_kernels
 from ..compiling import is_left_to_the_compiler
 from .formula import MISSING, Formula, Plan
@@ -50,6 +50,7 @@ def make_forward(
         if (
             isinstance(x, Tensor)
             and (x.is_cuda or SIMULATE)
+            and not cannot_be_saved(x)
             and (weight is not None or weight_name is None)
             and isinstance(eps, _NUMBERS)
             and original.forward is proven_forward

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from ..._norm import rms_norm
+from ..._routing import cannot_be_saved
 from ..._sharded.layout import has_kernels
 from .. import classes
 from ..compiling import is_left_to_the_compiler
@@ -41,6 +42,7 @@ def _make_class(
         if (
             len(args) + len(kwargs) == 2
             and _are_covered(x, gate, weight, width)
+            and not cannot_be_saved(x)
             and isinstance(eps, float | int)
             and original.forward is proven
             and conditions_hold(self, conditions)
