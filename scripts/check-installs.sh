@@ -46,8 +46,8 @@ check_package() {
         # The crates are on no registry, so they are told where to find each other.
         printf '%s = { path = "%s" }\n' "$name" "$scratch/crates/$name"
     done | grep -v '^host ' | cat <(echo '[patch.crates-io]') - > crates/.cargo/config.toml
-    # The GPU's own cargo runs in the cache, and so finds the same patches.
-    (cd crates/host && ROWFUSE_BUILD_CACHE=$scratch/crates/cache cargo run -- "${bench[@]}")
+    # The GPU's own cargo runs in the target folder, which must lie below the patches to find them.
+    (cd crates/host && CARGO_TARGET_DIR=$scratch/crates/target cargo run -- "${bench[@]}")
 }
 
 check_dependency() {
