@@ -218,7 +218,7 @@ fn overlaps_other_than_in_place_are_refused() {
         Overlap "dbias": |it| it.dbias = it.dweight;
     });
     refused!(full(kind("ce-bwd")), CrossEntropyBackward {
-        Overlap "gradient": |it| (it.gradient, it.holds_unit_gradient) = (it.logits, true);
+        Overlap "gradient": |it| (it.gradient, it.held_upstream) = (it.logits, Some(1.0));
     });
 }
 
@@ -310,7 +310,7 @@ fn a_shards_arguments_must_go_together() {
         Missing "target_weight": |it| it.target_weight = None;
         Missing "class_weight_sum": |it| it.loss_options.label_smoothing = 0.1;
         Invalid "reduction": |it| it.loss_options.reduction = Reduction::Mean;
-        Invalid "holds_unit_gradient": |it| it.holds_unit_gradient = true;
+        Invalid "held_upstream": |it| it.held_upstream = Some(1.0);
     });
 }
 

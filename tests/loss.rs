@@ -70,7 +70,7 @@ fn a_wrong_expectation_changes_no_bit() -> Result<()> {
         );
         let mut workspace = Buffer::zeros(stream, 64)?;
         CrossEntropyBackward::new(logits.view(shape)?, &targets, &lse, mended.view_mut(shape)?)
-            .holds_unit_gradient(true)
+            .held_upstream(Some(1.0))
             .upstream(&upstream)
             .upstream_seen(&mut seen)
             .workspace(&mut workspace)

@@ -134,7 +134,7 @@ impl Operands {
         let [targets, lse] = [I64, F32].map(|dtype| self.array(dtype, self.rows));
         let mut call = CrossEntropyBackward::new(logits, targets, lse, gradient);
         call.upstream = Some(self.array(F32, 1));
-        call.holds_unit_gradient = words.contains("held");
+        call.held_upstream = words.contains("held").then_some(1.0);
         call.workspace = Some(self.array(U8, 1 << 40));
         call
     }

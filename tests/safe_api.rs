@@ -198,7 +198,7 @@ fn a_unit_gradient_is_kept_only_where_upstream_is_one() -> Result<()> {
     )
     .loss_options(options)
     .upstream(&upstream)
-    .holds_unit_gradient(true)
+    .held_upstream(Some(1.0))
     .launch(&stream)?;
 
     assert_holds(&stream, &gradient, &[7.0, 7.0, -2.0, 2.0]);

@@ -35,15 +35,14 @@ def public(cell: Cell, inputs: Inputs) -> Job:
 
 def one_pass(cell: Cell, inputs: Inputs) -> Job:
     """The raw operation, as a Rust program calls it."""
-    from rowfuse import _native
-    from rowfuse._settings import LossSettings
+    from rowfuse._ops.cross_entropy.settings import FORWARD, Launch, LossSettings
 
     settings = LossSettings("mean", -100, label_smoothing=0.0, z_loss=0.0, softcap=None)
     logits = inputs.logits
 
     def run() -> Outputs:
         loss = logits.new_empty((), dtype=torch.float32)
-        _native.cross_entropy(settings, logits, inputs.target, None, loss, None, logits, None)
+        FORWARD(Launch(settings, 1.0), logits, inputs.target, loss=loss, gradient=logits)
         return {"loss": loss, "gradient": logits}
 
     return Job(run, ["in place, without autograd"])

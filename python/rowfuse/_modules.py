@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._head.loss import linear_cross_entropy
-from ._loss import cross_entropy
-from ._norm import layer_norm, rms_norm
-from ._settings import Rounding
+from ._core.tensors import check_shape, number
+from ._ops.cross_entropy import cross_entropy
+from ._ops.head import linear_cross_entropy
+from ._ops.norm import Rounding, layer_norm, rms_norm
 
 # `torch.fx` records these calls whole, as it does PyTorch's modules.
 torch.fx.wrap("cross_entropy")
@@ -166,7 +166,8 @@ class CrossEntropyLoss(nn.CrossEntropyLoss, LaunchOptions):
 class LinearCrossEntropyLoss(nn.Module):
     """A head, `linear`, and its loss, with the keywords of `linear_cross_entropy`.
 
-    It reads the parameters of `linear`, and never calls it.
+    It reads the parameters of `linear`. If a call of that would do more, as with hooks, pruning or
+    an adapter, it is called, and then all the logits exist.
     """
 
     weight: Tensor | None
@@ -202,10 +203,8 @@ class LinearCrossEntropyLoss(nn.Module):
         self.skip_ignored = skip_ignored
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if not isinstance(self.linear, nn.Linear) or type(self.linear).forward != nn.Linear.forward:
-            # An adapter still shows the weight that it wraps, and would silently not be trained.
-            kind = type(self.linear)
-            raise TypeError(f"`linear` is a {kind.__module__}.{kind.__name__}, not a plain Linear")
+        if not _is_plain(self.linear):
+            return self._loss_of_logits(self.linear(input), target)
         return linear_cross_entropy(
             input,
             self.linear.weight,
@@ -221,6 +220,34 @@ class LinearCrossEntropyLoss(nn.Module):
             chunk_rows=self.chunk_rows,
             skip_ignored=self.skip_ignored,
         )
+
+    def _loss_of_logits(self, logits: Tensor, target: Tensor) -> Tensor:
+        scale, shape = number("logit_scale", self.logit_scale), logits.shape[:-1]
+        check_shape("target", target, logits.shape if target.is_floating_point() else shape)
+        loss = cross_entropy(
+            (logits if scale == 1 else logits * scale).reshape(shape.numel(), logits.shape[-1]),
+            target.reshape(shape.numel(), *target.shape[len(shape) :]),
+            self.weight,
+            ignore_index=-100 if self.ignore_index is None else self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+        )
+        return loss.reshape(shape) if self.reduction == "none" else loss
+
+
+def _is_plain(linear: nn.Module) -> bool:
+    """Whether a call of it would be PyTorch's own `linear` of its weight and bias, and no more."""
+    forward = type(linear).forward
+    if not isinstance(linear, nn.Linear) or "forward" in linear.__dict__:
+        return False
+    if forward.__module__ != nn.Linear.__module__ or hasattr(forward, "__wrapped__"):
+        return False
+    for kind in ("forward_pre", "forward", "backward_pre", "backward"):
+        if getattr(linear, f"_{kind}_hooks") or getattr(nn.modules.module, f"_global_{kind}_hooks"):
+            return False
+    return nn.functional.linear is torch._C._nn.linear
 
 
 def _reset(norm: RMSNorm | LayerNorm) -> None:

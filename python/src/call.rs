@@ -2,7 +2,7 @@
 
 use crate::{
     dlpack::{Memory, Place},
-    error::exception,
+    error::{exception, python_name},
     layout::{self, Freedom},
     torch::{self, Allocator, Tensor},
     tuning,
@@ -12,7 +12,7 @@ use rowfuse::{
     Architecture, DType, Device, Stream,
     raw::{Array, Matrix, Operation},
 };
-use rowfuse_ops::AnyOperation;
+use rowfuse_ops::{AnyOperation, Extent, Operand};
 use std::{
     ptr,
     sync::{Mutex, PoisonError},
@@ -34,13 +34,6 @@ pub struct Call<'a, 'py> {
     write_backs: Vec<(Tensor<'py>, Tensor<'py>)>,
 }
 
-/// What the kernels do with an operand.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Access {
-    Read,
-    Write,
-}
-
 impl<'a, 'py> Call<'a, 'py> {
     pub fn new(input: &'a Tensor<'py>, row_dims: usize) -> PyResult<Self> {
         Ok(Self {
@@ -53,70 +46,40 @@ impl<'a, 'py> Call<'a, 'py> {
         })
     }
 
-    pub fn array(&mut self, name: &str, tensor: &Tensor<'py>, access: Access) -> PyResult<Array> {
-        let memory = self.memory(name, tensor)?;
-        let address = if layout::is_contiguous(&memory.dimensions) {
-            memory.address
-        } else {
-            self.copy(tensor, access)?
+    pub fn operand(&mut self, operand: &Operand, tensor: &Tensor<'py>) -> PyResult<Matrix> {
+        let memory = self.memory(operand.name, tensor)?;
+        let (dimensions, dtype) = (&memory.dimensions[..], tensor.dtype(operand.name)?);
+        let (is_matrix, row_dims) = match operand.extent {
+            Extent::Rows | Extent::Source | Extent::Table => (true, self.row_dims),
+            Extent::Transposed => (true, 1),
+            _ => (false, dimensions.len()),
         };
-        Ok(Array::new(
-            address,
-            tensor.dtype(name)?,
-            layout::len(&memory.dimensions),
-        ))
-    }
-
-    pub fn matrix(&mut self, name: &str, tensor: &Tensor<'py>, access: Access) -> PyResult<Matrix> {
-        self.matrix_within(Freedom::USUAL, name, tensor, access)
-    }
-
-    pub fn matrix_within(
-        &mut self,
-        freedom: Freedom,
-        name: &str,
-        tensor: &Tensor<'py>,
-        access: Access,
-    ) -> PyResult<Matrix> {
-        let memory = self.memory(name, tensor)?;
-        let (rows, columns) = layout::rows_and_columns(&memory.dimensions, self.row_dims);
-        let mut dense = Matrix::new(memory.address, tensor.dtype(name)?, rows, columns);
-        if layout::is_contiguous(&memory.dimensions) {
+        let (outer, inner) = layout::split(dimensions, row_dims);
+        let mut dense = Matrix::new(
+            memory.address,
+            dtype,
+            layout::len(outer),
+            layout::len(inner),
+        );
+        if layout::is_contiguous(dimensions) {
             return Ok(dense);
         }
-        if let Some(matrix) = layout::strided(dense, &memory.dimensions, self.row_dims, freedom)
+        let freedom = Freedom::of(operand);
+        if is_matrix
+            && let Some(matrix) = layout::strided(dense, dimensions, row_dims, freedom)
             && (matrix.slabs == 1
                 || freedom.has_own_slabs
                 || *self.rows_per_slab.get_or_insert(matrix.rows) == matrix.rows)
         {
             return Ok(matrix);
         }
-        dense.address = self.copy(tensor, access)?;
+        let copy = tensor.contiguous()?;
+        dense.address = copy.memory.address;
+        match operand.is_output() {
+            true => self.write_backs.push((tensor.clone(), copy)),
+            false => self.temporaries.push(copy),
+        }
         Ok(dense)
-    }
-
-    pub fn optional_array(
-        &mut self,
-        name: &str,
-        tensor: &Option<Tensor<'py>>,
-        access: Access,
-    ) -> PyResult<Option<Array>> {
-        let array = tensor
-            .as_ref()
-            .map(|tensor| self.array(name, tensor, access));
-        array.transpose()
-    }
-
-    pub fn optional_matrix(
-        &mut self,
-        name: &str,
-        tensor: &Option<Tensor<'py>>,
-        access: Access,
-    ) -> PyResult<Option<Matrix>> {
-        let matrix = tensor
-            .as_ref()
-            .map(|tensor| self.matrix(name, tensor, access));
-        matrix.transpose()
     }
 
     /// Gives the operation the tuner's plan, if tuning is on. It comes before `workspace`.
@@ -139,7 +102,7 @@ impl<'a, 'py> Call<'a, 'py> {
         if len == 0 {
             return Ok(None);
         }
-        let bytes = allocator.vector(len, DType::U8)?;
+        let bytes = allocator.empty(&[(len, 1)], DType::U8, false)?;
         let workspace = Array::new(bytes.memory.address, DType::U8, len);
         self.temporaries.push(bytes);
         Ok(Some(workspace))
@@ -173,11 +136,13 @@ impl<'a, 'py> Call<'a, 'py> {
     fn memory<'t>(&self, name: &str, tensor: &'t Tensor<'py>) -> PyResult<&'t Memory> {
         if tensor.memory.place == self.input.memory.place {
             if tensor.lacks_memory()? {
+                let name = python_name(name);
                 let message = format!("`{name}` has no memory: its storage was freed");
                 return Err(PyValueError::new_err(message));
             }
             return Ok(&tensor.memory);
         }
+        let name = python_name(name);
         let (found, expected) = (tensor.device_name()?, self.input.device_name()?);
         Err(if found == expected {
             not_strided(name)
@@ -186,17 +151,6 @@ impl<'a, 'py> Call<'a, 'py> {
                 "`{name}` is on {found}, but `input` is on {expected}"
             ))
         })
-    }
-
-    /// Makes a contiguous copy and returns its address.
-    fn copy(&mut self, tensor: &Tensor<'py>, access: Access) -> PyResult<u64> {
-        let copy = tensor.contiguous()?;
-        let address = copy.memory.address;
-        match access {
-            Access::Read => self.temporaries.push(copy),
-            Access::Write => self.write_backs.push((tensor.clone(), copy)),
-        }
-        Ok(address)
     }
 }
 

@@ -15,12 +15,6 @@ pub struct Freedom {
 }
 
 impl Freedom {
-    pub const USUAL: Self = Self {
-        has_own_slabs: false,
-        has_batches: false,
-        skips_columns: false,
-    };
-
     pub fn of(operand: &Operand) -> Self {
         Self {
             has_own_slabs: operand.may_be_nested || operand.extent == Extent::Table,
@@ -34,10 +28,9 @@ pub fn len(dimensions: &[Dimension]) -> usize {
     dimensions.iter().map(|(size, _)| size).product()
 }
 
-/// The number of rows and of columns, if the last `row_dims` dimensions make one row.
-pub fn rows_and_columns(dimensions: &[Dimension], row_dims: usize) -> (usize, usize) {
-    let (outer, inner) = dimensions.split_at(dimensions.len().saturating_sub(row_dims));
-    (len(outer), len(inner))
+/// The dimensions that count rows, and the last `row_dims`, which make one.
+pub fn split(dimensions: &[Dimension], row_dims: usize) -> (&[Dimension], &[Dimension]) {
+    dimensions.split_at(dimensions.len().saturating_sub(row_dims))
 }
 
 /// The same sizes, with the strides that PyTorch gives a contiguous tensor.

@@ -3,18 +3,12 @@
 //! Tensors are read through DLPack and made through Python, so nothing here links libtorch, and one
 //! build serves every version of PyTorch from 2.10 on.
 
-// Python passes positional arguments fastest, and a call has many operands.
-#![allow(clippy::too_many_arguments)]
-
 mod call;
-mod cross_entropy;
 mod dlpack;
 mod error;
+mod kernel;
 mod layout;
-mod norm;
-mod operation;
-mod options;
-mod shortcut;
+mod route;
 mod torch;
 mod tuning;
 
@@ -22,10 +16,8 @@ mod tuning;
 mod _native {
     #[pymodule_export]
     use crate::{
-        cross_entropy::{cross_entropy, cross_entropy_backward},
-        norm::{norm_backward, norm_forward, norm_forward_fp8},
-        operation::Operation,
-        shortcut::{norm_backward_shortcut, norm_shortcut, rope_shortcut},
+        kernel::Kernel,
+        route::directness,
         torch::is_watched,
         tuning::{Tuning, set_tuning},
     };

@@ -2,68 +2,62 @@
 
 use crate::{
     dlpack::{Memory, Place},
+    error::python_name,
     layout::{self, Dimension},
 };
 use pyo3::{
-    exceptions::PyTypeError,
+    exceptions::{PyTypeError, PyValueError},
     intern,
     prelude::*,
     sync::PyOnceLock,
     types::{IntoPyDict, PyTuple},
 };
 use rowfuse::DType;
-use std::convert::Infallible;
 
 /// The types of the tensors that this module allocates.
-const DTYPE_NAMES: [(DType, &str); 4] = [
+const DTYPE_NAMES: [(DType, &str); 7] = [
     (DType::Bf16, "bfloat16"),
     (DType::F32, "float32"),
     (DType::F16, "float16"),
     (DType::U8, "uint8"),
+    (DType::I32, "int32"),
+    (DType::E4M3, "float8_e4m3fn"),
+    (DType::E5M2, "float8_e5m2"),
 ];
 
 /// A `torch.Tensor`, and its memory when the call began.
 #[derive(Clone)]
 pub struct Tensor<'py> {
-    object: Bound<'py, PyAny>,
+    pub object: Bound<'py, PyAny>,
     pub memory: Memory,
-    /// Two dimensions that have changed places in `memory`, but not in `object`.
-    swapped: Option<(usize, usize)>,
+    /// Whether dimensions 1 and 2 have changed places in `memory`, but not in `object`.
+    is_transposed: bool,
 }
 
 impl<'py> Tensor<'py> {
-    fn new(object: Bound<'py, PyAny>) -> PyResult<Self> {
+    pub fn new(object: Bound<'py, PyAny>) -> PyResult<Self> {
         let memory = Memory::of(&object)?;
         Ok(Self {
             object,
             memory,
-            swapped: None,
+            is_transposed: false,
         })
     }
 
-    /// As an operand, this is `transpose(one, other)`, without the cost of PyTorch's view.
-    pub fn transposed(mut self, one: usize, other: usize) -> Self {
-        debug_assert!(self.swapped.is_none());
-        self.memory.dimensions.swap(one, other);
-        self.swapped = Some((one, other));
-        self
+    /// As an operand, this is `transpose(1, 2)`, without the cost of PyTorch's view.
+    pub fn transposed_if(mut self, condition: bool) -> PyResult<Self> {
+        if condition && self.memory.place != Place::Elsewhere {
+            transpose(&mut self.memory.dimensions)?;
+            self.is_transposed = true;
+        }
+        Ok(self)
     }
 
     fn as_described(&self) -> PyResult<Bound<'py, PyAny>> {
-        match self.swapped {
-            Some(dims) => self.object.call_method1("transpose", dims),
-            None => Ok(self.object.clone()),
+        match self.is_transposed {
+            true => self.object.call_method1("transpose", (1, 2)),
+            false => Ok(self.object.clone()),
         }
-    }
-
-    /// `None` for anything but a `Tensor` or `Parameter` itself.
-    pub fn of_no_subclass(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
-        static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let py = object.py();
-        let known = object.is_exact_instance(TENSOR.import(py, "torch", "Tensor")?)
-            || object.is_exact_instance(PARAMETER.import(py, "torch.nn", "Parameter")?);
-        known.then(|| Self::new(object.clone())).transpose()
     }
 
     pub fn py(&self) -> Python<'py> {
@@ -72,24 +66,6 @@ impl<'py> Tensor<'py> {
 
     pub fn device_name(&self) -> PyResult<String> {
         Ok(self.object.getattr("device")?.to_string())
-    }
-
-    pub fn requires_grad(&self) -> PyResult<bool> {
-        let answer = self.object.getattr(intern!(self.py(), "requires_grad"))?;
-        answer.is_truthy()
-    }
-
-    /// Whether the memory holds the negatives of the values.
-    pub fn is_neg(&self) -> PyResult<bool> {
-        let answer = self.object.call_method0(intern!(self.py(), "is_neg"))?;
-        answer.is_truthy()
-    }
-
-    pub fn resolve_neg(self) -> PyResult<Self> {
-        if self.is_neg()? {
-            return Self::new(self.object.call_method0("resolve_neg")?);
-        }
-        Ok(self)
     }
 
     /// Whether there are elements and no memory: the storage was freed, or is autograd's zeros.
@@ -111,6 +87,7 @@ impl<'py> Tensor<'py> {
     pub fn dtype(&self, argument: &str) -> PyResult<DType> {
         let Some(known) = self.memory.dtype else {
             let dtype = self.object.getattr("dtype")?;
+            let argument = python_name(argument);
             let message = format!("`{argument}` has dtype {dtype}, which no kernel takes");
             return Err(PyTypeError::new_err(message));
         };
@@ -130,22 +107,29 @@ impl<'py> Tensor<'py> {
     }
 }
 
-impl<'py> FromPyObject<'_, 'py> for Tensor<'py> {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        Self::new(object.to_owned())
-    }
+fn transpose(dimensions: &mut [Dimension]) -> PyResult<()> {
+    let [_, one, other, ..] = dimensions else {
+        return Err(PyValueError::new_err("too few dimensions to transpose"));
+    };
+    std::mem::swap(one, other);
+    Ok(())
 }
 
-impl<'py> IntoPyObject<'py> for Tensor<'py> {
-    type Target = PyAny;
-    type Output = Bound<'py, PyAny>;
-    type Error = Infallible;
+/// Whether it is a `Tensor` or a `Parameter` itself.
+pub fn is_of_no_subclass(object: &Bound<PyAny>) -> PyResult<bool> {
+    static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = object.py();
+    Ok(
+        object.is_exact_instance(TENSOR.import(py, "torch", "Tensor")?)
+            || object.is_exact_instance(PARAMETER.import(py, "torch.nn", "Parameter")?),
+    )
+}
 
-    fn into_pyobject(self, _: Python<'py>) -> Result<Self::Output, Infallible> {
-        Ok(self.object)
-    }
+pub fn is_fake(tensor: &Bound<PyAny>) -> PyResult<bool> {
+    static FAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let fake = FAKE.import(tensor.py(), "torch._subclasses", "FakeTensor")?;
+    Ok(tensor.is_exact_instance(fake))
 }
 
 /// Makes uninitialised tensors on one device, from PyTorch's memory pool.
@@ -176,13 +160,17 @@ impl<'a, 'py> Allocator<'a, 'py> {
         Ok(Self { neighbour, direct })
     }
 
-    /// Takes only the sizes from `dimensions`.
-    pub fn empty(&self, dimensions: &[Dimension], dtype: DType) -> PyResult<Tensor<'py>> {
-        self.strided(&layout::dense(dimensions), dtype)
-    }
-
-    pub fn strided(&self, dimensions: &[Dimension], dtype: DType) -> PyResult<Tensor<'py>> {
-        let py = self.neighbour.py();
+    /// A tensor that is dense as an operand. Takes only the sizes from `dimensions`.
+    pub fn empty(
+        &self,
+        dimensions: &[Dimension],
+        dtype: DType,
+        is_transposed: bool,
+    ) -> PyResult<Tensor<'py>> {
+        let (py, mut dimensions) = (self.neighbour.py(), layout::dense(dimensions));
+        if is_transposed {
+            transpose(&mut dimensions)?;
+        }
         let dtype = torch_dtype(py, dtype)?;
         let sizes = PyTuple::new(py, dimensions.iter().map(|(size, _)| size))?;
         let strides = PyTuple::new(py, dimensions.iter().map(|(_, stride)| stride))?;
@@ -192,16 +180,8 @@ impl<'a, 'py> Allocator<'a, 'py> {
             let keywords = [(intern!(py, "dtype"), dtype)].into_py_dict(py)?;
             let name = intern!(py, "new_empty_strided");
             (self.neighbour.object).call_method(name, (sizes, strides), Some(&keywords))?
-        })
-    }
-
-    pub fn vector(&self, len: usize, dtype: DType) -> PyResult<Tensor<'py>> {
-        self.empty(&[(len, 1)], dtype)
-    }
-
-    /// `argument` names the tensor if no kernel takes its type.
-    pub fn like(&self, argument: &str, tensor: &Tensor) -> PyResult<Tensor<'py>> {
-        self.empty(&tensor.memory.dimensions, tensor.dtype(argument)?)
+        })?
+        .transposed_if(is_transposed)
     }
 }
 
@@ -240,6 +220,16 @@ pub fn current_stream(py: Python<'_>, ordinal: u32) -> PyResult<usize> {
 
 fn current_device(py: Python<'_>) -> PyResult<u32> {
     ask!(py, "_cuda_getDevice").extract()
+}
+
+/// `None` unless it is a `torch.dtype` that this module allocates.
+pub fn as_dtype(object: &Bound<PyAny>) -> PyResult<Option<DType>> {
+    for (dtype, _) in DTYPE_NAMES {
+        if object.is(torch_dtype(object.py(), dtype)?) {
+            return Ok(Some(dtype));
+        }
+    }
+    Ok(None)
 }
 
 fn torch_dtype<'py>(py: Python<'py>, dtype: DType) -> PyResult<&'py Bound<'py, PyAny>> {

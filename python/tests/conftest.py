@@ -25,15 +25,14 @@ def seed():
 @pytest.fixture(autouse=True)
 def only_kernels(request, monkeypatch):
     """A test that compared PyTorch with itself would prove nothing, so it has to say so."""
-    from rowfuse import _fallback
+    from rowfuse._core.operator import Operator
     from rowfuse._patch.norms import forward
 
     def refuse(*arguments):
         pytest.fail("the call went to PyTorch's code, not to the kernels")
 
     if not request.node.get_closest_marker("fallback"):
-        for name in ("normalise", "unrounded_norm", "unrounded_glu", "rotate", "cross_entropy"):
-            monkeypatch.setattr(_fallback, name, refuse)
+        monkeypatch.setattr(Operator, "fall_back", refuse)
         monkeypatch.setattr(forward, "own_forward", refuse)
 
 

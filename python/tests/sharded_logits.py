@@ -6,9 +6,13 @@ from functools import partial
 import pytest
 import torch
 from ranks import P, R, S, Spread, collectives, compare
-from support import DEVICE, DTYPES, indices, normal
+from support import DEVICE, DTYPES, indices, normal, stops_at_a_bad_target
+from torch.distributed.tensor import DTensor
 
 import rowfuse
+from rowfuse._core import class_shards
+from rowfuse._ops import head as heads
+from rowfuse._ops.cross_entropy import LossSettings
 
 EVERY_TERM = {"label_smoothing": 0.2, "z_loss": 0.01, "softcap": 3.0}
 REDUCTIONS = ("mean", "sum", "none")
@@ -102,12 +106,44 @@ def extreme_rows(mesh):
     ]
     logits = Spread(tensor([row for row, _ in rows], requires_grad=True), S(1))
     target, flag = tensor([each for _, each in rows]), tensor(0, dtype=torch.int32)
-    compare(mesh, partial(rowfuse.cross_entropy, reduction="none"), logits, target, forward=1)
-    compare(mesh, rowfuse.log_probs, logits, target, forward=1)
+    flagged = partial(rowfuse.cross_entropy, reduction="none", bad_target=flag.clone())
+    compare(mesh, flagged, logits, target, forward=1)
+    compare(mesh, rowfuse.log_probs, Spread(logits.tensor[:6], S(1)), target[:6], forward=1)
+    for function in (rowfuse.cross_entropy, rowfuse.log_probs):
+        with stops_at_a_bad_target():
+            function(logits.on(mesh), target)
     for count, is_bad in ((6, 0), (7, 1)):
         some = Spread(logits.tensor[:count], S(1)).on(mesh)
         rowfuse.cross_entropy(some, Spread(target[:count], R).on(mesh), bad_target=flag)
         assert flag.item() == is_bad
+
+
+def uneven_shards_without_a_shape(mesh):
+    """Each rank takes the others' shards to be as wide as its own."""
+    local, target = normal(4, 3 if mesh.get_local_rank() == 0 else 2), tensor([0, 1, 2, 3])
+    logits = DTensor.from_local(local, mesh, [S(1)])
+    weight, x = DTensor.from_local(local.t(), mesh, [S(0)]), Spread(normal(4, 4), R).on(mesh)
+    for call in (
+        partial(rowfuse.cross_entropy, logits),
+        partial(rowfuse.log_probs, logits),
+        partial(rowfuse.linear_cross_entropy, x, weight),
+        partial(rowfuse.linear_log_probs, x, weight),
+    ):
+        # On a GPU, a rank that has met its own layout before would stop its device.
+        class_shards._AGREED.clear()
+        with pytest.raises(ValueError, match="disagree on the number of classes"):
+            call(target)
+
+
+def head_with_an_adapter(mesh):
+    def loss(x, weight, low_input, low_weight):
+        head = heads.checked_head(x, weight, None, 0.5, 3, (low_input, low_weight))
+        return heads.head_loss(
+            head, tensor([0, 8, 3, -100, 5]), LossSettings("mean", -100, 0.0, 0.0, None)
+        )
+
+    shapes = ((5, 4), R), ((9, 4), S(0)), ((5, 2), R), ((9, 2), S(0))
+    compare(mesh, loss, *(Spread(normal(*it, grad=True), on) for it, on in shapes), forward=2)
 
 
 def logits_by_row(mesh):
@@ -214,6 +250,14 @@ def compiled_logits(pair):
     compare(pair, either, *spread, targets(7, 4), forward=3)
 
 
-ON_ANY_LINE = (loss_by_class, log_probs_by_class, extreme_rows, logits_by_row, head_by_class)
+ON_ANY_LINE = (
+    uneven_shards_without_a_shape,
+    head_with_an_adapter,
+    loss_by_class,
+    log_probs_by_class,
+    extreme_rows,
+    logits_by_row,
+    head_by_class,
+)
 ON_A_PAIR = (the_stated_cases, what_is_refused, compiled_logits)
 ON_A_GRID = (logits_on_a_grid,)

@@ -178,7 +178,7 @@ def head_alone_in_parallel(pair):
         with collectives(pair, 1):
             loss.backward()
         if not tokens.is_cuda:
-            with pytest.raises(RuntimeError, match="out of bounds"):
+            with pytest.raises(IndexError, match="out of bounds"):
                 model(tokens, labels=tokens + VOCABULARY)
 
     sliced = parallelize_module(

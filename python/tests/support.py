@@ -3,14 +3,17 @@
 import math
 import runpy
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rowfuse._routing import SIMULATE
+from rowfuse._core.routing import SIMULATE
 
 DEVICE = "cpu" if SIMULATE else "cuda"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -101,8 +104,7 @@ def loss_formula(logits, target, weight=None, reduction="mean", z_loss=0.0, soft
 def glu_formula(gate, up, activation="silu", limit=None):
     gate, up = gate.double(), up.double()
     if activation == "clamped":
-        gate = gate.where(gate <= limit, limit)
-        up = up.where(up.abs() <= limit, limit * up.detach().sign())
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return (up + 1) * gate / (1 + (-1.702 * gate).exp())
     share = {
         "silu": lambda: 1 / (1 + (-gate).exp()),
@@ -130,6 +132,46 @@ def assert_follows(function, formula, *tensors):
         torch.autograd.backward([expected[place] for place in used], [t.double() for t in upstream])
         assert_same_gradients(tensors, references)
     return found
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the calls of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "rowfuse":
+            self.calls.append((operator, arguments, keywords))
+        return operator(*arguments, **keywords or {})
+
+
+def checked_operators(call):
+    """Runs `opcheck` on those of a call and of its backward, and returns their names."""
+    with Recorder() as recorder:
+        results = [each for each in tree_leaves(call()) if each is not None and each.requires_grad]
+        if results:
+            sum(each.sum() for each in results).backward()
+    for operator, arguments, _ in recorder.calls:
+        is_backward = operator.name().endswith("_backward")
+
+        def leaf(tensor, is_backward=is_backward):
+            return tensor.detach().requires_grad_(tensor.requires_grad and not is_backward)
+
+        torch.library.opcheck(operator, tree_map_only(torch.Tensor, leaf, arguments))
+    return [operator.name().removeprefix("rowfuse::") for operator, _, _ in recorder.calls]
+
+
+@contextmanager
+def stops_at_a_bad_target():
+    """At once on the CPU. On a GPU, before an optimiser's step changes anything."""
+    parameter = normal(1, grad=True)
+    before, parameter.grad = parameter.item(), torch.ones_like(parameter)
+    with pytest.raises(IndexError, match="out of bounds"):  # noqa: PT012
+        yield
+        torch.optim.SGD([parameter], 1.0).step()
+    assert parameter.item() == before
 
 
 def example(name):

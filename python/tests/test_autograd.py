@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import rowfuse
-from rowfuse._norm_autograd import RowfuseNorm
 
 both_modules = pytest.mark.parametrize("kind", [rowfuse.RMSNorm, rowfuse.LayerNorm])
 
@@ -30,8 +29,7 @@ def compare(kind, run):
 
 
 @both_modules
-def test_a_plain_backward_takes_the_shortcut(kind, monkeypatch):
-    monkeypatch.setattr(RowfuseNorm, "backward", None)
+def test_a_plain_backward(kind):
     compare(kind, lambda module, x, dy: module(x).backward(dy))
 
 

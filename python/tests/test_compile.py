@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE, indices, needs_gpu, normal
+from support import DEVICE, checked_operators, indices, needs_gpu, normal
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowfuse
@@ -11,37 +11,39 @@ operators = torch.ops.rowfuse
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-@pytest.mark.parametrize(("centred", "extras"), [(False, False), (True, True)])
-def test_opcheck_norm(centred, extras):
+def norm(centred, extras):
     x = normal(3, 2, 16).transpose(0, 1).requires_grad_()
     shapes = (16,), (16,), (2, 3, 16)
     weight, bias, residual = (normal(*shape, grad=True) if extras else None for shape in shapes)
-    settings = centred, 1, 1e-5, 0.0, False
-    torch.library.opcheck(operators.norm, (x, weight, bias, residual, *settings))
-
-    x, weight, bias = (t if t is None else t.detach() for t in (x, weight, bias))
-    y, _, mean, rstd = operators.norm(x, weight, bias, None, *settings)
-    arguments = x, weight, bias, mean if centred else None, rstd, y, y if extras else None, extras
-    torch.library.opcheck(operators.norm_backward, (*arguments, *settings))
+    function = rowfuse.layer_norm if centred else rowfuse.rms_norm
+    return function(x, (16,), weight, bias=bias, residual=residual)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_opcheck_cross_entropy(reduction):
+def loss(reduction):
     logits, target, weight = normal(4, 9, grad=True), indices(9, 4), normal(9).abs()
-    settings = reduction, -100, 0.1, 0.01, 2.0
-    torch.library.opcheck(operators.cross_entropy, (logits, target, weight, *settings))
-
-    loss, lse = operators.cross_entropy(logits.detach(), target, weight, *settings)
-    arguments = logits.detach(), target, weight, lse, loss
-    torch.library.opcheck(operators.cross_entropy_backward, (*arguments, *settings))
+    options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 2.0}
+    return rowfuse.cross_entropy(logits, target, weight, reduction=reduction, **options)
 
 
-@pytest.mark.parametrize("extras", [False, True])
-def test_opcheck_fp8(extras):
+def fp8(extras):
     residual, scale, amax = (normal(*s).abs() if extras else None for s in ((4, 16), (), ()))
-    tensors = normal(4, 16), normal(16), None, residual, scale, amax
-    settings = torch.float8_e4m3fn, extras, False, 1, 1e-5, 0.0, False
-    torch.library.opcheck(operators.norm_fp8, (*tensors, *settings))
+    options = {"residual": residual, "scale": scale, "amax": amax, "transposed": extras}
+    return rowfuse.rms_norm_fp8(normal(4, 16), (16,), normal(16), **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "names"),
+    [
+        (lambda: norm(False, False), ["norm", "norm_backward"]),
+        (lambda: norm(True, True), ["norm", "norm_backward"]),
+        (lambda: loss("mean"), ["cross_entropy", "cross_entropy_backward"]),
+        (lambda: loss("none"), ["cross_entropy", "cross_entropy_backward"]),
+        (lambda: fp8(False), ["norm_fp8"]),
+        (lambda: fp8(True), ["norm_fp8"]),
+    ],
+)
+def test_opcheck(call, names):
+    assert checked_operators(call) == names
 
 
 class Network(torch.nn.Module):

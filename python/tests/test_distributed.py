@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 import rowfuse
+from rowfuse._core.operator import Operator
 
 SLOW_IMPORTS = [
     "torch.distributed.fsdp",
@@ -28,17 +29,13 @@ SLOW_IMPORTS = [
 def allow_only_kernels():
     """A shard with no elements needs none."""
 
-    def guarded(function):
-        def guard(first, *others):
-            assert first.numel() == 0, f"{function.__name__} ran in place of the kernels"
-            return function(first, *others)
+    def guard(operator, settings, first, *others):
+        results = operator.in_torch(settings, first, *others)
+        assert first.numel() == 0, f"PyTorch's code ran in place of the kernels of {operator.name}"
+        return results
 
-        return guard
-
-    for name in ("normalise", "unrounded_norm", "unrounded_glu", "rotate", "cross_entropy"):
-        setattr(rowfuse._fallback, name, guarded(getattr(rowfuse._fallback, name)))
+    Operator.fall_back = guard
     del rowfuse._patch.norms.forward.own_forward
-    del rowfuse._log_probs.in_torch, rowfuse._head.log_probs.in_torch
 
 
 def lend_collectives(device):

@@ -128,9 +128,9 @@ def test_nested_tensors(layout):
 def test_cpu_tensors_without_the_simulator():
     script = """
 import torch, torch.nn.functional as F, rowfuse
-del rowfuse._native.norm_shortcut, rowfuse._native.norm_forward
-del rowfuse._native.cross_entropy
-x, target = torch.randn(3, 8), torch.tensor([1, 2, 3])
+x, target = torch.randn(3, 8, requires_grad=True), torch.tensor([1, 2, 3])
+for y in rowfuse.rms_norm(x, (8,)), rowfuse.cross_entropy(x, target):
+    assert "Rowfuse" not in y.grad_fn.name()
 assert torch.equal(rowfuse.rms_norm(x, (8,)), F.rms_norm(x, (8,)))
 assert torch.equal(rowfuse.layer_norm(x, (8,)), F.layer_norm(x, (8,)))
 assert torch.equal(rowfuse.cross_entropy(x, target), F.cross_entropy(x, target))

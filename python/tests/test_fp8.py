@@ -69,7 +69,9 @@ def test_only_the_sum_carries_a_gradient(grad):
     out = rowfuse.rms_norm_fp8(x, (40,), eps=1e-5, scale=scalar(1.0), residual=residual)
     assert torch.equal(out.sum, x + residual)
     assert_rounded(out.data, norm_formula(False, out.sum))
-    assert (out.data.requires_grad, out.sum.requires_grad) == (False, grad)
+    assert (out.scale_inv.requires_grad, out.sum.requires_grad) == (False, grad)
+    if grad:
+        assert torch.equal(torch.autograd.grad(out.sum, x, residual)[0], residual)
 
 
 @pytest.mark.fallback

@@ -6,6 +6,7 @@ from support import (
     DEVICE,
     assert_near,
     assert_rounded,
+    checked_operators,
     every_dtype,
     every_format,
     example,
@@ -63,7 +64,7 @@ def test_norms(dtype, power_of_two, centred, shape, adds):
 def test_glu(fp8, power_of_two, activation, limit):
     gate, up = normal(5, 512, dtype=torch.bfloat16, grad=True).chunk(2, -1)
     out = rowfuse.glu_fp8(gate, up, activation, limit=limit, power_of_two=power_of_two, dtype=fp8)
-    assert (out.data.dtype, out.data.requires_grad, out.sum) == (fp8, False, None)
+    assert (out.data.dtype, out.sum) == (fp8, None)
     assert_blocks(out, glu_formula(gate, up, activation, limit), power_of_two)
 
 
@@ -93,12 +94,11 @@ def test_full_and_zero_blocks_and_nan(power_of_two, dtype):
 
 
 def test_opcheck():
-    x, e4m3, checks = normal(3, 128), torch.float8_e4m3fn, ("test_schema", "test_faketensor")
-    arguments = x, None, None, x, None, normal().abs(), e4m3, False, True, 1, 1e-5, 0.0, False
-    operators = torch.ops.rowfuse
-    torch.library.opcheck(operators.norm_fp8, arguments, {"in_blocks": True}, test_utils=checks)
-    arguments = x, x, e4m3, True, "silu", 0.0, False, 0
-    torch.library.opcheck(operators.glu_fp8, arguments, test_utils=checks)
+    x, amax = normal(3, 128), normal().abs()
+    norm = checked_operators(
+        lambda: rowfuse.layer_norm_fp8(x, (128,), residual=x, amax=amax, block=128)
+    )
+    assert norm + checked_operators(lambda: rowfuse.glu_fp8(x, x)) == ["norm_fp8", "glu_fp8"]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """What every fusion must do alike: on each route, frozen, compiled and exported."""
 
+from functools import partial
+
 import pytest
 import torch
-from support import DEVICE, needs_gpu, normal
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import DEVICE, Recorder, needs_gpu, normal
 from torch.utils._pytree import tree_map_only
 
 import rowfuse
-from rowfuse import _fusion, _glu, _rope
+from rowfuse._ops import glu
 
 
 def rope(q, k, q_weight=None, k_weight=None, **options):
@@ -27,7 +28,10 @@ def modulated(x, scale, shift, weight, bias, **options):
 # Each function and the shapes of its tensors. None stands for the tokens.
 FUSIONS = {
     "glu": (rowfuse.glu, [(None, 8), (None, 8)]),
-    "packed_glu": (lambda x: _glu.packed(x, "alternate", "clamped", 1.0), [(None, 16)]),
+    "packed_glu": (
+        lambda x: glu.apply(glu.GluSettings("clamped", 1.0, order="alternate"), x, None),
+        [(None, 16)],
+    ),
     "rope": (rope, [(2, 4, None, 8), (2, 2, None, 8)]),
     "normed rope": (rope, [(2, 4, None, 8), (2, 2, None, 8), (8,), (8,)]),
     "gated_norm": (gated, [(None, 8), (None, 8), (8,)]),
@@ -49,19 +53,6 @@ def step(function, tensors, **keywords):
 
 def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
-
-
-class Recorder(TorchDispatchMode):
-    """Notes the calls of our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator.namespace == "rowfuse":
-            self.calls.append((operator, arguments, keywords))
-        return operator(*arguments, **keywords or {})
 
 
 @every_fusion
@@ -126,17 +117,20 @@ def test_a_lazy_negation_is_applied(name):
 
 
 @pytest.mark.parametrize("name", [name for name in FUSIONS if name != "packed_glu"])
-def test_launch_options_reach_both_kernels(name, monkeypatch):
-    def launcher(operation, settings):
-        options.append(settings.native(operation)["options"])
-        return real(operation, settings)
-
-    (function, tensors), options, real = case(name), [], _fusion.launcher
-    expected, given = step(function, tensors), {"batch_invariant": True, "sm_margin": 3}
-    for module in (_fusion, _rope):
-        monkeypatch.setattr(module, "launcher", launcher)
-    assert_close(step(lambda *tensors: function(*tensors, **given), tensors), expected)
-    assert options == [given, given]
+def test_launch_options_reach_both_kernels(name):
+    function, tensors = case(name)
+    y = function(*tensors, batch_invariant=True, sm_margin=3)
+    with Recorder() as recorder:
+        found = torch.autograd.grad(y.sin().sum(), tensors)
+    assert_close((y, *found), step(function, tensors))
+    [(backward, arguments, _)] = recorder.calls
+    given = dict(zip((each.name for each in backward._schema.arguments), arguments, strict=True))
+    assert (given["batch_invariant"], given["sm_margin"]) == (True, 3)
+    for call in (partial(function, *tensors), partial(function, *map(torch.detach, tensors))):
+        with pytest.raises(ValueError, match="`sm_margin`"):
+            call(sm_margin=100_000)
+    with pytest.raises(ValueError, match="`sm_margin`"):
+        backward(**given | {"sm_margin": 100_000})
 
 
 class Everything(torch.nn.Module):

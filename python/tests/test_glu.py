@@ -3,7 +3,7 @@ import torch
 from support import DEVICE, assert_follows, assert_near, every_dtype, glu_formula, normal
 
 import rowfuse
-from rowfuse import _glu
+from rowfuse._ops import glu
 
 every_activation = pytest.mark.parametrize(
     ("activation", "limit"),
@@ -44,7 +44,10 @@ def test_pytorch_means_the_same(activation, limit, shape, dtype):
 @pytest.mark.parametrize("order", PARTS)
 @pytest.mark.parametrize("width", [2, 48, 70])
 def test_parts_of_one_matrix(order, width):
-    for function in (lambda x: rowfuse.glu(*PARTS[order](x)), lambda x: _glu.packed(x, order)):
+    for function in (
+        lambda x: rowfuse.glu(*PARTS[order](x)),
+        lambda x: glu.apply(glu.GluSettings("silu", order=order), x, None),
+    ):
         x = normal(2, 3, width, dtype=torch.bfloat16, grad=True)
         assert_follows(function, lambda x: glu_formula(*PARTS[order](x)), x)
 
@@ -122,9 +125,23 @@ def test_extreme_gates(activation, limit):
 def test_the_bare_backward_can_make_the_product_again():
     gate, up, dy = normal(3, 40, grad=True), normal(3, 40, grad=True), normal(3, 40)
     expected = torch.autograd.grad(rowfuse.glu(gate, up), [gate, up], dy)
-    dgate, dup = torch.empty_like(dy), torch.empty_like(dy)
-    _glu.launch_backward(gate, up, dy, dgate, dup, dy, "silu", None)
-    torch.testing.assert_close((dgate, dup, dy), (*expected, _glu.launch(gate, up, "silu", None)))
+    settings = glu.GluSettings("silu")
+    found = glu.backward(settings, gate, up, dy, dy)
+    torch.testing.assert_close((*found, dy), (*expected, glu.forward(settings, gate, up)))
+
+
+@every_dtype
+def test_the_gradient_at_the_limit_is_that_of_pytorchs_clamp(dtype):
+    values = torch.tensor([-7.5, -7, -6.5, 6.5, 7, 7.5], device=DEVICE, dtype=dtype)
+    gate, up = (
+        each.clone().requires_grad_() for each in torch.meshgrid(values, values, indexing="ij")
+    )
+
+    def formula(gate, up):
+        gate = gate.clamp(max=7.0)
+        return (up.clamp(-7.0, 7.0) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+    assert_follows(lambda *parts: rowfuse.glu(*parts, "clamped", limit=7.0), formula, gate, up)
 
 
 @pytest.mark.parametrize(
@@ -138,8 +155,6 @@ def test_the_bare_backward_can_make_the_product_again():
         (ValueError, "limit", lambda x: rowfuse.glu(x, x, limit=7.0)),
         (ValueError, "limit", lambda x: rowfuse.glu(x, x, "clamped", limit=float("nan"))),
         (ValueError, "sm_margin", lambda x: rowfuse.glu(x, x, sm_margin=-1)),
-        (ValueError, "order", lambda x: _glu.packed(x, "halves")),
-        (ValueError, "gate_up", lambda x: _glu.packed(x[:, :3], "gate_first")),
     ],
 )
 def test_errors(error, name, call):

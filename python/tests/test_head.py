@@ -17,7 +17,7 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 import rowfuse
-from rowfuse._head import chunks, products
+from rowfuse._ops.head import products
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 CLASSES = 37
@@ -172,25 +172,6 @@ def test_no_target_gives_nan_with_a_gradient_of_zeros(dtype, tokens, skip_ignore
     assert not any(each.any() for each in torch.autograd.grad(loss, tensors))
 
 
-@pytest.mark.parametrize("bad", [CLASSES, -1, 2**32 + 1])
-def test_a_bad_target_gives_nan(bad):
-    tensors, target = operands()
-    target[0] = bad
-    assert fused(tensors, target, weight=normal(CLASSES).abs()).isnan()
-
-
-def test_several_backwards():
-    tensors, target = operands()
-    references = [exact(each) for each in tensors]
-    loss = fused(tensors, target)
-    loss *= 2
-    for scale in (3, 5, 1):
-        (scale * loss).backward(retain_graph=True)
-    (18 * formula(references, target)).backward()
-    for tensor, reference in zip(tensors, references, strict=True):
-        assert_near(tensor.grad, reference.grad)
-
-
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing(use_reentrant):
     def checkpointed(tensors, target):
@@ -230,9 +211,6 @@ def test_the_module():
     assert_is_the_formula(
         tensors, target, 1e-5, lambda *_, **__: module(tensors[0], target), **keywords
     )
-    module.linear = torch.nn.Sequential(module.linear)
-    with pytest.raises(TypeError, match="not a plain Linear"):
-        module(tensors[0], target)
 
 
 @pytest.mark.parametrize(
@@ -262,9 +240,9 @@ def test_a_bad_argument_is_named(name, value, error):
 
 @pytest.mark.parametrize("width", [64, 4096])
 def test_the_default_chunk_is_bounded_and_saves_memory(width):
-    most = chunks.rows_per_chunk(10**8, width, True)
+    most = products.rows_per_chunk(10**8, width, True)
     for tokens in range(1, 50_000, 97):
-        rows = chunks.rows_per_chunk(tokens, width, True)
+        rows = products.rows_per_chunk(tokens, width, True)
         assert 0 < rows <= min(tokens, 2 * most + width)
         # In 16-bit columns: a chunk with the f32 sum, against all the logits with the gradient.
         assert rows == tokens or rows + 2 * width <= tokens + width

@@ -13,7 +13,9 @@ TOO_MANY = 100_000
 CALLS = {
     "rms_norm": lambda x, **more: rowfuse.rms_norm(x, x.shape[-1:], **more),
     "layer_norm": lambda x, **more: rowfuse.layer_norm(x, x.shape[-1:], **more),
-    "rms_norm_fp8": lambda x, **more: rowfuse.rms_norm_fp8(x, x.shape[-1:], **more).scale_inv,
+    "rms_norm_fp8": lambda x, **more: (
+        rowfuse.rms_norm_fp8(x.detach(), x.shape[-1:], **more).scale_inv
+    ),
     "cross_entropy": lambda x, **more: rowfuse.cross_entropy(
         x, x.new_zeros(len(x), dtype=torch.int64), reduction="none", **more
     ),

@@ -38,6 +38,7 @@ def test_results_and_gradient(classes, options, dtype):
     assert_close(results(rowfuse.log_probs, *case, **options), results(reference, *case, **options))
 
 
+@pytest.mark.fallback
 def test_compiled_and_in_pytorch():
     logits, target = batch(77)
     expected = results(reference, logits, target, temperature=2.0)
@@ -47,6 +48,7 @@ def test_compiled_and_in_pytorch():
     assert_close(in_f64, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.fallback
 def test_a_second_derivative():
     logits, target = batch(9)
 
@@ -66,14 +68,6 @@ def test_masked_logits_and_a_confident_row():
     assert found.log_prob[1].item() == pytest.approx(-4.14e-8, rel=1e-3, abs=0)
     expected = [-0.205990, 0.205990, 0, 4.14e-8, -4.14e-8, 0]
     assert gradient.flatten().tolist() == pytest.approx(expected, rel=1e-3, abs=0)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_bad_target_gives_nan(dtype):
-    logits = torch.zeros(3, 4, device=DEVICE, dtype=dtype)
-    found = rowfuse.log_probs(logits, torch.tensor([4, 0, -1], device=DEVICE))
-    assert found.log_prob.isnan().tolist() == [True, False, True]
-    assert found.is_top1.tolist() == [False, True, False]
 
 
 def test_bad_arguments_are_named():

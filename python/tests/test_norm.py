@@ -134,29 +134,6 @@ def test_operands_whose_strides_break_at_different_rows():
 
 
 @both_norms
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("with_residual", [False, True])
-@pytest.mark.parametrize("name", ["dense", "heads", "transposed"])
-def test_a_plain_call_takes_the_shortcut_to_the_same_bits(
-    centred, grad, with_residual, name, monkeypatch
-):
-    x = normal(2, 4, 3, 16, dtype=torch.bfloat16)
-    x = x if name == "dense" else VIEWS[name](x)
-    shape = [x.shape[-1]] if with_residual else x.shape[-1:]
-    function = rowfuse.layer_norm if centred else rowfuse.rms_norm
-    options = {"weight": normal(*shape), "bias": normal(*shape, grad=grad)}
-    options |= {"residual": normal(*x.shape) if with_residual else None}
-    options |= {"weight_offset": 1.0, "rounding": "llama"}
-    with monkeypatch.context() as patch:
-        patch.setattr(rowfuse._native, "norm_shortcut", lambda *arguments: None)
-        expected = function(x, shape, **options)
-    monkeypatch.delattr(rowfuse._native, "norm_forward")
-    found = function(x, shape, **options)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
-    assert (found[0] if with_residual else found).requires_grad == grad
-
-
-@both_norms
 def test_the_result_may_be_changed_in_place(centred):
     x = normal(4, 32, grad=True)
     reference = exact(x)

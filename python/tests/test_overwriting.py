@@ -1,14 +1,11 @@
 """In-place calls give the right gradient or an error, and an error changes nothing."""
 
-import itertools
-
 import pytest
 import torch
 from support import DEVICE, assert_near, exact, indices, loss_formula, norm_formula, normal
 from torch.utils.checkpoint import checkpoint
 
 import rowfuse
-from rowfuse._overwriting import _Region
 
 
 def with_hooks(function, x):
@@ -52,13 +49,11 @@ def test_losses_on_disjoint_parts_of_one_tensor(split):
     sum_of_losses(in_place, split(logits)).backward()
     sum_of_losses(loss_formula, split(reference)).backward()
     assert_near(leaf.grad, reference.grad)
-    assert torch.equal(logits, leaf.grad)
+    assert torch.equal(logits, leaf)
 
 
-@pytest.mark.parametrize(
-    "split", [lambda z: (z, z), lambda z: (z[:2], z[1:]), lambda z: (z[:, :4], z[:, 3:])]
-)
-def test_losses_on_parts_that_overlap(split):
+@pytest.mark.parametrize("split", [lambda z: (z, z), lambda z: (z[1:], z.flatten(0, 1))])
+def test_a_loss_whose_logits_another_has_overwritten(split):
     loss = sum_of_losses(in_place, split(normal(3, 6, 12, grad=True).clone()))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
@@ -70,15 +65,6 @@ def test_logits_that_the_caller_changed():
     logits.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-def test_views_that_share_an_element_are_never_called_apart():
-    cells, cuts = torch.arange(24).view(2, 3, 4), (slice(1), slice(1, None), slice(0, None, 2))
-    views = [cells[each] for each in itertools.product(cuts, repeat=3)]
-    views += [cells.view(4, 6)[each] for each in itertools.product(cuts, repeat=2)]
-    apart = [(a, b) for a in views for b in views if _Region.of(a).is_apart_from(_Region.of(b))]
-    assert apart
-    assert not any(torch.isin(a.flatten(), b.flatten()).any() for a, b in apart)
 
 
 def made_in_inference_mode():

@@ -20,8 +20,8 @@ from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import rowfuse
+from rowfuse._ops import targets as label_check
 from rowfuse._patch import causal_lm_loss
-from rowfuse._patch.losses import labels as label_check
 
 
 @pytest.mark.parametrize(

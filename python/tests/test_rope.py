@@ -61,26 +61,6 @@ def test_values_and_gradients(dtype, interleaved, normed, size, rotated, batch):
     check(q, k, *tables(rotated, dtype, batch), *weights(normed, size, dtype), interleaved)
 
 
-@with_and_without_norm
-@pytest.mark.parametrize("grad", [False, True])
-def test_a_plain_call_takes_the_shortcut_to_the_same_bits(normed, grad, monkeypatch):
-    inputs = heads(3, dtype=BF16), heads(1, dtype=BF16), *tables(dtype=BF16)
-    q_weight, k_weight = weights(normed, dtype=BF16)
-    leaves = [each for each in (*inputs[:2], q_weight, k_weight) if each is not None]
-
-    def results():
-        with torch.set_grad_enabled(grad):
-            found = rowfuse.rope(*inputs, q_weight=q_weight, k_weight=k_weight)
-        assert [each.requires_grad for each in found] == [grad, grad]
-        return *found, *(torch.autograd.grad(found, leaves, inputs[:2]) if grad else ())
-
-    with monkeypatch.context() as patch:
-        patch.setattr(rowfuse._rope, "_rotate", None)
-        short = results()
-    monkeypatch.setattr(rowfuse._native, "rope_shortcut", lambda *arguments: None)
-    torch.testing.assert_close(short, results(), rtol=0, atol=0, check_stride=True)
-
-
 @pytest.mark.fallback
 @both_pairings
 @with_and_without_norm

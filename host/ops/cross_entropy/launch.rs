@@ -91,14 +91,15 @@ unsafe impl Kernels for CrossEntropyBackward {
 
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {
-        problem.distinguish([self.holds_unit_gradient]);
+        checks::finite("held_upstream", self.held_upstream.unwrap_or(1.0))?;
+        problem.distinguish([self.held_upstream.is_some()]);
         self.check_shard()?;
         self.common().describe(problem)
     }
 
     fn profile(&self, _: &Survey) -> Profile {
         let mut profile = Profile::of(Work::Exponential);
-        profile.is_often_idle = self.holds_unit_gradient;
+        profile.is_often_idle = self.held_upstream.is_some();
         profile
     }
 
@@ -108,7 +109,7 @@ unsafe impl Kernels for CrossEntropyBackward {
 
     unsafe fn queue(&self, launch: &Launch) -> Result<()> {
         let (holds_gradient, upstream_seen) = (
-            self.holds_unit_gradient,
+            self.held_upstream.is_some(),
             launch.views.single(self.upstream_seen),
         );
         if launch.problem.shape.rows == 0 || (holds_gradient && self.upstream.is_none()) {
@@ -149,7 +150,7 @@ struct Common<'a> {
 }
 
 macro_rules! common {
-    ($($operation:ty),*) => {$(
+    ($($operation:ty: $expected:ident),*) => {$(
         impl $operation {
             #[inline(always)]
             fn common(&self) -> Common<'_> {
@@ -160,7 +161,7 @@ macro_rules! common {
                     lse: self.lse.into(),
                     gradient: self.gradient.into(),
                     upstream: self.upstream,
-                    expected_upstream: self.expected_upstream.unwrap_or(1.0),
+                    expected_upstream: self.$expected.unwrap_or(1.0),
                     divisor: self.divisor,
                     options: &self.loss_options,
                     shard: self.shard,
@@ -171,7 +172,7 @@ macro_rules! common {
     )*};
 }
 
-common!(CrossEntropy, CrossEntropyBackward);
+common!(CrossEntropy: expected_upstream, CrossEntropyBackward: held_upstream);
 
 impl CrossEntropy {
     fn is_reduced(&self) -> bool {

@@ -76,8 +76,8 @@ declare! {
             /// Receives the gradient of the logits, in their type. It may be `logits` itself, unless it
             /// holds a gradient already.
             gradient: Matrix = Write(Rows, Element)
-                .in_place_if(!it.holds_unit_gradient)
-                .update_if(it.holds_unit_gradient);
+                .in_place_if(it.held_upstream.is_none())
+                .update_if(it.held_upstream.is_some());
         }
         optional {
             /// The forward's definition of the loss.
@@ -88,13 +88,11 @@ declare! {
             divisor: Option<Array> = Read(One, Count);
             /// The gradient of the loss: M in f32, or one, which may have the logits' type.
             upstream: Option<Array> = Read(One, F32OrElement).extent_if(is_per_row(it.upstream), PerRow);
-            /// Stands in for an absent `upstream`, in place of 1.
-            expected_upstream: Option<f32>;
-            /// Says that `gradient` already holds the result for the expected upstream gradient, as the
-            /// forward leaves it. A row whose `upstream` is that is then neither read nor written. Under
+            /// Says that `gradient` already holds the result for this upstream gradient, as the forward
+            /// leaves it. A row whose `upstream` is that, or absent, is then neither read nor written. Under
             /// default plans, any other gets the very bits that the forward would have given it.
-            holds_unit_gradient: bool;
-            /// One f32 that receives a single `upstream` if that is not the expected one. In pinned memory,
+            held_upstream: Option<f32>;
+            /// One f32 that receives a single `upstream` if that is not the held one. In pinned memory,
             /// it tells the host what to expect next time, with no wait.
             upstream_seen: Option<Array> = Update(One, F32);
             /// The forward's shard. `lse` is then the largest of all shards' peaks, and a mean is a sum

@@ -113,9 +113,9 @@ impl CrossEntropyBackward {
                 "a `shard` cannot count: give a sum its `divisor`",
             ));
         }
-        if self.holds_unit_gradient {
+        if self.held_upstream.is_some() {
             return Err(Error::invalid(
-                "holds_unit_gradient",
+                "held_upstream",
                 "a `shard`'s forward writes none",
             ));
         }

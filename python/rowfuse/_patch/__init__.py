@@ -5,7 +5,7 @@ from typing import Final
 
 from torch import nn
 
-from .._settings import check_sm_margin
+from .._core.tensors import check_sm_margin
 from . import blocks, head, losses, norms
 from .losses.causal import causal_lm_loss
 from .norms.registry import register_norm

@@ -224,9 +224,7 @@ fn upstream_gradients(table: &mut Table) {
             &format!("hard/expected-and-{upstream}"),
             |dtype, classes| {
                 Case::full(BACKWARD, dtype, 7, classes)
-                    .setting(|it: &mut CrossEntropyBackward| {
-                        (it.holds_unit_gradient, it.expected_upstream) = (true, Some(0.25))
-                    })
+                    .setting(|it: &mut CrossEntropyBackward| it.held_upstream = Some(0.25))
                     .holding("upstream", upstream)
             },
         );
@@ -243,7 +241,7 @@ fn upstream_gradients(table: &mut Table) {
     ] {
         table.add_aligned_and_ragged(&format!("hard/unit-gradient-{name}"), |dtype, classes| {
             let case = Case::new(BACKWARD, dtype, 7, classes)
-                .setting(|it: &mut CrossEntropyBackward| it.holds_unit_gradient = true)
+                .setting(|it: &mut CrossEntropyBackward| it.held_upstream = Some(1.0))
                 .holding("upstream", upstream.clone());
             if per_row {
                 case.per_row("upstream")

@@ -52,7 +52,7 @@ impl Spec for Loss {
         let denominator = divisor.unwrap_or(definition.denominator(&targets));
         let expected_upstream = f64::from(
             match self.is_backward {
-                true => case.settings::<CrossEntropyBackward>().expected_upstream,
+                true => case.settings::<CrossEntropyBackward>().held_upstream,
                 false => case.settings::<CrossEntropy>().expected_upstream,
             }
             .unwrap_or(1.0),

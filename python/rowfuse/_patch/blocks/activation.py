@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._settings import Activation
+from ..._ops.glu import Activation
 from ..part import Unproven
 from .plans import Plans
 from .symbols import Symbol

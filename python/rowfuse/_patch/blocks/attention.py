@@ -15,8 +15,8 @@ from typing import Any, Final, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ..._core.routing import needs_gradient
 from ..._modules import RMSNorm
-from ..._routing import needs_gradient
 from ..classes import LAUNCH_OPTIONS
 from ..norms.formula import MISSING
 from ..norms.operands import is_ours

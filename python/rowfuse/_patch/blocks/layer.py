@@ -5,8 +5,8 @@ from typing import Any, Final
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ... import _native
-from ..._routing import cannot_be_saved, route
+from ..._core.routing import cannot_be_saved, route
+from ..kernels import launched
 from ..norms.operands import is_ours, operands
 from ..part import Unproven
 from .layer_plan import HIDDEN, Add, Call, Plan, find
@@ -68,7 +68,7 @@ def _normalise(norm: Any, x: Any, residual: Any) -> Normed | None:
             return None
         y, total = norm(x, residual)
         return Normed(inputs, (y, total, None, None), fields)
-    outputs = _native.norm_shortcut(fields, x, weight.shape, weight, bias, residual)
+    outputs = launched(fields, x, weight, bias, residual)
     if outputs is None:
         return None
     y, total, mean, rstd = outputs

@@ -9,9 +9,8 @@ from typing import Any, Final, NamedTuple
 
 from torch import Tensor
 
-from ... import _norm_autograd
-from ..._norm_call import run
-from ..._settings import NormFields
+from ..._ops.norm import NormSettings
+from ..kernels import norm_gradients, record, run
 
 INPUTS: Final = 4
 SAVED: Final = 5
@@ -22,7 +21,7 @@ class Normed(NamedTuple):
 
     inputs: tuple[Tensor, Tensor | None, Tensor, Tensor | None]
     outputs: tuple[Tensor, Tensor, Tensor | None, Any]
-    fields: NormFields
+    fields: NormSettings
 
     def recorded(self) -> tuple[Tensor, Tensor]:
         """The result and the sum, from a node of their own."""
@@ -30,10 +29,10 @@ class Normed(NamedTuple):
         if rstd is None:
             return y, total
         if residual is None and not x.requires_grad:
-            alone: Any = _norm_autograd.record(x, weight, bias, None, (y, None, mean, rstd), fields)
-            return alone, x
+            alone: Any = record(x, weight, bias, None, (y, None, mean, rstd), fields)
+            return alone[0], x
         # Even with no add, the residual goes on as an output, so that the kernel adds its gradient.
-        both: Any = _norm_autograd.record(x, weight, bias, residual, self.outputs, fields)
+        both: Any = record(x, weight, bias, residual, self.outputs, fields)
         return both[0], both[1]
 
 
@@ -75,7 +74,7 @@ def gradients(
     dx, dweight, dbias = dsum, None, None
     if dy is not None and any(needed):
         given = ctx.norm, saved[:SAVED], dy, dsum, weight_needed, bias_needed
-        dx, dweight, dbias = _norm_autograd.gradients(*given)
+        dx, dweight, dbias = norm_gradients(*given)
     return dx, dx if residual_needed else None, dweight, dbias
 
 

@@ -12,7 +12,9 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from ..._routing import backward_route, direct_apply, route, wanted_now
+from ..._core.autograd import wanted_now
+from ..._core.routing import backward_route, route
+from ..kernels import direct_apply
 from ..plain import is_plain
 from . import leading_norm
 from .leading_norm import INPUTS, SAVED, Normed

@@ -5,10 +5,10 @@ from typing import Any, Final, NamedTuple
 
 from torch import Tensor, nn
 
-from ... import _glu
-from ..._routing import needs_gradient, route
-from ..._settings import Activation, GluSettings
-from ..._sharded.layout import has_kernels
+from ..._core.routing import needs_gradient, route
+from ..._core.sharding import has_kernels
+from ..._ops import glu as _glu
+from ..._ops.glu import Activation, GluSettings
 from ..part import Unproven
 from ..plain import is_plain
 from . import linears, mlp_autograd
@@ -143,7 +143,7 @@ def _product(projections: list[Tensor], settings: Any) -> Tensor:
         if is_even and first.dtype is last.dtype and first.shape == last.shape and first.numel():
             return mlp_autograd.product_of(projections, settings)
     if order and chosen != "torch" and not invariant and not margin:
-        return _glu.packed(first, order, activation)
+        return _glu.apply(settings, first, None)
     if order:
         first, last = first.chunk(2, -1)[:: 1 if order == "gate_first" else -1]
     return _glu.glu(first, last, activation, batch_invariant=invariant, sm_margin=margin)

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _fallback, _glu
-from ..._launch import launcher
-from ..._routing import backward_route, direct_apply, wanted_now
-from ..._settings import GluSettings
+from ..._core.autograd import gradients, wanted_now
+from ..._core.routing import backward_route
+from ..._ops import glu as _glu
+from ..._ops.glu import GluSettings
+from ..kernels import direct_apply
 from . import leading_norm, linears
 from .leading_norm import INPUTS, SAVED, Normed
 
@@ -26,16 +27,13 @@ def _halves(projections: Sequence[Tensor], settings: GluSettings) -> Sequence[Te
 
 def product_of(projections: Sequence[Tensor], settings: GluSettings) -> Tensor:
     """The kernel alone."""
-    gate, up = _halves(projections, settings)
-    product = torch.empty_like(gate, memory_format=torch.contiguous_format)
-    launcher("Glu", settings)(1, gate=gate, up=up, y=product)
-    return product
+    return _glu.forward(settings, projections[0], None if settings.order else projections[1])
 
 
 def _in_torch(settings: GluSettings, x: Tensor, *parameters: Any) -> Tensor:
     *first, last = zip(parameters[::2], parameters[1::2], strict=True)
     gate, up = _halves([F.linear(x, *each) for each in first], settings)
-    return F.linear(_fallback.unrounded_glu(gate, up, settings).to(x.dtype), *last)
+    return F.linear(_glu.unrounded(settings, gate, up).to(x.dtype), *last)
 
 
 class RowfuseMlp(torch.autograd.Function):
@@ -80,13 +78,11 @@ def _gradients(
     if not wants_dx and not any(needed[:-2]):
         of_down = linears.parameter_gradients([dy], product_of(projections, settings), needed[-2:])
         return [None] * (len(needed) - 1) + of_down
-    gradients = [torch.empty_like(each) for each in projections]
-    (gate, up), (dgate, dup) = _halves(projections, settings), _halves(gradients, settings)
     # The kernel writes the product over the product's gradient.
     product = dy.mm(parameters[-2])
     again = product if needed[-2] else None
-    launch = launcher("GluBackward", settings)
-    launch(1, gate=gate, up=up, dy=product, dgate=dgate, dup=dup, product=again)
+    up = None if settings.order else projections[1]
+    gradients: Any = _glu.backward(settings, projections[0], up, product, again)[: len(projections)]
     of_down = linears.parameter_gradients([dy], again, needed[-2:])
     del product, again
 
@@ -104,9 +100,9 @@ def _gradients_in_torch(
     x = leading_norm.restore(ctx, saved)
     if wants_dx and not x.requires_grad:
         with torch.enable_grad():
-            x = x + _fallback.zeros((), x, True)
+            x = x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
     inputs = x, *saved[SAVED : SAVED + len(needed)]
-    return _fallback.gradients(partial(_in_torch, ctx.settings), inputs, dy)
+    return gradients(partial(_in_torch, ctx.settings), inputs, dy)
 
 
 record: Final = direct_apply(RowfuseMlp)

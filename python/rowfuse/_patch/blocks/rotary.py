@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._rope import rope, shortcut
-from ..._routing import route
-from ..._settings import F32_EPS, NormFields
-from ..._sharded.layout import has_kernels
+from ..._core.routing import route
+from ..._core.sharding import has_kernels
+from ..._ops.norm import F32_EPS, NormSettings
+from ..._ops.rope import rope
 from ..norms.operands import operands
 from .rotary_probe import Rotation, widened
 
 # The weights of q and k, and the settings that their norms share.
-_Norms = tuple[Tensor | None, Tensor | None, NormFields]
+_Norms = tuple[Tensor | None, Tensor | None, NormSettings]
 
 
 class DeferredNorm:
@@ -116,8 +116,6 @@ def _by_kernel(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norms: _Norms
 ) -> tuple[Tensor, Tensor] | None:
     q_weight, k_weight, fields = norms
-    if results := shortcut((q, k, cos, sin, q_weight, k_weight), (interleaved, *fields[2:])):
-        return results
     if not has_kernels(q, k, constants=(cos, sin)):
         return None
     if q_weight is not None and route(q, q_weight, k_weight) == "torch":

@@ -8,7 +8,7 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from ..._routing import DTYPES
+from ..._core.routing import DTYPES
 from ..norms.observing import Recorder, autocast_flags, has_custom_backward
 from ..part import Unproven
 

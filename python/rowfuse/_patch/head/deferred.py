@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from ..._head.call import product_dtype
+from ..._ops.head.call import product_dtype
 from ..norms.observing import is_number
 
 _OPERATORS: Final = (

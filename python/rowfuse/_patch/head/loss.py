@@ -6,11 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._head.call import check_indices, checked_head, head_route
-from ..._head.loss import wide_head_loss
-from ..._settings import LossSettings
-from ..._sharded.layout import is_dtensor
-from ..losses.labels import assert_in_bounds, stopping_at_bad_labels
+from ..._ops.cross_entropy import LossSettings
+from ..._ops.head import head_loss
+from ..._ops.head.call import checked_head
 from .deferred import DeferredLogits
 from .sharded import call_as
 
@@ -42,16 +40,7 @@ def fused_causal_lm_loss(
         target = shift_labels.to(input.device)
         if target.numel() == input.shape[:-1].numel():
             target = target.reshape(input.shape[:-1])
-        check_indices(target, input)
-        if is_dtensor(weight):
-            assert_in_bounds(target, len(weight), ignore_index)
-        return stopping_at_bad_labels(
-            lambda flag: wide_head_loss(head, target, None, settings, divisor, flag),
-            target,
-            len(weight),
-            ignore_index,
-            head_route(head, target),
-        )
+        return head_loss(head, target, settings, divisor)
 
     loss = call_as(logits.head, logits.input, loss_of).float()
     if isinstance(count, Tensor) and count.dim():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._sharded.layout import is_dtensor
+from ..._core.sharding import is_dtensor
 
 _FSDP: Final = "torch.distributed.fsdp"
 _PYTORCHS: Final = "torch.distributed.tensor.parallel.style.ColwiseParallel"

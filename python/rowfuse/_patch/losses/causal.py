@@ -5,9 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._settings import LossSettings
-from ..._sharded.layout import has_kernels, is_dtensor
-from .labels import checked_loss
+from ..._core.sharding import has_kernels, is_dtensor
+from ..._ops.cross_entropy import LossSettings, stand_in_loss
 
 
 def causal_lm_loss(
@@ -36,13 +35,13 @@ def causal_lm_loss(
     reduction = "mean" if num_items_in_batch is None else "sum"
     settings = LossSettings(reduction, ignore_index, 0.0, 0.0, None, batch_invariant, sm_margin)
     if num_items_in_batch is None:
-        return checked_loss(rows, target, None, settings)
+        return stand_in_loss(rows, target, None, settings)
 
     count = num_items_in_batch
     if not isinstance(count, Tensor):
-        return checked_loss(rows, target, None, settings, count)
+        return stand_in_loss(rows, target, None, settings, count)
     count = count.to(logits.device)
     if count.numel() != 1:
-        return checked_loss(rows, target, None, settings) / count
-    loss = checked_loss(rows, target, None, settings, count)
+        return stand_in_loss(rows, target, None, settings) / count
+    loss = stand_in_loss(rows, target, None, settings, count)
     return loss.reshape(count.shape) if count.dim() else loss

@@ -3,9 +3,7 @@
 from torch import Tensor
 
 from ... import _modules
-from ..._loss import in_pytorchs_dtype
-from ..._settings import LossSettings
-from .labels import checked_loss
+from ..._ops.cross_entropy import LossSettings, in_pytorchs_dtype, stand_in_loss
 
 
 class CrossEntropyLoss(_modules.CrossEntropyLoss):
@@ -24,4 +22,4 @@ class CrossEntropyLoss(_modules.CrossEntropyLoss):
             self.batch_invariant,
             self.sm_margin,
         )
-        return in_pytorchs_dtype(checked_loss(input, target, self.weight, settings), input, target)
+        return in_pytorchs_dtype(stand_in_loss(input, target, self.weight, settings), input, target)

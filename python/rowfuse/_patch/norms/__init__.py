@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from ..._core.routing import DTYPES
 from ..._modules import LayerNorm, RMSNorm
-from ..._routing import DTYPES
 from .. import classes
 from ..part import Options, Outcome, Part, Unproven
 from . import gated, gated_probe

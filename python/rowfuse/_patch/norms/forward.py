@@ -5,14 +5,11 @@ from typing import Any, Final
 
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
 
-from ... import _native
-from ..._norm_autograd import record
-from ..._norm_call import run
-from ..._routing import SIMULATE, cannot_be_saved
-from ..._sharded.layout import has_kernels
+from ..._core.routing import SIMULATE, cannot_be_saved
+from ..._core.sharding import has_kernels
 from ..compiling import is_left_to_the_compiler
+from ..kernels import run
 from .formula import MISSING, Formula, Plan
 from .recognising import input_name
 
@@ -27,7 +24,6 @@ def make_forward(
     plans, keyword, proven_forward = dict(formula.plans), input_name(original), original.forward
     eps_name = eps_source if isinstance(eps_source, str) else None
     rounding, row_dims = formula.rounding, len(row) if row else 1
-    has_shortcut = weight_name is not None and bias_name is None and row is None
 
     def forward(self: Any, x: Any = None, residual: Tensor | None = None, **named: Any) -> Any:
         if named or x is None:
@@ -60,14 +56,6 @@ def make_forward(
             plan = plans.get((x.dtype, weight_dtype, _is_any_autocast_enabled()))
         if plan is None:
             return own_forward(original, self, x, residual)
-        is_llama = plan == "llama"
-        is_usual = has_shortcut and (is_llama or plan == "single") and residual is None
-        if is_usual and not is_dynamo_compiling() and x.is_contiguous():
-            # The native call checks all the rest, and far sooner than Python can.
-            fields = centred, 1, eps, offset, is_llama, invariant, margin
-            if outputs := _native.norm_shortcut(fields, x, weight.shape, weight, None, None):
-                is_recorded = outputs[3] is not None
-                return record(x, weight, None, None, outputs, fields) if is_recorded else outputs[0]
         if not _is_covered(formula, plan, x, weight, bias, residual):
             return own_forward(original, self, x, residual)
         return _follow(formula, plan, x, weight, bias, eps, residual, invariant, margin)

@@ -8,9 +8,9 @@ from typing import Any, Final
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
-from ..._norm import rms_norm
-from ..._routing import cannot_be_saved
-from ..._sharded.layout import has_kernels
+from ..._core.routing import cannot_be_saved
+from ..._core.sharding import has_kernels
+from ..._ops.norm import rms_norm
 from .. import classes
 from ..compiling import is_left_to_the_compiler
 from .forward import conditions_hold, memory_order

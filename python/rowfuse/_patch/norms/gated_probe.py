@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._routing import DTYPES
-from ..._settings import ROUNDINGS, Rounding
+from ..._core.routing import DTYPES
+from ..._ops.norm import ROUNDINGS, Rounding
 from ..part import Unproven
 from .observing import Observation, autocast_flags, is_number, observe
 from .probe import Probe, agree

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from ..._modules import LayerNorm, RMSNorm
-from ..._settings import NormFields
+from ..._ops.norm import NormSettings
 from ..plain import is_plain
 from .formula import Formula
 from .forward import conditions_hold
 
 # The weight, the bias and the settings.
-Operands = tuple[Tensor, Tensor | None, NormFields]
+Operands = tuple[Tensor, Tensor | None, NormSettings]
 Reader = Callable[[Any, torch.dtype], Operands | None]
 
 _OUR_FORWARDS: Final = (RMSNorm.forward, LayerNorm.forward)
@@ -42,7 +42,9 @@ def _of_our_module(norm: Any, dtype: torch.dtype) -> Operands | None:
     if not isinstance(eps, float) or norm.rounding not in ("single", "llama"):
         return None
     centred, is_llama = type(norm).forward is LayerNorm.forward, norm.rounding == "llama"
-    fields = centred, 1, eps, norm.weight_offset, is_llama, norm.batch_invariant, norm.sm_margin
+    fields = NormSettings(
+        centred, 1, eps, norm.weight_offset, is_llama, norm.batch_invariant, norm.sm_margin
+    )
     return weight, norm.bias, fields
 
 
@@ -71,7 +73,9 @@ def make_reader(
         plan = plans.get((dtype, weight.dtype, _is_any_autocast_enabled()))
         if plan != "llama" and plan != "single":
             return None
-        fields = centred, 1, eps, offset, plan == "llama", norm.batch_invariant, norm.sm_margin
+        fields = NormSettings(
+            centred, 1, eps, offset, plan == "llama", norm.batch_invariant, norm.sm_margin
+        )
         return weight, bias, fields
 
     return read

@@ -10,7 +10,7 @@ from typing import Final, get_args
 import torch
 from torch import Tensor, nn
 
-from ..._routing import DTYPES
+from ..._core.routing import DTYPES
 from ..part import Unproven
 from .formula import Case, Formula, Plan
 from .observing import Observation, autocast_flags, is_number, observe

@@ -6,8 +6,9 @@ from typing import Final, get_args
 import torch
 from torch import Tensor, nn
 
-from ..._routing import DTYPES
-from ..._settings import Rounding, check_number
+from ..._core.routing import DTYPES
+from ..._core.tensors import check_number
+from ..._ops.norm import Rounding
 from ..part import Unproven
 from .formula import Formula
 from .observing import is_number

@@ -1,0 +1,1 @@
+"""What the operations share: one way to the kernels, and one into autograd."""

@@ -1,0 +1,151 @@
+"""Autograd's nodes, and what they save."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NoReturn
+
+import torch
+from torch import Tensor
+from torch._C._autograd import (
+    _get_current_graph_task_keep_graph,
+    _top_saved_tensors_default_hooks,
+)
+from torch.compiler import is_compiling
+
+_NO_MEMORY: Final = torch.empty(0, device="cpu")
+# Nodes that save nothing, by the starts of their names.
+_VIEWS: Final = ("Transpose", "View", "UnsafeView", "Permute", "Unsqueeze", "Slice", "Split")
+_DEEPEST_SEARCH: Final = 16
+
+keeps_graph: Final[Callable[[], bool]] = _get_current_graph_task_keep_graph
+
+
+def node(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The `apply` of an `autograd.Function`, without the wrapper that serves `torch.func`.
+
+    Compiled autograd traces `backward`, which must be a plain function.
+    """
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"Rowfuse{name}", (torch.autograd.Function,), methods)
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+def saved_tensor_hooks() -> Any:
+    """The pair that is active, as under checkpointing or offloading, or None."""
+    return _top_saved_tensors_default_hooks(True)
+
+
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """`save_for_backward`. Under hooks autograd checks no versions, so `saved` does."""
+    ctx.save_for_backward(*tensors)
+    ctx.watched = None
+    if _top_saved_tensors_default_hooks(True) is not None and not is_compiling():
+        ctx.watched = [
+            (place, each._version, _version_counter(each))
+            for place, each in enumerate(tensors)
+            if each is not None and _is_activation(each)
+        ]
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """Under hooks PyTorch lets an optimiser write to a parameter, so that is not watched."""
+    if type(tensor) is not Tensor:
+        return type(tensor).__name__ == "DTensor" and not isinstance(tensor, torch.nn.Parameter)
+    return not isinstance(tensor._base, torch.nn.Parameter) and not tensor.is_inference()
+
+
+def _version_counter(tensor: Tensor) -> Tensor | None:
+    """A tensor that shares it, and keeps no memory alive."""
+    if type(tensor) is not Tensor:
+        return None
+    alias = tensor.detach()
+    alias.data = _NO_MEMORY
+    return alias
+
+
+def saved(ctx: Any) -> Any:
+    """The tensors given to `save`. Checkpointing lets a backward ask only once."""
+    tensors = ctx.saved_tensors
+    if ctx.watched and not is_compiling():
+        for place, version, counter in ctx.watched:
+            is_written = counter is None or counter._version != version
+            # A hook's own copy is new, and a recomputation may stop before it comes to the write.
+            if is_written and tensors[place]._version not in (0, version):
+                refuse_modified(tensors[place])
+    return tensors
+
+
+def refuse_modified(tensor: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} that rowfuse saved"
+    )
+
+
+def may_share_a_node(one: Tensor, other: Tensor) -> bool:
+    """A backward through a node runs the histories of all its inputs, and frees what they saved.
+    That loses nothing if the two histories meet anyway, or have only views in them."""
+    ends, seen, has_saved = [one.grad_fn, other.grad_fn], set(), False
+    for step in range(2 * _DEEPEST_SEARCH):
+        if (end := ends[step % 2]) is None:
+            if ends[1 - step % 2] is None:
+                return not has_saved
+            continue
+        if end in seen:
+            return True
+        seen.add(end)
+        has_saved = has_saved or not end.name().startswith(_VIEWS)
+        ends[step % 2] = None
+        for earlier, _ in end.next_functions:
+            # Only a leaf's node has a variable.
+            if earlier is not None and not hasattr(earlier, "variable"):
+                ends[step % 2] = earlier
+                break
+    return False
+
+
+def wanted_now(ctx: Any) -> list[bool]:
+    """`needs_input_grad`, less what the backward that is running has no use for."""
+    if is_compiling():
+        return list(ctx.needs_input_grad)
+    nodes = iter([node for node, _ in ctx.next_functions if node is not None])
+    return [needed and _is_wanted(next(nodes)) for needed in ctx.needs_input_grad]
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        # That is its answer for a leaf that `autograd.grad` asks for, and outside the engine.
+        return True
+
+
+def gradients(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor | None],
+    upstream: Tensor | Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on.
+
+    A function with several results has an upstream gradient, or None, for each.
+    """
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep the derivatives partial when one input was computed from another.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        output = function(*aliases)
+    wanted = {i: each for i, each in enumerate(aliases) if each is not None and each.requires_grad}
+    pairs = (
+        [(output, upstream)] if isinstance(upstream, Tensor) else zip(output, upstream, strict=True)
+    )
+    used = [(result, each) for result, each in pairs if each is not None and result.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    results, upstreams = zip(*used, strict=True)
+    found = torch.autograd.grad(
+        results, list(wanted.values()), upstreams, create_graph=create_graph, allow_unused=True
+    )
+    by_position = dict(zip(wanted, found, strict=True))
+    return [by_position.get(i) for i in range(len(inputs))]

@@ -1,0 +1,149 @@
+"""Stops the program at a target that is out of range, without idling the GPU.
+
+A kernel raises a flag in the host's memory. The host reads it at each later loss. Before an
+optimiser's step it first waits for the latest losses, while the GPU still has the backward to do.
+"""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch._subclasses import FakeTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._core.launch import kernel
+
+_Result = TypeVar("_Result")
+
+# A shard's loss checks its targets against all the classes, so one column of logits will do.
+_CHECK: Final = kernel(
+    "CrossEntropy",
+    "logits targets -> loss:rows lse:rows others:rows target_logit:rows bad_target",
+    lambda it: {
+        "loss_options": {"reduction": "none", "ignore_index": it[1]},
+        "shard": {"first": 0, "classes": it[0]},
+    },
+)
+
+
+def is_bad(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    return ((target < 0) | (target >= classes)) & (target != ignore_index)
+
+
+def stop_at_bad(target: Tensor, classes: int, ignore_index: int) -> None:
+    """For kernels that raise no flag themselves."""
+
+    def launch(flag: Tensor | int | None) -> None:
+        column = target.new_empty((target.numel(), 1), dtype=torch.float32)
+        _CHECK((classes, ignore_index), column, target, True, True, True, True, flag)
+
+    if not isinstance(target, FakeTensor):
+        stopping_at_bad(launch, target, classes, ignore_index)
+
+
+def stopping_at_bad(
+    launch: Callable[[Tensor | int | None], _Result],
+    target: Tensor,
+    classes: int,
+    ignore_index: int,
+) -> _Result:
+    """The result of `launch`, which gets the `bad_target` for its kernel."""
+    if isinstance(target, FakeTensor):
+        return launch(None)
+    if target.is_cuda and not torch.cuda.is_current_stream_capturing():
+        _ALARM.check()
+        result = launch(_ALARM.address())
+        _ALARM.note(target.get_device(), classes, ignore_index)
+        return result
+    flag = torch.zeros((), dtype=torch.int32, device=target.device)
+    result = launch(flag)
+    if target.is_cuda:
+        # No Python runs when a graph is replayed. So the device stops itself, as in PyTorch.
+        torch._assert_async(flag == 0, "a target is out of bounds for the number of classes")
+    elif flag.item():
+        bad = target[is_bad(target, classes, ignore_index)][0].item()
+        raise IndexError(f"Target {bad} is out of bounds: {_bounds(classes, ignore_index)}")
+    return result
+
+
+def _bounds(classes: int, ignore_index: int) -> str:
+    return f"there are {classes} classes, and the ignored index is {ignore_index}"
+
+
+class Alarm:
+    """It lives as long as the process, since a queued kernel may write to it at any time."""
+
+    def __init__(self) -> None:
+        self._flag = ctypes.c_int32()
+        self._memory: Tensor | None = None
+        self._creating = threading.Lock()
+        # For each device and stream, an event after its latest loss.
+        self._events: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._latest, self._process = (0, 0), 0
+
+    def address(self) -> int:
+        if self._memory is None:
+            with self._creating, torch.inference_mode(False):
+                if self._memory is None:
+                    memory = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
+                    self._flag = ctypes.c_int32.from_address(memory.data_ptr())
+                    self._memory, self._process = memory, os.getpid()
+                    register_optimizer_step_pre_hook(_before_step)
+        return ctypes.addressof(self._flag)
+
+    def note(self, device: int, classes: int, ignore_index: int) -> None:
+        key = device, torch._C._cuda_getCurrentRawStream(device)
+        if key not in self._events:
+            self._events[key] = torch.cuda.Event(), torch.cuda.current_stream(device)
+        event, stream = self._events[key]
+        event.record(stream)
+        self._latest = classes, ignore_index
+
+    def check(self) -> None:
+        if self._flag.value:
+            # Kernels that are still queued would raise the flag again, for the same error.
+            self._wait()
+            self._flag.value = 0
+            raise IndexError(
+                "A target of a recent loss is out of bounds, so its gradients are NaN. In the "
+                f"latest loss {_bounds(*self._latest)}"
+            )
+
+    def settle(self) -> None:
+        """Waits for the losses so far, and checks them."""
+        # A forked child cannot use the GPU.
+        if self._process == os.getpid() and not torch.cuda.is_current_stream_capturing():
+            self._wait()
+            self.check()
+
+    def _wait(self) -> None:
+        for event, _ in list(self._events.values()):
+            event.synchronize()
+
+
+_ALARM: Final = Alarm()
+
+
+# A compiled optimiser must run this at each step, and not trace it.
+@_disable_dynamo
+def _before_step(*_step: object) -> None:
+    _ALARM.settle()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """A last loss may have had no step, as when `GradScaler` has skipped it."""
+    try:
+        _ALARM.settle()
+    except IndexError as error:
+        # Python would ignore an exception here, and report success.
+        print(f"IndexError: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)

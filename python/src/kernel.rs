@@ -1,0 +1,245 @@
+//! Launches any operation by its name, so that a new one needs no code here.
+
+use crate::{
+    call::Call,
+    error::exception,
+    layout::{self, Dimension},
+    torch::{self, Allocator, Tensor},
+};
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    prelude::*,
+    pybacked::PyBackedStr,
+    types::{PyBool, PyDict, PyInt, PyTuple},
+};
+use rowfuse::{DType, raw::Array};
+use rowfuse_ops::{AnyOperation, Extent, Operand};
+
+/// Settings that change from call to call, as a temperature may, must not fill the memory.
+const REMEMBERED_SETTINGS: usize = 256;
+
+/// The fields of `Parameter` in `_core/launch.py`.
+#[derive(FromPyObject)]
+struct Parameter {
+    name: String,
+    is_transposed: bool,
+    /// Of an output that the call can allocate.
+    shape: Option<Shape>,
+}
+
+#[derive(FromPyObject)]
+enum Shape {
+    /// That of the argument at this place.
+    Like(usize),
+    /// A value for each row, or a single one.
+    Values(String),
+}
+
+/// An operation with its settings, and no operands yet.
+#[pyclass(frozen)]
+struct Template {
+    operation: Box<dyn AnyOperation>,
+    row_dims: usize,
+    is_tuned: bool,
+    /// The operand of each parameter, with its place in the operation's declaration.
+    operands: Vec<(usize, Operand)>,
+    workspace: Option<usize>,
+}
+
+/// `kernel` in `_core/launch.py` says how to call it.
+#[pyclass(frozen)]
+pub struct Kernel {
+    name: String,
+    parameters: Vec<Parameter>,
+    first_output: usize,
+    /// Gives a template's `row_dims` and `is_tuned`, and the operation's settings in JSON.
+    describe: Py<PyAny>,
+    /// Serves fake tensors.
+    pretend: Py<PyAny>,
+    templates: Py<PyDict>,
+}
+
+type Arguments<'py> = Vec<Option<Bound<'py, PyAny>>>;
+
+#[pymethods]
+impl Kernel {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        name: String,
+        parameters: Vec<Parameter>,
+        first_output: usize,
+        describe: Py<PyAny>,
+        pretend: Py<PyAny>,
+    ) -> Self {
+        Self {
+            name,
+            parameters,
+            first_output,
+            describe,
+            pretend,
+            templates: PyDict::new(py).unbind(),
+        }
+    }
+
+    #[pyo3(signature = (settings, /, *in_order, **by_name))]
+    fn __call__<'py>(
+        &self,
+        settings: &Bound<'py, PyAny>,
+        in_order: &Bound<'py, PyTuple>,
+        by_name: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, mut arguments) = (settings.py(), self.bind(in_order, by_name)?);
+        let first = arguments[0].clone();
+        let first = first.ok_or_else(|| PyTypeError::new_err("the input is missing"))?;
+        if torch::is_fake(&first)? {
+            return self.pretend.bind(py).call1((settings, arguments));
+        }
+        let template = self.template(settings)?;
+        self.launch(template.get(), first, &mut arguments)?;
+        Ok(PyTuple::new(py, &arguments[self.first_output..])?.into_any())
+    }
+}
+
+impl Kernel {
+    /// One for each parameter. `None` and `False` are absent.
+    fn bind<'py>(
+        &self,
+        in_order: &Bound<'py, PyTuple>,
+        by_name: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Arguments<'py>> {
+        if in_order.len() > self.parameters.len() {
+            return Err(PyTypeError::new_err("too many operands"));
+        }
+        let no = PyBool::new(in_order.py(), false);
+        let given = |it: Bound<'py, PyAny>| (!it.is_none() && !it.is(no)).then_some(it);
+        let mut arguments = Vec::with_capacity(self.parameters.len());
+        arguments.extend(in_order.iter().map(given));
+        arguments.resize(self.parameters.len(), None);
+        for (name, argument) in by_name.into_iter().flatten() {
+            let name: PyBackedStr = name.extract()?;
+            let place = self.parameters.iter().position(|it| it.name == *name);
+            arguments[place.ok_or_else(|| no_operand(&name))?] = given(argument);
+        }
+        Ok(arguments)
+    }
+
+    fn template<'py>(&self, settings: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Template>> {
+        let py = settings.py();
+        let templates = self.templates.bind(py);
+        if let Some(known) = templates.get_item(settings)? {
+            return Ok(known.cast_into()?);
+        }
+        let (row_dims, is_tuned, fields): (usize, bool, PyBackedStr) =
+            self.describe.bind(py).call1((settings,))?.extract()?;
+        let fields = serde_json::from_str(&fields)
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let named = rowfuse::operations().find(|it| it.name == self.name);
+        let named =
+            named.ok_or_else(|| PyValueError::new_err(format!("no operation {}", self.name)))?;
+        let operation = (named.make)(fields).map_err(exception)?;
+
+        let declared: Vec<Operand> = operation.operands().into_iter().map(|it| it.0).collect();
+        let find = |Parameter { name, .. }: &Parameter| {
+            let index = declared.iter().position(|it| it.name == name);
+            index
+                .map(|index| (index, declared[index]))
+                .ok_or_else(|| no_operand(name))
+        };
+        let template = Template {
+            operation,
+            row_dims,
+            is_tuned,
+            operands: self.parameters.iter().map(find).collect::<PyResult<_>>()?,
+            workspace: (declared.iter()).position(|it| it.extent == Extent::Workspace),
+        };
+        let template = Bound::new(py, template)?;
+        if templates.len() >= REMEMBERED_SETTINGS {
+            templates.clear();
+        }
+        templates.set_item(settings, &template)?;
+        Ok(template)
+    }
+
+    /// Each request for an output is replaced by that output.
+    fn launch<'py>(
+        &self,
+        template: &Template,
+        first: Bound<'py, PyAny>,
+        arguments: &mut Arguments<'py>,
+    ) -> PyResult<()> {
+        let first = Tensor::new(first)?.transposed_if(self.parameters[0].is_transposed)?;
+        let mut call = Call::new(&first, template.row_dims)?;
+        let allocator = Allocator::beside(&first)?;
+        let mut operation = template.operation.clone();
+        let (index, operand) = &template.operands[0];
+        operation.put_operand(*index, call.operand(operand, &first)?);
+
+        let mut others: Vec<Option<Tensor>> = vec![None; arguments.len() - 1];
+        for (place, argument) in arguments.iter_mut().enumerate().skip(1) {
+            let (parameter, (index, operand)) =
+                (&self.parameters[place], &template.operands[place]);
+            let Some(given) = argument.take() else {
+                continue;
+            };
+            if operand.is_output()
+                && operand.extent == Extent::One
+                && given.is_exact_instance_of::<PyInt>()
+            {
+                let dtype = operand.types.allowed(DType::F32)[0];
+                operation.put_operand(*index, Array::new(given.extract()?, dtype, 1).into());
+                continue;
+            }
+            let tensor = match (&parameter.shape, Request::of(&given)?) {
+                (Some(shape), Some(Request(dtype))) => {
+                    let (sizes, usual): (&[Dimension], _) = match shape {
+                        Shape::Like(0) => (&first.memory.dimensions, first.memory.dtype),
+                        Shape::Like(model) => match &others[model - 1] {
+                            Some(model) => (&model.memory.dimensions, model.memory.dtype),
+                            None => continue,
+                        },
+                        Shape::Values(count) if count == "rows" => {
+                            let dimensions = &first.memory.dimensions;
+                            (layout::split(dimensions, template.row_dims).0, None)
+                        }
+                        Shape::Values(_) => (&[], None),
+                    };
+                    let dtype = dtype.or(usual).unwrap_or(DType::F32);
+                    allocator.empty(sizes, dtype, parameter.is_transposed)?
+                }
+                _ => Tensor::new(given)?.transposed_if(parameter.is_transposed)?,
+            };
+            operation.put_operand(*index, call.operand(operand, &tensor)?);
+            *argument = Some(tensor.object.clone());
+            others[place - 1] = Some(tensor);
+        }
+
+        if template.is_tuned {
+            call.tune(&mut *operation)?;
+        }
+        if let Some(index) = template.workspace
+            && let Some(workspace) = call.workspace(&*operation, &allocator)?
+        {
+            operation.put_operand(index, workspace.into());
+        }
+        // SAFETY: the operands describe this function's arguments. Whoever gives an address
+        // vouches that it is pinned memory that is never freed.
+        unsafe { call.launch(&*operation) }
+    }
+}
+
+/// `True`, or the dtype of an output to allocate.
+struct Request(Option<DType>);
+
+impl Request {
+    fn of(argument: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        if argument.is_exact_instance_of::<PyBool>() {
+            return Ok(Some(Self(None)));
+        }
+        Ok(torch::as_dtype(argument)?.map(|dtype| Self(Some(dtype))))
+    }
+}
+
+fn no_operand(name: &str) -> PyErr {
+    PyTypeError::new_err(format!("no operand `{name}`"))
+}
