@@ -16,9 +16,3 @@ pub mod modulated_norm;
 pub mod norm;
 pub mod rescale;
 pub mod rope;
-
-/// A digest of all the PTX. It changes whenever a kernel does.
-pub const BUILD: &str = match option_env!("ROWFUSE_KERNEL_BUILD") {
-    Some(digest) => digest,
-    None => "none",
-};

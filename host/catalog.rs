@@ -32,6 +32,12 @@ pub fn library_modules() -> impl Iterator<Item = &'static rowfuse_device::Module
     tables.copied().flatten().copied()
 }
 
+/// Whether the program has PTX for this architecture. A debug build has only that of its machine's GPU.
+#[cfg(feature = "cli")]
+pub fn is_built_for(architecture: crate::Architecture) -> bool {
+    library_modules().any(|module| architecture.ptx_bytes_of(module) > 0)
+}
+
 /// The kind of this name. It panics if there is none.
 #[cfg(feature = "cli")]
 pub fn kind(name: &str) -> crate::spec::Kind {

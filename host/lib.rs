@@ -51,6 +51,11 @@ mod spec;
 #[allow(missing_docs)]
 mod tools;
 
+rowfuse_device::embed_ptx!("gpu-kernels");
+
+/// A digest of all the PTX. It changes whenever a kernel does.
+const BUILD: &str = env!("ROWFUSE_KERNEL_BUILD");
+
 pub use catalog::safe::*;
 pub use rowfuse_ops::{LaunchOptions, Plan, Schedule};
 pub use rowfuse_runtime::{

@@ -8,7 +8,7 @@
 #
 # Usage: scripts/check-ptx.sh [--own-cards] [--in FOLDER] [PREFIX]
 #
-# --own-cards leaves out the later cards and the old ptxas.
+# --own-cards leaves out the later cards and the old ptxas, but for the modules that sm_89 rewrites.
 # PREFIX picks the entries whose names start with it. FOLDER holds sm_80/ and sm_90/, and is by
 # default that of a build of the checkout.
 set -euo pipefail
@@ -75,8 +75,13 @@ faults() {
 
 # Prints a line if the assembler $1 refuses, for the card $2, the module in file $3.
 refusal() {
-    local report
-    report=$("$1" --gpu-name "$2" -o /dev/null "$3" 2>&1) ||
+    local report file=$3
+    if [[ $2 == sm_89 ]]; then
+        # As `for_ada` in the runtime rewrites it.
+        file=$scratch/sm_89-$(basename "$3")
+        sed 's/\.target sm_80/.target sm_89/; s|// sm_89: ||' "$3" > "$file"
+    fi
+    report=$("$1" --gpu-name "$2" -o /dev/null "$file" 2>&1) ||
         echo "$2 $(basename "$3" .ptx): $1 refuses it: ${report//$'\n'/ }"
 }
 
@@ -94,6 +99,14 @@ jobs_for() {
         if [[ $file == *_$type.ptx || $file != *_@(bf16|f16|f32).ptx ]]; then
             printf '%s\0' "$assembler" "$card" "$file"
         fi
+    done
+}
+
+# Prints the jobs for the modules that are rewritten for sm_89. The f16 ones convert as the bf16 ones do.
+ada_jobs() {
+    local file
+    for file in "${files[@]}"; do
+        if [[ $file != *_f16.ptx ]] && grep -q '// sm_89: ' "$file"; then printf '%s\0' ptxas sm_89 "$file"; fi
     done
 }
 
@@ -163,6 +176,12 @@ self_check() {
     expect "a copied barrier" 's/bar.sync 0;/&\n&\n&\n&\n&\n&\n&\n&/' rms_backward_in_step_bf16
     expect "ptxas refuses it" "s/ret;/nonsense;/"
 
+    specimen | sed 's|ret;|// sm_89: nonsense;|' > "$scratch/specimen.ptx"
+    if [[ $(refusal ptxas sm_89 "$scratch/specimen.ptx") != *"refuses it"* ]]; then
+        echo "error: the check is broken: it should assemble what is a comment before sm_89" >&2
+        exit 2
+    fi
+
     # Only its own card takes a module whose target ends in `a`.
     specimen | sed 's/sm_80/sm_90a/' > "$scratch/specimen.ptx"
     if [[ $(refusal ptxas sm_100 "$scratch/specimen.ptx") != *"refuses it"* ]]; then
@@ -175,7 +194,7 @@ self_check() {
 # an example gives the dependencies the features that they have in `cargo test`, whose work is reused.
 built_modules() {
     cd "$(dirname "$0")/.."
-    cargo build --example guide --message-format json-render-diagnostics |
+    ROWFUSE_PTX=all cargo build --example guide --message-format json-render-diagnostics |
         sed -n '/"build-script-executed".*ROWFUSE_KERNEL_BUILD/s/.*"out_dir":"\([^"]*\)".*/\1/p'
 }
 
@@ -191,7 +210,7 @@ self_check
 
 further=further_jobs
 if [[ ${1:-} == --own-cards ]]; then
-    further=true
+    further=ada_jobs
     shift
 fi
 if [[ ${1:-} == --in ]]; then
@@ -219,5 +238,5 @@ if [[ -n $found ]]; then
     exit 1
 fi
 echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier or lost 16-byte access"
-[[ $further == true ]] ||
+[[ $further == ada_jobs ]] ||
     echo "Each entry also assembles for sm_86 and sm_89, or sm_100 and sm_120${OLD_PTXAS:+, and with $OLD_PTXAS}"

@@ -44,7 +44,7 @@ sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sani
     refuse "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit, and --only checks does without"
 
 if [[ -z $binary ]]; then
-    binary=$(cd "$(dirname "$0")/.." && cargo build -p host --bin rowfuse --message-format json-render-diagnostics |
+    binary=$(cd "$(dirname "$0")/.." && ROWFUSE_PTX=all cargo build -p host --bin rowfuse --message-format json-render-diagnostics |
         sed -n 's/.*"executable":"\([^"]*\)".*/\1/p') || refuse "the build failed"
 fi
 [[ -f $binary && -x $binary ]] || refuse "$binary is not a program"

@@ -456,5 +456,14 @@ fn info_names_what_is_missing_and_shows_the_ptx() {
     }
     let (ptx, _) = sandbox.run("info --ptx bench_stream_x1_f32", 0);
     assert!(ptx.starts_with(".version") && ptx.contains("ld.global.v4"));
+    // The library's kernels share an archive, and this one lies deep inside a frame of it.
+    if rowfuse::check::is_built_for(rowfuse::Architecture::Sm90) {
+        let (ptx, _) = sandbox.run("info --ptx rescale_f16", 0);
+        assert!(ptx.starts_with(".version") && ptx.trim_end().ends_with('}'));
+        assert_eq!(ptx.matches(".entry ").count(), 1);
+        assert!(ptx.contains(".entry rescale_f16("));
+    } else {
+        assert!(info.contains("sm_90: none"), "{info}");
+    }
     assert!(sandbox.run("info --ptx absent", 2).1.contains("no entry"));
 }

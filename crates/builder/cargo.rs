@@ -7,6 +7,7 @@ use crate::{
     Modules, Result, digest, files, link, run,
     sysroot::{self, COMMON_FLAGS, TARGET},
 };
+use cargo_metadata::{Message, camino::Utf8PathBuf};
 use std::{
     env, fs,
     path::{Path, PathBuf},
@@ -46,7 +47,37 @@ lto = "off"
 /// The folders of a package that its library does not read.
 const NOT_SOURCE: [&str; 4] = ["target", "tests", "examples", "benches"];
 
-/// The package whose build script is running.
+/// Where a package of kernels comes from.
+pub struct Source {
+    name: String,
+    /// The lines that make it a dependency in a manifest.
+    origin: String,
+}
+
+impl Source {
+    /// The package whose build script is running.
+    pub fn own() -> Result<Self> {
+        let (name, folder) = (env::var("CARGO_PKG_NAME")?, env::var("CARGO_MANIFEST_DIR")?);
+        let features = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
+        let features: Vec<_> = features.split_terminator(',').collect();
+        let origin =
+            format!("path = {folder:?}\ndefault-features = false\nfeatures = {features:?}");
+        Ok(Self { name, origin })
+    }
+
+    /// One that it depends on. `cargo package` leaves out the folders of other packages.
+    pub fn dependency(name: &str) -> Result<Self> {
+        let folder = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join(name);
+        let origin = match folder.join("Cargo.toml").exists() {
+            true => format!("path = {folder:?}"),
+            false => format!("version = \"={}\"", env::var("CARGO_PKG_VERSION")?),
+        };
+        let name = name.into();
+        Ok(Self { name, origin })
+    }
+}
+
+/// A package of kernels, ready to compile.
 pub struct Package {
     wrapper: PathBuf,
     sysroot: PathBuf,
@@ -55,16 +86,13 @@ pub struct Package {
 }
 
 impl Package {
-    pub fn new(cache: &Path, out: &Path) -> Result<Self> {
-        let (name, source) = (env::var("CARGO_PKG_NAME")?, env::var("CARGO_MANIFEST_DIR")?);
-        let features = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
-        let features: Vec<_> = features.split_terminator(',').collect();
+    pub fn new(Source { name, origin }: &Source, cache: &Path, out: &Path) -> Result<Self> {
+        let source = env::var("CARGO_MANIFEST_DIR")?;
         let wrapper = cache.join(format!("{name}-{}", digest(&source)));
         fs::create_dir_all(&wrapper)?;
         let manifest = format!(
             "[workspace]\n[package]\nname = \"for-the-gpu\"\nedition = \"2024\"\n\
-             [lib]\npath = \"lib.rs\"\n[dependencies.{name}]\npath = {source:?}\n\
-             default-features = false\nfeatures = {features:?}\n{PROFILE}"
+             [lib]\npath = \"lib.rs\"\n[dependencies.{name}]\n{origin}\n{PROFILE}"
         );
         fs::write(wrapper.join("Cargo.toml"), manifest)?;
         fs::write(wrapper.join("lib.rs"), "#![no_std]")?;
@@ -108,13 +136,16 @@ impl Package {
     pub fn compile(&self, architecture: &str) -> Result<Modules> {
         let mut cargo = self.compiler("build", architecture, &["--emit=asm"]);
         let messages = run(cargo.arg("--message-format=json-render-diagnostics"))?;
-        let paths = messages.split('"').map(Path::new);
-        let is_library = |path: &&Path| {
-            path.extension().is_some_and(|end| end == "rlib") && path.iter().any(|it| it == TARGET)
+        let is_library = |path: &&Utf8PathBuf| {
+            path.extension() == Some("rlib") && path.iter().any(|part| part == TARGET)
         };
         let mut units = Vec::new();
-        for library in paths.filter(is_library) {
-            units.extend(assembly_of(library)?);
+        for message in Message::parse_stream(messages.as_bytes()) {
+            if let Message::CompilerArtifact(artifact) = message? {
+                for library in artifact.filenames.iter().filter(is_library) {
+                    units.extend(assembly_of(library.as_ref())?);
+                }
+            }
         }
         link::modules(&units)
     }

@@ -1,6 +1,7 @@
 #![doc = include_str!("README.md")]
 #![warn(missing_docs)]
 
+mod archive;
 mod cargo;
 mod link;
 mod rust_src;
@@ -28,64 +29,108 @@ const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90"];
 /// rowfuse_builder::build();
 /// ```
 pub fn build() {
+    script(|out| {
+        let built = compile(&cargo::Source::own()?, || ARCHITECTURES.into(), out)?;
+        // The crate has no one place for an archive, so each entry embeds its own.
+        for modules in in_order(&built).chunk_by(|one, other| one[0] == other[0]) {
+            let path = out.join(format!("{}.archive", modules[0][0]));
+            fs::write(path, archive::pack(modules, compression())?)?;
+        }
+        if !built.is_empty() {
+            println!("cargo::rustc-cfg=rowfuse_ptx");
+        }
+        Ok(())
+    });
+}
+
+/// Compiles the kernels of a dependency that has no build script, for the calling crate to embed
+/// with `rowfuse_device::embed_ptx!`. The dependency turns on a feature of its own named
+/// `ptx-in-host`. It lies in the folder `name`, or once published, has the caller's version.
+/// Only a release build has every architecture: any other has those of this machine's GPUs.
+///
+/// ```no_run
+/// // All of build.rs's `main`:
+/// rowfuse_builder::build_dependency("gpu-kernels");
+/// ```
+pub fn build_dependency(name: &str) {
+    script(|out| {
+        let built = compile(&cargo::Source::dependency(name)?, for_profile, out)?;
+        let packed = archive::pack(&in_order(&built), compression())?;
+        Ok(fs::write(out.join(format!("{name}.archive")), packed)?)
+    });
+}
+
+fn script(work: impl FnOnce(&Path) -> Result<()>) {
     // The crate is compiled for the GPU by a cargo of its own, which runs the build script again.
     if env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|name| name == "nvptx64") {
         return;
     }
     println!("cargo::rerun-if-changed=build.rs");
-    if let Err(error) = try_build() {
+    let out = env::var_os("OUT_DIR").expect("cargo runs this as a build script");
+    if let Err(error) = work(out.as_ref()) {
         eprintln!("{error}");
         std::process::exit(1);
     }
 }
 
-fn try_build() -> Result<()> {
-    let wanted = architectures()?;
+/// The modules of each architecture that is wanted. They are also left in `out`, to be read.
+fn compile(source: &cargo::Source, usual: fn() -> Vec<&'static str>, out: &Path) -> Result<Built> {
+    let wanted = architectures(usual)?;
     if wanted.is_empty() {
-        return Ok(());
+        println!("cargo::rustc-env=ROWFUSE_KERNEL_BUILD=none");
+        return Ok(Built::new());
     }
-    let out = PathBuf::from(env::var("OUT_DIR")?);
-    let cache = cache_folder(&out);
+    let cache = cache_folder(out);
     fs::create_dir_all(&cache)?;
     // Builds that share a cache take turns, and the later ones find the work done.
     let lock = fs::File::create(cache.join("lock"))?;
     lock.lock()?;
 
-    let package = &cargo::Package::new(&cache, &out)?;
+    let package = &cargo::Package::new(source, &cache, out)?;
     if setting("ROWFUSE_GPU_CLIPPY").is_some() {
         wanted.iter().try_for_each(|name| package.lint(name))?;
     }
     let key = package.digest()?;
     let folder = |name: &str| cache.join(format!("ptx-{key}-{name}"));
     let compile = |name| cached(folder(name), |draft| write(draft, &package.compile(name)?));
-    thread::scope(|scope| {
-        let jobs: Vec<_> = (wanted.iter().map(|name| scope.spawn(|| compile(name)))).collect();
-        let mut results = jobs.into_iter().map(|job| job.join());
-        results.try_for_each(|result| result.expect("the job does not panic").map(drop))
+    let built = thread::scope(|scope| {
+        let job = |&name| scope.spawn(move || Ok((name, read(&compile(name)?)?)));
+        let jobs: Vec<_> = wanted.iter().map(job).collect();
+        let results = jobs.into_iter().map(|job| job.join());
+        results
+            .map(|result| result.expect("the job does not panic"))
+            .collect::<Result<Built>>()
     })?;
-
-    let mut built = Vec::new();
     for name in ARCHITECTURES {
-        let is_wanted = wanted.contains(&name);
-        let mut modules = read(&folder(if is_wanted { name } else { wanted[0] }))?;
-        if !is_wanted {
-            modules.values_mut().for_each(String::clear);
-        }
-        built.push(digest(&modules));
-        write(&out.join(name), &modules)?;
-        for (entry, text) in modules {
-            let packed = out.join(name).join(entry + ".packed");
-            fs::write(packed, rowfuse_packing::pack(&text))?;
-        }
+        write(&out.join(name), built.get(name).unwrap_or(&Modules::new()))?;
     }
-    println!("cargo::rustc-cfg=rowfuse_ptx");
-    println!("cargo::rustc-env=ROWFUSE_KERNEL_BUILD={}", digest(built));
-    Ok(())
+    println!("cargo::rustc-env=ROWFUSE_KERNEL_BUILD={}", digest(&built));
+    Ok(built)
 }
 
-fn architectures() -> Result<Vec<&'static str>> {
+/// Entry, architecture and text, with the modules that are most alike side by side.
+fn in_order(built: &Built) -> Vec<[&str; 3]> {
+    let mut all = Vec::new();
+    for (architecture, modules) in built {
+        all.extend(
+            modules
+                .iter()
+                .map(|(entry, text)| [entry, *architecture, text]),
+        );
+    }
+    all.sort();
+    all
+}
+
+/// zstd's level. A build script is not optimised, so only what is handed out gets a slow one.
+fn compression() -> i32 {
+    if is_release() { 9 } else { 1 }
+}
+
+fn architectures(usual: fn() -> Vec<&'static str>) -> Result<Vec<&'static str>> {
     match setting("ROWFUSE_PTX").as_deref() {
-        None | Some("all") => Ok(ARCHITECTURES.into()),
+        None => Ok(usual()),
+        Some("all") => Ok(ARCHITECTURES.into()),
         Some("none") => Ok(Vec::new()),
         Some(name) => match ARCHITECTURES.into_iter().find(|known| *known == name) {
             Some(known) => Ok(vec![known]),
@@ -95,6 +140,30 @@ fn architectures() -> Result<Vec<&'static str>> {
             }
         },
     }
+}
+
+/// A release build has every architecture. Each takes minutes, so any other build has only those of
+/// this machine's GPUs, or with no GPU the newest.
+fn for_profile() -> Vec<&'static str> {
+    if is_release() {
+        return ARCHITECTURES.into();
+    }
+    let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
+    for_gpus(&run(Command::new("nvidia-smi").args(query)).unwrap_or_default())
+}
+
+/// There is a line such as `8.6` for each GPU.
+fn for_gpus(capabilities: &str) -> Vec<&'static str> {
+    let is_old = |line: &str| line.starts_with("8.");
+    match [true, false].map(|old| capabilities.lines().any(|line| is_old(line) == old)) {
+        [true, true] => ARCHITECTURES.into(),
+        [true, false] => vec!["sm_80"],
+        [false, _] => vec!["sm_90"],
+    }
+}
+
+fn is_release() -> bool {
+    env::var("PROFILE").is_ok_and(|name| name == "release")
 }
 
 /// In cargo's target folder, so that every profile and set of features shares it.
@@ -107,6 +176,8 @@ fn cache_folder(out: &Path) -> PathBuf {
 
 /// The text of each module, by the name of its entry.
 type Modules = BTreeMap<String, String>;
+/// By architecture.
+type Built = BTreeMap<&'static str, Modules>;
 
 fn write(folder: &Path, modules: &Modules) -> Result<()> {
     if folder.exists() {
@@ -176,4 +247,17 @@ fn digest(value: impl Hash) -> String {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     format!("{:016x}", hasher.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::for_gpus;
+
+    #[test]
+    fn a_debug_build_is_for_the_gpus_at_hand() {
+        assert_eq!(for_gpus(""), ["sm_90"]);
+        assert_eq!(for_gpus("8.9\n8.0"), ["sm_80"]);
+        assert_eq!(for_gpus("12.0\n9.0"), ["sm_90"]);
+        assert_eq!(for_gpus("9.0\n8.6"), ["sm_80", "sm_90"]);
+    }
 }

@@ -48,19 +48,47 @@ macro_rules! kernel {
 macro_rules! module {
     ($name:expr, $registers:expr) => {{
         #[allow(unexpected_cfgs)]
-        const PTX: [&str; $crate::TARGETS.len()] = cfg_select! {
-            rowfuse_ptx => {[
-                include_str!(concat!(env!("OUT_DIR"), "/sm_80/", $name, ".packed")),
-                include_str!(concat!(env!("OUT_DIR"), "/sm_90/", $name, ".packed")),
-            ]}
-            _ => { [""; _] }
+        let archive: &&[u8] = cfg_select! {
+            rowfuse_ptx => {
+                const { &include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".archive")).as_slice() }
+            }
+            feature = "ptx-in-host" => {{
+                // SAFETY: `embed_ptx!` defines it with this type.
+                unsafe extern "Rust" {
+                    #[link_name = $crate::archive_symbol!(env!("CARGO_PKG_NAME"))]
+                    safe static ARCHIVE: &'static [u8];
+                }
+                &ARCHIVE
+            }}
+            _ => { const { &[].as_slice() } }
         };
         $crate::Module {
             name: $name,
-            packed_ptx: PTX,
+            archive,
             registers: $registers,
         }
     }};
+}
+
+/// Embeds the PTX that `rowfuse_builder::build_dependency` has made of the package with this name,
+/// whose kernels then find it. Both packages have the same version.
+#[macro_export]
+macro_rules! embed_ptx {
+    ($package:literal) => {
+        const _: () = {
+            #[unsafe(export_name = $crate::archive_symbol!($package))]
+            static ARCHIVE: &[u8] =
+                include_bytes!(concat!(env!("OUT_DIR"), "/", $package, ".archive"));
+        };
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! archive_symbol {
+    ($package:expr) => {
+        concat!("rowfuse_ptx_", $package, "_", env!("CARGO_PKG_VERSION"))
+    };
 }
 
 /// The body for the simulator. It is this crate's feature that counts, not the caller's.

@@ -6,15 +6,20 @@ use core::{fmt, marker::PhantomData};
 pub const TARGETS: [&str; 2] = ["sm_80", "sm_90"];
 
 /// The PTX of one kernel.
-#[derive(Debug)]
 pub struct Module {
     /// The kernel's name in the PTX, and so in a profiler.
     pub name: &'static str,
-    /// For each of [`TARGETS`]. It is empty where the build has left that one out. The runtime's
-    /// `Architecture::ptx_of` gives the text.
-    pub packed_ptx: [&'static str; TARGETS.len()],
+    /// Compressed PTX, of this kernel and perhaps of others. The runtime's `Architecture::ptx_of`
+    /// gives the text.
+    pub archive: &'static &'static [u8],
     /// The most registers that a thread may use on each, if the kernel has a limit.
     pub registers: Option<[u32; TARGETS.len()]>,
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name)
+    }
 }
 
 /// A kernel whose parameters have the types of the tuple `P`. [`kernel!`](crate::kernel) makes one.

@@ -4,6 +4,7 @@
 use crate::backend::sim::{SimulatedGpu, small_gpu};
 use crate::{
     Error, Result,
+    archive::Packed,
     backend::{Backend, cuda::Gpu, dispatch},
 };
 use rowfuse_device::{Module, TARGETS};
@@ -42,9 +43,14 @@ impl Architecture {
         text.parse().map(Some).map_err(unknown)
     }
 
-    /// A kernel's PTX in this build.
+    /// A kernel's PTX in this build. It is empty if the program has none.
     pub fn ptx_of(self, module: &Module) -> String {
-        rowfuse_packing::unpack(module.packed_ptx[self as usize])
+        Packed::find(module, TARGETS[self as usize]).map_or_else(String::new, Packed::unpack)
+    }
+
+    /// The length of that text, which is known without unpacking it.
+    pub fn ptx_bytes_of(self, module: &Module) -> usize {
+        Packed::find(module, TARGETS[self as usize]).map_or(0, |packed| packed.length)
     }
 
     /// A kernel's limit of registers in this build, if it has one.

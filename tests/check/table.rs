@@ -4,7 +4,7 @@ use rowfuse::{
     Architecture::{self, *},
     DType, Device, Error,
     check::{
-        Case, PlanChoice, Runner, Size, kind,
+        Case, PlanChoice, Runner, Size, is_built_for, kind,
         proofs::{Outcome, PROOFS},
         random_case, table,
     },
@@ -87,6 +87,12 @@ fn a_gpu_passes_if_there_is_one() {
             Err(Error::NoDevice { reason }) => {
                 announce(&format!(
                     "The GPU tests for {architecture} DID NOT RUN: {reason}."
+                ));
+                continue;
+            }
+            _ if !is_built_for(architecture) => {
+                announce(&format!(
+                    "The GPU tests for {architecture} DID NOT RUN: they need ROWFUSE_PTX=all."
                 ));
                 continue;
             }

@@ -205,8 +205,8 @@ impl Gpu {
     fn load(&self, name: &str, ptx: &str) -> Result<Loaded> {
         if ptx.is_empty() {
             let reason = format!(
-                "{name} has no PTX for {}: its crate's build script must call \
-                 `rowfuse_builder::build`, and ROWFUSE_PTX must not leave that out",
+                "{name} has no PTX for {}: build with ROWFUSE_PTX=all. A crate of kernels must also \
+                 call `rowfuse_builder::build` in its build script",
                 self.architecture
             );
             return Err(Error::invalid("kernel", reason));

@@ -15,7 +15,7 @@ const TOTALS: usize = 2;
 
 // SAFETY: the body stashes the logits.
 unsafe impl Kernels for CrossEntropy {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {
@@ -87,7 +87,7 @@ unsafe impl Kernels for CrossEntropy {
 
 // SAFETY: the body stashes the logits.
 unsafe impl Kernels for CrossEntropyBackward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {

@@ -18,7 +18,7 @@ use rowfuse_runtime::{Matrix, Result};
 
 // SAFETY: the body stashes x and the gate.
 unsafe impl Kernels for GatedNorm {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         checks::not_negative("eps", self.eps)?;
@@ -39,7 +39,7 @@ unsafe impl Kernels for GatedNorm {
 
 // SAFETY: the body stashes x, the gate, dy and rstd, and keeps the weight.
 unsafe impl Kernels for GatedNormBackward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         self.forward().describe_groups(self, problem)?;

@@ -15,7 +15,7 @@ use rowfuse_runtime::{Matrix, Result};
 
 // SAFETY: the body stashes the gate and up.
 unsafe impl Kernels for Glu {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         let (name, scales) = ("block_scale_inv", self.block_scale_inv);
@@ -39,7 +39,7 @@ unsafe impl Kernels for Glu {
 
 // SAFETY: the body stashes the gate, up and dy.
 unsafe impl Kernels for GluBackward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         // Alternate columns are moved together only in spans that start at column 0.

@@ -12,7 +12,7 @@ use rowfuse_runtime::Result;
 
 // SAFETY: the body stashes the logits.
 unsafe impl Kernels for LogProbs {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         ClassShard::goes_with(self.shard, "others", self.others)?;
@@ -33,7 +33,7 @@ unsafe impl Kernels for LogProbs {
 
 // SAFETY: the body stashes the logits.
 unsafe impl Kernels for LogProbsBackward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         describe(self.definition, self.shard, problem)

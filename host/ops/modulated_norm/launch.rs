@@ -20,7 +20,7 @@ use rowfuse_runtime::{Array, Matrix, Result};
 
 // SAFETY: the body stashes x, and a modulation that is for each row.
 unsafe impl Kernels for ModulatedNorm {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         checks::not_negative("eps", self.eps)?;
@@ -51,7 +51,7 @@ unsafe impl Kernels for ModulatedNorm {
 // SAFETY: the body stashes x, dy and the statistics, keeps the weight and the bias, and stashes or keeps
 // the scale.
 unsafe impl Kernels for ModulatedNormBackward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         check_saved_mean(self.norm, self.mean)?;

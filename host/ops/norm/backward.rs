@@ -18,7 +18,7 @@ use rowfuse_runtime::{Array, Result};
 
 // SAFETY: the body stashes x, dy, dsum and the statistics, and keeps the weight.
 unsafe impl Kernels for NormBackward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {

@@ -24,7 +24,7 @@ const LEAST_FAVOURED_BYTES: u64 = 1 << 29;
 
 // SAFETY: the body stashes x and the residual, and may keep the weight and the bias.
 unsafe impl Kernels for NormForward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     #[inline]
     fn describe(&self, problem: &mut Problem) -> Result<()> {

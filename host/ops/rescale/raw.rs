@@ -29,7 +29,7 @@ impl Rescale {
 
 // SAFETY: the body stashes x.
 unsafe impl Kernels for Rescale {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         problem.distinguish([self.is_in_place()]);

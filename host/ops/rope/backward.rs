@@ -12,7 +12,7 @@ use rowfuse_runtime::{Matrix, Result};
 // SAFETY: the body stashes a head's gradient and the two tables. With a norm it also stashes the head and
 // its rstd, and keeps both weights.
 unsafe impl Kernels for RopeBackward {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         let (rotation, has_norm) = (self.rotation(), self.q_weight.is_some());

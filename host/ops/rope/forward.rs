@@ -15,7 +15,7 @@ use rowfuse_runtime::{Error, Matrix, Result};
 
 // SAFETY: the body stashes a head and the two tables, and keeps both weights.
 unsafe impl Kernels for Rope {
-    const BUILD: &'static str = gpu_kernels::BUILD;
+    const BUILD: &'static str = crate::BUILD;
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         checks::not_negative("eps", self.eps)?;

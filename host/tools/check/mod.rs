@@ -14,7 +14,7 @@ mod verdict;
 
 pub use super::device_choice::DeviceChoice;
 pub use crate::{
-    catalog::{kind, kinds},
+    catalog::{is_built_for, kind, kinds},
     spec::{Call, Case, FLOATS, Kind, PlanChoice, Role, Size, Strides, Values},
 };
 pub use command::{Args, run};

@@ -2,7 +2,7 @@
 
 use crate::{
     Architecture, Device, DeviceInfo, Error,
-    catalog::library_modules,
+    catalog::{is_built_for, library_modules},
     tools::{console::Console, device_choice::DeviceChoice},
 };
 use anyhow::Result;
@@ -45,7 +45,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let Some(module) = modules.iter().find(|module| module.name == entry) else {
             anyhow::bail!("there is no entry {entry:?}; `rowfuse info -v` lists them");
         };
-        console.print(architecture.ptx_of(module).trim_end())?;
+        let ptx = architecture.ptx_of(module);
+        anyhow::ensure!(
+            !ptx.is_empty(),
+            "{entry} has no PTX for {architecture} in this build"
+        );
+        console.print(ptx.trim_end())?;
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -57,7 +62,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             "none; `bench` and `check` can run on the CPU simulator".into(),
         )),
     }
-    facts.push(("kernel build", gpu_kernels::BUILD.into()));
+    facts.push(("kernel build", crate::BUILD.into()));
     for architecture in [Architecture::Sm90, Architecture::Sm80] {
         let mark = if in_use == Some(architecture) {
             ", in use"
@@ -72,7 +77,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             format!(
                 "{} ({})",
                 module.name,
-                BinaryBytes(architecture.ptx_of(module).len() as u64)
+                BinaryBytes(architecture.ptx_bytes_of(module) as u64)
             )
         };
         facts.extend(modules.iter().map(|module| ("entry", describe(module))));
@@ -125,9 +130,11 @@ fn describe(info: &DeviceInfo, free_bytes: usize) -> [(&'static str, String); 6]
 
 fn describe_ptx(architecture: Architecture) -> String {
     let modules = modules();
-    // Unpacking them all would take a while.
-    let packed = |module: &&Module| module.packed_ptx[architecture as usize].len();
-    let bytes: usize = modules.iter().map(packed).sum();
+    let length = |module: &&Module| architecture.ptx_bytes_of(module);
+    let bytes: usize = modules.iter().map(length).sum();
+    if !is_built_for(architecture) {
+        return format!("{architecture}: none; a release build has it, or ROWFUSE_PTX=all");
+    }
     let first = architecture.ptx_of(modules[0]);
     let mut lines = first.lines();
     let version = lines

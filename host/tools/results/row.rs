@@ -108,7 +108,7 @@ impl Metadata {
             .with("architecture", info.architecture)
             .with("driver", driver)
             .with("version", env!("CARGO_PKG_VERSION"))
-            .with("kernel_build", gpu_kernels::BUILD)
+            .with("kernel_build", crate::BUILD)
             .with("tag", tag)
     }
 

@@ -1,3 +1,0 @@
-fn main() {
-    rowfuse_builder::build();
-}
