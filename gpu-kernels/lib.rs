@@ -7,6 +7,7 @@
 
 mod activation;
 pub mod cross_entropy;
+pub mod divergence;
 pub mod fp8;
 pub mod fused_backward;
 pub mod gated_norm;

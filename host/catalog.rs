@@ -49,6 +49,7 @@ catalog! {
     norm,
     cross_entropy,
     log_probs,
+    divergence,
     glu,
     rope,
     gated_norm,

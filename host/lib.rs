@@ -26,6 +26,7 @@
 //! | Normalise rows, with a residual or FP8 output if need be | [`NormForward`], [`NormBackward`] |
 //! | Get a loss and its gradient | [`CrossEntropy`], [`CrossEntropyBackward`] |
 //! | Get log-probabilities and entropy | [`LogProbs`], [`LogProbsBackward`] |
+//! | Distil from a teacher's logits | [`Divergence`] |
 //! | Work on strided rows, or on the heads of a QKV buffer | [`Layout`] |
 //! | Pass memory and streams that another library owns | [`raw`] |
 //! | Search for the fastest plan | [`tune`] |

@@ -137,7 +137,7 @@ fn every_kind_runs_at_any_shape_and_type() {
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     let rows = json["rows"].as_array().unwrap();
     // Every kind and FP8 form, in three types and three shapes. Blocks suit only the last.
-    assert_eq!(rows.len(), 3 * (44 * 3 + 7));
+    assert_eq!(rows.len(), 3 * (47 * 3 + 7));
     for row in rows {
         assert!(row["ms"].is_f64(), "{row}");
     }

@@ -6,7 +6,9 @@ use rowfuse::{
     DType::{self, *},
     Device, Error, Norm, Plan, Reduction, Schedule,
     check::{Call, Case, Kind, PlanChoice, Role, Tester, kind, kinds},
-    raw::{Array, CrossEntropy, CrossEntropyBackward, Matrix, NormBackward, NormForward},
+    raw::{
+        Array, CrossEntropy, CrossEntropyBackward, Divergence, Matrix, NormBackward, NormForward,
+    },
 };
 use std::cell::OnceCell;
 
@@ -247,6 +249,19 @@ fn bad_values_of_the_backward_are_refused() {
         Invalid "dy": |it| it.dy.column_stride = -1;
         Shape "dy": |it| it.dy.columns = 0;
         DType "dx": |it| it.dx.dtype = F16;
+    });
+}
+
+#[test]
+fn bad_values_of_a_divergence_are_refused() {
+    refused!(full(kind("divergence")), Divergence {
+        Invalid "beta": |it| it.definition.beta = 1.5;
+        Invalid "beta": |it| it.definition.beta = f32::NAN;
+        Invalid "temperature": |it| it.definition.temperature = 0.0;
+        Invalid "teacher_softcap": |it| it.definition.teacher_softcap = Some(-1.0);
+        Invalid "upstream": |it| it.gradient = None;
+        Shape "teacher": |it| it.teacher.columns -= 1;
+        Overlap "gradient": |it| it.gradient = Some(it.teacher);
     });
 }
 

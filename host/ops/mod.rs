@@ -2,6 +2,7 @@
 
 mod block_scales;
 pub mod cross_entropy;
+pub mod divergence;
 mod fused_backward;
 pub mod gated_norm;
 pub mod glu;

@@ -112,6 +112,6 @@ declare! {
     }
 }
 
-pub(super) fn is_per_row(upstream: Option<Array>) -> bool {
+pub(crate) fn is_per_row(upstream: Option<Array>) -> bool {
     upstream.is_some_and(|upstream| upstream.len != 1)
 }

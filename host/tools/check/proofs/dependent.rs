@@ -94,6 +94,8 @@ fn check_chain(device: &Device, consumer: &Case, steps: usize) -> Result<()> {
     let consume = |step: usize| {
         let address = |role: Role| match consumer.extent(role) {
             _ if places.contains_key(role) => at(&outputs[step]) + places[role],
+            // A divergence from itself, or under a mask of zeros, would be 0 at every step.
+            _ if matches!(role, "teacher" | "mask") => at(&sources[0]),
             _ if consumer.declaration(role).1.indexing.is_some() => at(&targets),
             Extent::Workspace => at(&workspace),
             Extent::Rows | Extent::Table | Extent::List => at(&produced),
