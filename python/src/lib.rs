@@ -17,7 +17,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         kernel::Kernel,
-        route::directness,
+        route::{are_companions, directness},
         torch::is_watched,
         tuning::{Tuning, set_tuning},
     };

@@ -14,7 +14,8 @@ from torch.compiler import is_compiling
 _NO_MEMORY: Final = torch.empty(0, device="cpu")
 # Nodes that save nothing, by the starts of their names.
 _VIEWS: Final = ("Transpose", "View", "UnsafeView", "Permute", "Unsqueeze", "Slice", "Split")
-_DEEPEST_SEARCH: Final = 16
+_LEAF: Final = torch._C._functions.AccumulateGrad
+_LONGEST_SEARCH: Final = 32
 
 keeps_graph: Final[Callable[[], bool]] = _get_current_graph_task_keep_graph
 
@@ -39,8 +40,7 @@ def saved_tensor_hooks() -> Any:
 
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """`save_for_backward`. Under hooks autograd checks no versions, so `saved` does."""
-    ctx.save_for_backward(*tensors)
-    ctx.watched = None
+    ctx.to_save = tensors
     if _top_saved_tensors_default_hooks(True) is not None and not is_compiling():
         ctx.watched = [
             (place, each._version, _version_counter(each))
@@ -68,7 +68,7 @@ def _version_counter(tensor: Tensor) -> Tensor | None:
 def saved(ctx: Any) -> Any:
     """The tensors given to `save`. Checkpointing lets a backward ask only once."""
     tensors = ctx.saved_tensors
-    if ctx.watched and not is_compiling():
+    if hasattr(ctx, "watched") and not is_compiling():
         for place, version, counter in ctx.watched:
             is_written = counter is None or counter._version != version
             # A hook's own copy is new, and a recomputation may stop before it comes to the write.
@@ -87,22 +87,20 @@ def refuse_modified(tensor: Tensor) -> NoReturn:
 def may_share_a_node(one: Tensor, other: Tensor) -> bool:
     """A backward through a node runs the histories of all its inputs, and frees what they saved.
     That loses nothing if the two histories meet anyway, or have only views in them."""
-    ends, seen, has_saved = [one.grad_fn, other.grad_fn], set(), False
-    for step in range(2 * _DEEPEST_SEARCH):
-        if (end := ends[step % 2]) is None:
-            if ends[1 - step % 2] is None:
-                return not has_saved
-            continue
-        if end in seen:
-            return True
-        seen.add(end)
-        has_saved = has_saved or not end.name().startswith(_VIEWS)
-        ends[step % 2] = None
-        for earlier, _ in end.next_functions:
-            # Only a leaf's node has a variable.
-            if earlier is not None and not hasattr(earlier, "variable"):
-                ends[step % 2] = earlier
-                break
+    end, other_end, seen = one.grad_fn, other.grad_fn, set()
+    for _ in range(_LONGEST_SEARCH):
+        if end is not None:
+            if end in seen:
+                return True
+            seen.add(end)
+            edges, end = end.next_functions, None
+            for earlier, _ in edges:
+                if earlier is not None and type(earlier) is not _LEAF:
+                    end = earlier
+                    break
+        elif other_end is None:
+            return all(each.name().startswith(_VIEWS) for each in seen)
+        end, other_end = other_end, end
     return False
 
 

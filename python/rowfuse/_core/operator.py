@@ -45,7 +45,7 @@ class Operator:
     results: ClassVar[tuple[str, ...]] = ("y",)
     statistics: ClassVar[tuple[str, ...]] = ()
 
-    # (settings, with_statistics, *inputs) -> (*results, *statistics), by the kernels.
+    # (settings, with_statistics, *inputs) -> the tuple (*results, *statistics), by the kernels.
     forward: Callable[..., Tensors]
     # (settings, needed, *saved, *upstream) -> a gradient for each input that is `needed`. Of
     # several upstream gradients, any but one may be None.
@@ -85,7 +85,7 @@ class Operator:
             outputs = self._operator(*inputs, *_flattened(settings))
             return (outputs,) if isinstance(outputs, Tensor) else outputs[: self._result_count]
         if way == RECORDED or (not way and needs_gradient(*inputs)):
-            return self._record(*inputs, settings)
+            return self.record(*inputs, settings)
         return self.forward(settings, False, *inputs)[: self._result_count]
 
     def fall_back(self, settings: Any, *inputs: Any) -> Tensors:
@@ -114,23 +114,27 @@ class Operator:
         """For a backward that is itself differentiated, or batched."""
         return autograd.gradients(lambda *it: self.fall_back(settings, *it), kept, upstream)
 
+    def eager(self, forward: Any, backward: Any) -> tuple[Any, Any]:
+        """The two functions of its node. One whose host time counts most may cut them short."""
+        return forward, backward
+
     def __init__(self) -> None:
         count, results = len(self.inputs), len(self.results)
         self._result_count = results
 
-        def remember(ctx: Any, settings: Any, inputs: Tensors, outputs: Tensors) -> None:
-            ctx.settings = settings
-            autograd.save(ctx, *self.kept(inputs, outputs))
-            # A result may go unused, and a gradient of zeros is not worth reading.
-            ctx.set_materialize_grads(False)
+        kept, launch = self.kept, self.forward
+        has_constants = type(self).constants is not Operator.constants
 
         def forward(ctx: Any, *arguments: Any) -> Tensors:
-            inputs, settings = arguments[:count], arguments[count]
-            outputs = self.forward(settings, True, *inputs)
-            remember(ctx, settings, inputs, outputs)
-            if constants := self.constants(ctx.needs_input_grad, outputs):
+            inputs = arguments[:count]
+            ctx.settings = settings = arguments[count]
+            outputs = launch(settings, True, *inputs)
+            autograd.save(ctx, *kept(inputs, outputs))
+            # A result may go unused, and a gradient of zeros is not worth reading.
+            ctx.set_materialize_grads(False)
+            if has_constants and (constants := self.constants(ctx.needs_input_grad, outputs)):
                 ctx.mark_non_differentiable(*constants)
-            return tuple(outputs[:results])
+            return outputs[:results]
 
         def backward(ctx: Any, *upstream: Any) -> Tensors:
             needed, upstream = ctx.needs_input_grad, upstream[:results]
@@ -142,11 +146,15 @@ class Operator:
 
         def set_up(ctx: Any, inputs: Any, output: Any) -> None:
             outputs = (output,) if isinstance(output, Tensor) else output
-            remember(ctx, self._settings_of(inputs[count:]), inputs[:count], outputs)
+            ctx.settings = self._settings_of(inputs[count:])
+            autograd.save(ctx, *kept(inputs[:count], outputs))
+            ctx.set_materialize_grads(False)
             constants = *self.constants(ctx.needs_input_grad, outputs), *outputs[results:]
             ctx.mark_non_differentiable(*(each for each in constants if each is not None))
 
-        self._record = autograd.node(self.name.title().replace("_", ""), forward, backward)
+        self.record = autograd.node(
+            self.name.title().replace("_", ""), *self.eager(forward, backward)
+        )
         self._define_operators()
         name = f"rowfuse::{self.name}"
         torch.library.register_autograd(name, backward, setup_context=set_up, lib=_LIBRARY)

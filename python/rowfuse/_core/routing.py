@@ -17,7 +17,8 @@ DEVICE_TYPES: Final = ("cuda", "cpu") if SIMULATE else ("cuda",)
 DTYPES: Final = (torch.bfloat16, torch.float32, torch.float16)
 
 Route = Literal["direct", "operator", "torch"]
-# What `directness` says of a direct call that needs a node.
+# What `directness` says of a direct call that needs no node, and of one that does.
+UNRECORDED: Final = 1
 RECORDED: Final = 2
 
 
@@ -59,6 +60,8 @@ def backward_route(gradient: Tensor, *others: Tensor | None) -> Route:
     """As `route`. Only PyTorch can record a backward for a second one, or batch it."""
     if torch.is_grad_enabled():
         return "torch"
+    if not is_dynamo_compiling() and directness((gradient, *others), SIMULATE):
+        return "direct"
     chosen = route(gradient, *others)
     if chosen == "direct" and torch._C._functorch.is_legacy_batchedtensor(gradient):
         return "torch"

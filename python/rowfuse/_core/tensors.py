@@ -110,7 +110,8 @@ def check_number(name: str, value: object, whole: bool = False) -> None:
 
 
 def number(name: str, value: Any) -> float:
-    check_number(name, value)
+    if type(value) is not float:
+        check_number(name, value)
     return float(value)
 
 

@@ -5,14 +5,15 @@ from typing import Any, Final, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core import autograd
 from .._core.launch import kernel
 from .._core.operator import Operator, Tensors
-from .._core.routing import needs_gradient
+from .._core.routing import RECORDED, SIMULATE, needs_gradient
 from .._core.sharding import Layout, share_a_mesh
 from .._core.tensors import F32_MAX, accumulator, check_is_float, companion, converted
+from .._native import are_companions, directness
 from .norm.plain import unrounded
 from .norm.settings import (
     NormSettings,
@@ -20,6 +21,7 @@ from .norm.settings import (
     backward_fields,
     checked_numbers,
     forward_fields,
+    usual_settings,
 )
 
 # Of [B, heads, S, D], and the order in which the results lie.
@@ -109,6 +111,17 @@ def rope(
         q_weight: With it, each head of `q` goes through `rms_norm` first, with `eps`, `rounding`
             and `weight_offset`. `k_weight` does the same for `k`.
     """
+    options = eps, weight_offset, rounding, batch_invariant, sm_margin
+    inputs = q, k, cos, sin, q_weight, k_weight
+    way = 0 if is_dynamo_compiling() else directness(inputs, SIMULATE)
+    if way and _are_usual(*inputs):
+        try:
+            norm = usual_settings(False, 1, *options)
+        except TypeError:
+            norm = None
+        if norm is not None:
+            q, k = _direct(way, RopeSettings(q.size(1), bool(interleaved), *norm[2:]), inputs)
+            return q, k
     check_is_float("q", q)
     numbers = checked_numbers(q.dtype, eps, weight_offset, rounding, sm_margin)
     cos, sin = _checked_tables(cos, sin)
@@ -125,6 +138,30 @@ def rope(
         q, k = _in_kernel_types(settings, q, k, cos, sin, q_weight, k_weight)
         return q, k
     return _apart(_in_kernel_types, settings, q, k, cos, sin, q_weight, k_weight)
+
+
+def _are_usual(q: Tensor, k: Any, cos: Any, sin: Any, q_weight: Any, k_weight: Any) -> bool:
+    """Whether one launch takes these plain tensors as they are. The checks below take longer."""
+    if k is None or cos is None or sin is None or not q.dim() == k.dim() == cos.dim() + 1 == 4:
+        return False
+    (batch, _, tokens, size), (k_batch, k_heads, k_tokens, k_size) = q.shape, k.shape
+    table_batch, table_tokens, width = table = cos.shape
+    if q_weight is None or k_weight is None:
+        weights_fit = q_weight is k_weight
+    else:
+        are_alike = q_weight.dtype is k_weight.dtype
+        weights_fit = are_alike and are_companions(q, (size,), (q_weight, k_weight), ())
+    return bool(
+        weights_fit
+        and (k_batch, k_tokens, k_size, table_tokens) == (batch, tokens, size, tokens)
+        and k_heads
+        and table_batch in (1, batch)
+        and 0 < width <= size
+        and width % 2 == 0
+        and sin.shape == table
+        and k.dtype is q.dtype
+        and sin.dtype is cos.dtype in (q.dtype, torch.float32)
+    )
 
 
 def _checked_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,15 +211,32 @@ def _in_kernel_types(settings: RopeSettings, *inputs: Any) -> Any:
 
 def apply(settings: RopeSettings, *inputs: Any) -> Any:
     """`(q, k)` for valid `(q, k, cos, sin, q_weight, k_weight)`, by any route."""
-    q, k = inputs[:2]
-    if (
-        k is not None
-        and needs_gradient(q, k)
-        and not is_compiling()
-        and not autograd.may_share_a_node(q, k)
-    ):
-        return _apart(_ROPE, settings, *inputs)
-    return _ROPE(settings, *inputs)
+    way = 0 if is_dynamo_compiling() else directness(inputs, SIMULATE)
+    if way and 0 <= settings.eps <= F32_MAX and inputs[2].numel():
+        return _direct(way, settings, inputs)
+    return (
+        _ROPE(settings, *inputs)
+        if _may_share_a_node(*inputs[:2])
+        else _apart(_ROPE, settings, *inputs)
+    )
+
+
+def _direct(way: int, settings: RopeSettings, inputs: Tensors) -> Any:
+    """`way` is their `directness`."""
+    if way != RECORDED:
+        return _FORWARD(settings, *inputs, True, True)[:2]
+    q, k, cos, sin, _, _ = inputs
+    if cos.requires_grad or sin.requires_grad:
+        return _ROPE.fall_back(settings, *inputs)
+    if k is None or autograd.may_share_a_node(q, k):
+        return _ROPE.record(*inputs, settings)
+    return _apart(_ROPE, settings, *inputs)
+
+
+def _may_share_a_node(q: Tensor, k: Tensor | None) -> bool:
+    return (
+        k is None or is_compiling() or not needs_gradient(q, k) or autograd.may_share_a_node(q, k)
+    )
 
 
 def _apart(rotate: Any, settings: RopeSettings, *inputs: Any) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,7 @@ from .._core.autograd import node
 from .._core.routing import needs_gradient, route
 from .._core.tensors import F32_MAX
 from .._ops import norm
-from .._ops.norm.plain import apply
-
-_NORM: Any = apply.__self__  # type: ignore[attr-defined]
+from .._ops.norm.plain import NORM as _NORM
 
 
 def direct_apply(function: Any) -> Any:

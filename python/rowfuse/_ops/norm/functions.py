@@ -6,13 +6,16 @@ from typing import Any, Final, overload
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
+from ..._core.routing import RECORDED, SIMULATE
 from ..._core.tensors import check_has_memory, check_is_float, check_is_tensor, check_number
+from ..._native import are_companions, directness
 from .gated import gated_norm
 from .in_place import in_place
 from .modulated import Modulation, modulated_norm
-from .plain import apply
-from .settings import NormSettings, Rounding, checked
+from .plain import FORWARD, NORM
+from .settings import NormSettings, Rounding, checked, usual_settings
 
 # Where autocast runs a norm in f32, as (centred, device type). It varies with PyTorch's version.
 _AUTOCAST_TO_F32: Final = tuple(
@@ -95,20 +98,12 @@ def rms_norm(
         batch_invariant: Makes the bits of a row's result independent of the other rows.
         sm_margin: The number of multiprocessors to leave free for other kernels.
     """
-    if _is_any_autocast_enabled() and not inplace:
-        input = _autocast(False, input)
     options = eps, weight_offset, rounding, batch_invariant, sm_margin
+    if gate is None and modulation is None and type(groups) is int and groups == 1 and not inplace:
+        return _plain(False, input, normalized_shape, weight, bias, residual, options)
+    input = input if inplace else _autocast(False, input)
     call = checked(False, input, normalized_shape, weight, bias, residual, *options)
-    if (
-        gate is not None
-        or modulation is not None
-        or type(groups) is not int
-        or groups != 1
-        or inplace
-    ):
-        return _fused(input, call, residual, inplace, modulation, gate, gate_first, groups)
-    y, total = apply(call[0], input, *call[1:])
-    return y if total is None else (y, total)
+    return _fused(input, call, residual, inplace, modulation, gate, gate_first, groups)
 
 
 @overload
@@ -159,13 +154,34 @@ def layer_norm(
     sm_margin: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`torch.nn.functional.layer_norm`, with `rms_norm`'s keywords but for gates and groups."""
-    if _is_any_autocast_enabled() and not inplace:
-        input = _autocast(True, input)
     options = eps, weight_offset, rounding, batch_invariant, sm_margin
+    if modulation is None and not inplace:
+        return _plain(True, input, normalized_shape, weight, bias, residual, options)
+    input = input if inplace else _autocast(True, input)
     call = checked(True, input, normalized_shape, weight, bias, residual, *options)
-    if modulation is not None or inplace:
-        return _fused(input, call, residual, inplace, modulation)
-    y, total = apply(call[0], input, *call[1:])
+    return _fused(input, call, residual, inplace, modulation)
+
+
+def _plain(
+    centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, residual: Any, options: Any
+) -> Any:
+    if _is_any_autocast_enabled():
+        x = _autocast(centred, x)
+    way = 0 if is_dynamo_compiling() else directness((x, weight, bias, residual), SIMULATE)
+    # The usual call is checked natively, since Python would take longer than its kernel.
+    if way and are_companions(x, shape, (weight, bias), (residual,)):
+        try:
+            settings = usual_settings(centred, len(shape), *options)
+        except TypeError:
+            settings = None
+        if settings is not None:
+            if way == RECORDED:
+                y, total = NORM.record(x, weight, bias, residual, settings)
+            else:
+                y, total, _, _ = FORWARD(settings, x, weight, bias, residual, True, True)
+            return y if total is None else (y, total)
+    call = checked(centred, x, shape, weight, bias, residual, *options)
+    y, total = NORM(call[0], x, *call[1:])
     return y if total is None else (y, total)
 
 
@@ -185,7 +201,7 @@ def _fused(
     is_gated = gate is not None or groups != 1
     if not is_gated and modulation is None:
         if not inplace:
-            y, total = apply(settings, input, weight, bias, residual)
+            y, total = NORM(settings, input, weight, bias, residual)
             return y if total is None else (y, total)
         if residual is not given_residual:
             raise TypeError("with `inplace`, `residual` must have the input's dtype or float32")
@@ -209,6 +225,8 @@ def _fused(
 
 
 def _autocast(centred: bool, input: Tensor) -> Tensor:
+    if not _is_any_autocast_enabled():
+        return input
     check_is_tensor("input", input)
     device = input.device.type
     widens = (centred, device) in _AUTOCAST_TO_F32 and torch.is_autocast_enabled(device)

@@ -6,12 +6,16 @@ from typing import Any, Final
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..._core import autograd
+from ..._core.autograd import save, saved
 from ..._core.launch import kernel
 from ..._core.operator import Operator, Tensors
+from ..._core.routing import RECORDED, SIMULATE, UNRECORDED
 from ..._core.sharding import Layout, row_axes, row_wise, share_a_mesh
-from ..._core.tensors import accumulator
+from ..._core.tensors import F32_MAX, accumulator
+from ..._native import directness
 from .settings import NormSettings, backward_fields, forward_fields, kernels_take, kind_field
 
 FORWARD: Final = kernel(
@@ -122,6 +126,36 @@ class Norm(Operator):
         with_mean = with_statistics and settings.centred
         return FORWARD(settings, *inputs, True, True, with_mean, with_statistics)
 
+    def eager(self, _forward: Any, general_backward: Any) -> tuple[Any, Any]:
+        """A small norm takes less time on the GPU than the general two take on the host."""
+
+        def forward(ctx: Any, x: Any, weight: Any, bias: Any, residual: Any, settings: Any) -> Any:
+            y, total, mean, rstd = FORWARD(
+                settings, x, weight, bias, residual, True, True, settings.centred, True
+            )
+            ctx.settings = settings
+            save(ctx, x if total is None else total, weight, bias, None, mean, rstd)
+            if total is not None:
+                ctx.set_materialize_grads(False)
+            return y, total
+
+        def backward(ctx: Any, dy: Any, dsum: Any) -> Any:
+            if dy is None or is_dynamo_compiling():
+                return general_backward(ctx, dy, dsum)
+            tensors = saved(ctx) if hasattr(ctx, "watched") else ctx.saved_tensors
+            x, weight, bias, _, mean, rstd = tensors
+            _, weight_needed, bias_needed, residual_needed, _ = needed = ctx.needs_input_grad
+            way = directness((dy, dsum, x, weight, mean, rstd), SIMULATE)
+            if way != UNRECORDED or x.dtype is not dy.dtype:
+                return *self.gradients(ctx.settings, needed[:4], tensors, (dy, dsum)), None
+            dbias = bias.new_empty(bias.shape) if bias_needed else None
+            dx, _, dweight, _ = _BACKWARD(
+                ctx.settings, x, dy, dsum, weight, mean, rstd, True, False, weight_needed, dbias
+            )
+            return dx, dweight, dbias, dx if residual_needed else None, None
+
+        return forward, backward
+
     def kept(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         (x, weight, bias, _), (_, total, mean, rstd) = inputs, outputs
         return x if total is None else total, weight, bias, None, mean, rstd
@@ -130,8 +164,8 @@ class Norm(Operator):
         x, weight, bias, _, mean, rstd, dy, dsum = tensors
         x_needed, weight_needed, bias_needed, residual_needed = needed
         wanted = x_needed, residual_needed, weight_needed, bias_needed
-        saved = x, weight, bias, mean, rstd
-        dx, dresidual, dweight, dbias = backward(settings, saved, dy, dsum, wanted, dy.dtype)
+        kept = x, weight, bias, mean, rstd
+        dx, dresidual, dweight, dbias = backward(settings, kept, dy, dsum, wanted, dy.dtype)
         return dx, dweight, dbias, dresidual
 
     def gradients(
@@ -193,5 +227,15 @@ class Norm(Operator):
         return layout.spread(layout.watched(y)[0], axes, x.shape), total
 
 
-# (settings, x, weight, bias, residual) -> (y, total or None)
-apply: Final = Norm().__call__
+NORM: Final = Norm()
+
+
+def apply(settings: NormSettings, x: Tensor, weight: Any, bias: Any, residual: Any) -> Any:
+    """`(y, total or None)` of valid operands, by any route."""
+    if not is_dynamo_compiling() and 0 <= settings.eps <= F32_MAX:
+        way = directness((x, weight, bias, residual), SIMULATE)
+        if way == RECORDED:
+            return NORM.record(x, weight, bias, residual, settings)
+        if way:
+            return FORWARD(settings, x, weight, bias, residual, True, True)[:2]
+    return NORM(settings, x, weight, bias, residual)

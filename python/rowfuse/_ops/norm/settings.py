@@ -1,5 +1,6 @@
 """The settings of a norm, and the checks of its arguments."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Final, Literal, NamedTuple, get_args
@@ -58,21 +59,27 @@ def kernels_take(settings: NormSettings, x: Tensor) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=256, typed=True)
+def usual_settings(centred: bool, row_dims: int, *options: Any) -> NormSettings | None:
+    """Those of `checked`, if the kernels take them and the options are plain values. For one that
+    cannot be hashed this raises a `TypeError`."""
+    if not all(type(each) in (bool, int, float, str, type(None)) for each in options):
+        return None
+    eps, weight_offset, rounding, batch_invariant, sm_margin = options
+    numbers = checked_numbers(torch.float32, eps, weight_offset, rounding, sm_margin)
+    settings = NormSettings(centred, row_dims, *numbers, bool(batch_invariant), sm_margin)
+    return settings if 0 <= settings.eps <= F32_MAX else None
+
+
 def checked_numbers(
     dtype: torch.dtype, eps: float | None, weight_offset: float, rounding: Rounding, sm_margin: int
 ) -> tuple[float, float, bool]:
     """`eps`, `weight_offset` and `llama_rounding`, as plain values."""
     if eps is None:
         eps = _F64_EPS if dtype is torch.float64 else F32_EPS
-    elif type(eps) is not float:
-        eps = number("eps", eps)
-    if type(weight_offset) is not float:
-        weight_offset = number("weight_offset", weight_offset)
-    if type(sm_margin) is not int or sm_margin < 0:
-        check_sm_margin(sm_margin)
-    if type(rounding) is not str or rounding not in ROUNDINGS:
-        check_choice("rounding", rounding, ROUNDINGS)
-    return eps, weight_offset, rounding == "llama"
+    check_sm_margin(sm_margin)
+    check_choice("rounding", rounding, ROUNDINGS)
+    return number("eps", eps), number("weight_offset", weight_offset), rounding == "llama"
 
 
 def checked(
@@ -89,11 +96,10 @@ def checked(
     sm_margin: int,
 ) -> tuple[NormSettings, Tensor | None, Tensor | None, Tensor | None]:
     """The settings, and the weight, bias and residual in types that the kernels take."""
-    if type(input) is not Tensor:
-        check_is_tensor("input", input)
-    shape = normalized_shape if type(normalized_shape) is tuple else _as_tuple(normalized_shape)
+    check_is_tensor("input", input)
+    shape = _as_tuple(normalized_shape)
     dtype, row_dims = input.dtype, len(shape)
-    if not input.is_nested and (not shape or (*input.shape,)[-row_dims:] != shape):
+    if not input.is_nested and (not shape or input.shape[-row_dims:] != shape):
         raise ValueError(
             f"`normalized_shape` is {brief(list(shape))}, but `input` has shape {list(input.shape)}"
         )
