@@ -20,7 +20,7 @@ from rowfuse._ops.cross_entropy import LossSettings, stand_in_loss
 
 
 def constant(*shape):
-    return torch.arange(torch.Size(shape).numel(), device=DEVICE).view(shape).sin()
+    return torch.arange(1, torch.Size(shape).numel() + 1, device=DEVICE).view(shape).sin()
 
 
 def labels():
@@ -271,6 +271,7 @@ def test_a_slip_gets_one_line(name, slip):
 
 @pytest.mark.fallback
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_jit_trace():
     x, y = normal(3, 128), normal(3, 128)
     for call in CALLS.values():
@@ -328,6 +329,16 @@ def test_the_head_module_follows_changes_to_its_linear(change, reduction, monkey
             for it in (found, expected)
         ]
         assert_close(*pairs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_the_head_module_compiles(has_hook):
+    module, x = rowfuse.LinearCrossEntropyLoss(8, 9, device=DEVICE), normal(3, 8, grad=True)
+    if has_hook:
+        module.linear.register_forward_hook(lambda _module, _inputs, logits: 2 * logits)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_close(*(gradient(lambda x, it=it: it(x, labels()), x) for it in (compiled, module)))
 
 
 @needs_gpu

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 _NO_MEMORY: Final = torch.empty(0, device="cpu")
 # Nodes that save nothing, by the starts of their names.
 _VIEWS: Final = ("Transpose", "View", "UnsafeView", "Permute", "Unsqueeze", "Slice", "Split")
-_LEAF: Final = torch._C._functions.AccumulateGrad
+_LEAF: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _LONGEST_SEARCH: Final = 32
 
 keeps_graph: Final[Callable[[], bool]] = _get_current_graph_task_keep_graph

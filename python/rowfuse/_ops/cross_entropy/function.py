@@ -118,12 +118,12 @@ def _is_direct(settings: LossSettings, input: Tensor, target: Tensor, weight: An
 def _loss(
     settings: LossSettings, eager: Eager, input: Tensor, target: Tensor, weight: Any, divisor: Any
 ) -> Tensor:
+    loss: Tensor
     is_direct = _is_direct(settings, input, target, weight)
     if divisor is not None and not (is_direct and _is_plain(divisor)):
-        loss: Tensor = _loss(
-            settings, eager._replace(dtype=torch.float32), input, target, weight, None
-        )
-        return loss / (divisor.reshape(()) if isinstance(divisor, Tensor) else divisor)
+        loss = _loss(settings, eager._replace(dtype=torch.float32), input, target, weight, None)
+        loss = loss / (divisor.reshape(()) if isinstance(divisor, Tensor) else divisor)
+        return loss
     if (
         not is_direct
         and share_a_mesh(input, constants=[target, weight])

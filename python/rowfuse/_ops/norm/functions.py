@@ -164,7 +164,8 @@ def layer_norm(
 
 def _plain(
     centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, residual: Any, options: Any
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
+    y: Tensor
     if _is_any_autocast_enabled():
         x = _autocast(centred, x)
     way = 0 if is_dynamo_compiling() else directness((x, weight, bias, residual), SIMULATE)
