@@ -23,7 +23,12 @@ from ._ops.norm import (
     rms_norm_fp8 as rms_norm_fp8,
 )
 from ._ops.rope import rope as rope
-from ._patch import patch as patch, register_norm as register_norm, unpatch as unpatch
+from ._patch import (
+    patch as patch,
+    register_norm as register_norm,
+    report as report,
+    unpatch as unpatch,
+)
 
 __version__ = _VERSION
 __all__ = [name for name in dir() if name == "__version__" or not name.startswith("_")]

@@ -1,6 +1,5 @@
 """Modules with the arguments and state dicts of their namesakes in PyTorch."""
 
-from abc import ABCMeta
 from typing import Any
 
 import torch
@@ -25,8 +24,7 @@ class LaunchOptions:
     sm_margin: int = 0
 
 
-# With this metaclass a patched norm can count as ours without PyTorch's class as a base.
-class RMSNorm(nn.RMSNorm, LaunchOptions, metaclass=ABCMeta):
+class RMSNorm(nn.RMSNorm, LaunchOptions):
     """`torch.nn.RMSNorm`, with the keywords of `rms_norm`. `bias=True` adds a learned bias."""
 
     def __init__(
@@ -58,6 +56,8 @@ class RMSNorm(nn.RMSNorm, LaunchOptions, metaclass=ABCMeta):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm, or with `residual` the pair of the norm and the sum."""
+        if residual is None and _is_left_to_pytorch(self, x):
+            return super().forward(x)
         return rms_norm(
             x,
             self.normalized_shape,
@@ -75,7 +75,7 @@ class RMSNorm(nn.RMSNorm, LaunchOptions, metaclass=ABCMeta):
         return super().extra_repr() + _options_repr(self)
 
 
-class LayerNorm(nn.LayerNorm, LaunchOptions, metaclass=ABCMeta):
+class LayerNorm(nn.LayerNorm, LaunchOptions):
     """`torch.nn.LayerNorm`, with the keywords of `layer_norm`."""
 
     def __init__(
@@ -104,6 +104,8 @@ class LayerNorm(nn.LayerNorm, LaunchOptions, metaclass=ABCMeta):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
         """The norm, or with `residual` the pair of the norm and the sum."""
+        if residual is None and _is_left_to_pytorch(self, input):
+            return super().forward(input)
         return layer_norm(
             input,
             self.normalized_shape,
@@ -248,6 +250,12 @@ def _is_plain(linear: nn.Module) -> bool:
         if getattr(linear, f"_{kind}_hooks") or getattr(nn.modules.module, f"_global_{kind}_hooks"):
             return False
     return nn.functional.linear is torch._C._nn.linear
+
+
+def _is_left_to_pytorch(norm: nn.Module, x: Tensor) -> bool:
+    """A norm that `patch` made of one of PyTorch's has a test of whether to stand in for it."""
+    test = norm.__dict__.get("_is_left_to_pytorch")
+    return test is not None and test(norm, x)
 
 
 def _reset(norm: RMSNorm | LayerNorm) -> None:

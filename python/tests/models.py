@@ -3,6 +3,7 @@
 import copy
 import importlib
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -82,6 +83,20 @@ def patched_copy(model, **options):
     patched = copy.deepcopy(model)
     assert rowfuse.patch(patched, **options)
     return patched
+
+
+def fused_parts(model):
+    """How often each kind of part has run fused."""
+    found = Counter()
+    for each in rowfuse.report(model).entries:
+        found[each.part] += each.fused
+    return +found
+
+
+def assert_all_ran(model):
+    report = rowfuse.report(model)
+    assert report.unfused == {}
+    assert report.fused.keys() == {*report, *report.blocks}
 
 
 def gradients(model, loss):

@@ -82,7 +82,7 @@ def test_a_whole_model(family, parts):
     assert rowfuse.patch(patched, parts=parts, sm_margin=TOO_MANY) == {}
     with pytest.raises(ValueError, match="`sm_margin`"):
         patched(tokens, labels=tokens)
-    assert patched.loss_function.keywords["batch_invariant"]
+    assert patched.loss_function.site.batch_invariant
 
 
 def test_patch_makes_every_kind_of_norm_invariant():

@@ -7,8 +7,8 @@ import pickle
 
 import pytest
 import torch
-from models import assert_same_run, patched_copy, tiny_model
-from support import DEVICE, assert_near, normal
+from models import assert_all_ran, assert_same_run, patched_copy, tiny_model
+from support import DEVICE, assert_near, nodes, normal
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -27,6 +27,8 @@ def test_the_report_is_a_dict_that_explains_itself():
         "model.norm": "LlamaRMSNorm",
     }
     assert report.left_alone == {"extra": "its forward uses `group_norm`"}
+    assert rowfuse.report(model) == report
+    assert rowfuse.report(model).left_alone == report.left_alone
     for each in (report, pickle.loads(pickle.dumps(report)), copy.deepcopy(report)):
         assert str(each).splitlines() == [
             "Swapped: 4",
@@ -40,6 +42,21 @@ def test_the_report_is_a_dict_that_explains_itself():
             '  1 x LlamaMLP: glu, activation="silu"',
             "Blocks left alone: 0",
         ]
+
+
+def test_the_report_says_what_has_run():
+    model, tokens = tiny_model("llama"), torch.arange(7, device=DEVICE)[None]
+    assert rowfuse.patch(model, fused_head=True).fused == {}
+    # The hooks that this leaves are idle in the other calls.
+    model(tokens, labels=tokens, output_hidden_states=True, output_attentions=True)
+    assert nodes(model(tokens, labels=tokens).loss)["Norm"] == 1
+    assert_all_ran(model)
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    model(tokens)
+    report = rowfuse.report(model)
+    assert (report.fused["lm_head"], report.fused["model.layers.0.mlp"]) == (2, 2)
+    assert report.unfused.keys() == {"lm_head", "model.layers.0.mlp"}
+    assert "fused in 2 calls\n    not fused in 1: a SiLUActivation has a hook" in str(report)
 
 
 def test_a_loss_that_is_left_alone_is_reported():
@@ -99,7 +116,7 @@ def test_unpatch_under_a_class_that_was_derived_later(family):
         parametrize.register_parametrization(norm, "weight", nn.Tanh())
     assert_same_run(original, model, 2e-5)
     rowfuse.unpatch(model)
-    assert not isinstance(norm, rowfuse.RMSNorm | rowfuse.LayerNorm)
+    assert "Rowfuse" not in repr(norm(normal(2, 32)).grad_fn)
     assert_same_run(original, model, 1e-6)
 
 

@@ -2,16 +2,17 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from models import (
     VOCABULARY,
+    assert_all_ran,
     assert_same_results,
     assert_same_run,
     gradients,
-    optional,
     patched_copy,
     run,
     tiny_model,
@@ -20,9 +21,9 @@ from support import DEVICE, assert_near_in_norm, indices, nodes, normal
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import DynamicCache
 
 import rowfuse
-from rowfuse._patch import compiling
 
 PARTIAL = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
 
@@ -40,11 +41,11 @@ def pair(family="qwen3", **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "norms", "adds"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, 1, 0),
-        ("mistral", {"hidden_act": "gelu_new"}, 1, 0),
-        ("qwen2", {"hidden_act": "swish"}, 1, 0),
-        ("qwen3", {"num_hidden_layers": 2}, 1, 0),
-        ("gemma2", {}, 3, 1),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, 1, 1),
+        ("mistral", {"hidden_act": "gelu_new"}, 1, 1),
+        ("qwen2", {"hidden_act": "swish"}, 1, 1),
+        ("qwen3", {"num_hidden_layers": 2}, 1, 2),
+        ("gemma2", {"attn_logit_softcapping": None}, 3, 1),
         ("gemma3_text", {}, 3, 1),
         ("phi3", {"rope_parameters": PARTIAL}, 1, 1),
         ("olmo2", {}, 5, 2),
@@ -55,14 +56,15 @@ def pair(family="qwen3", **changes):
 def test_a_family(family, changes, norms, adds):
     original, patched = pair(family, **changes)
     layers = original.config.num_hidden_layers
-    patched.set_attn_implementation("sdpa")
+    original.config._attn_implementation = patched.config._attn_implementation = "sdpa"
     with sdpa_kernel(SDPBackend.MATH):
         found = nodes(patched.model(indices(VOCABULARY, 1, 3)).last_hidden_state)
-    assert [found[name] for name in ("Mlp", "Projections", "Rope")] == [layers] * 3
+    assert (found["Linears"], found["Rope"]) == (3 * layers, layers)
     assert found["Norm"] == norms
     # That attention adds its mask.
     assert found["AddBackward0"] == adds + layers
     assert_same_run(original, patched, 2e-5)
+    assert_all_ran(patched)
     with torch.no_grad():
         tokens = indices(VOCABULARY, 2, 7)
         assert_near_in_norm(patched(tokens).logits, original(tokens).logits, 2e-5)
@@ -83,30 +85,10 @@ def test_the_report_and_the_parts():
         assert nodes_of(each) == nodes_of(model)
     restored = rowfuse.unpatch(model, parts=["rope", "mlp"])
     assert list(restored.blocks.values()) == ["Qwen3Attention", "Qwen3MLP"]
-    assert nodes_of(model).keys().isdisjoint({"Mlp", "Rope", "Projections"})
+    assert nodes_of(model).keys().isdisjoint({"Glu", "Rope"})
+    assert nodes_of(model)["Linears"] == 1
     reasons = rowfuse.patch(tiny_model("olmo2")).blocks.left_alone
     assert reasons == {"model.layers.0": "none of our norms follows a residual add"}
-
-
-def test_what_a_layer_keeps_for_its_backward():
-    """Neither a norm's result, nor the activation, nor the product."""
-    _, model = pair()
-    layer, inputs = model.model.layers[0], normal(2, 7, 32, grad=True)
-    tables = model.model.rotary_emb(inputs, torch.arange(7, device=DEVICE)[None])
-    output = layer(inputs, position_embeddings=tables)
-    mlp = output.grad_fn
-    assert "Mlp" in mlp.name()
-    kept = [each for each in mlp.saved_tensors if each is not None and each.shape[:2] == (2, 7)]
-    # The sum before the norm, and the two projections.
-    assert [each.shape[2:] for each in kept if each.dim() == 3 and each.size(2) > 1] == [
-        (32,),
-        (48,),
-        (48,),
-    ]
-    projections = mlp.next_functions[1][0]
-    assert "Projections" in projections.name()
-    (x,) = (each for each in projections.saved_tensors if getattr(each, "shape", 0) == inputs.shape)
-    assert x.data_ptr() == inputs.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -260,17 +242,95 @@ def test_a_backward_for_one_tensor_makes_no_other_products(asked):
     assert 0 < counts[0] == counts[1]
 
 
+def kept_widths(model, **keywords):
+    """Of the distinct tensors with a row for each token that a layer saves."""
+    layer, inputs, kept = model.model.layers[0], normal(2, 7, 32, grad=True), {}
+    tables = model.model.rotary_emb(inputs, torch.arange(7, device=DEVICE)[None])
+
+    def pack(tensor):
+        if tensor.shape[:2] == (2, 7) and tensor.dim() == 3 and tensor.size(2) > 8:
+            kept[tensor.data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda each: each):
+        layer(inputs, position_embeddings=tables)
+    return [(each.size(2), each.element_size()) for each in kept.values()]
+
+
+def test_a_layer_keeps_neither_a_norms_result_nor_the_product():
+    _, model = pair()
+    # The input of each norm, and the gate's two.
+    assert kept_widths(model) == [(32, 4), (32, 4), (48, 4), (48, 4)]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        # The input of the output projection is now among them.
+        assert kept_widths(model) == [(32, 4), (32, 2), (32, 4), (48, 2), (48, 2)]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(reentrant):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_checkpointing(reentrant, autocast):
     tokens, results = indices(VOCABULARY, 2, 7), []
-    for model in pair(num_hidden_layers=2)[::-1]:
+    original, patched = pair(num_hidden_layers=2)
+    for model in (patched, original):
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-        # The forward that is run again no longer has this hook.
-        with model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
+        results.append([torch.cat([each.grad.flatten() for each in model.parameters()])])
+    assert_same_results(*results, 4e-2 if autocast else 2e-5)
+    assert_all_ran(patched)
+
+
+def test_the_second_forward_of_a_checkpoint_skips_the_last_product_and_the_gate(monkeypatch):
+    _, model = pair()
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    loss = model.model(indices(VOCABULARY, 2, 7)).last_hidden_state.sin().sum()
+    monkeypatch.setattr("rowfuse._ops.glu.forward", None)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    assert sum(each.name == "aten::linear" for each in profile.events()) == 6
+
+
+@pytest.mark.parametrize("is_first", [False, True], ids=["second", "first"])
+@pytest.mark.parametrize("name", ["mlp.act_fn", "mlp.up_proj", "self_attn.q_norm", "mlp", ""])
+def test_a_hook_in_only_one_forward_of_a_checkpoint(name, is_first):
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair()[::-1]:
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        child = model.model.layers[0].get_submodule(name)
+
+        def hooked(is_on, child=child):
+            if is_on and name:
+                return child.register_forward_hook(lambda *_: None)
+            return FlopCounterMode(display=False) if is_on else nullcontext()
+
+        with hooked(is_first):
+            loss = model(tokens, labels=tokens).loss
+        with hooked(not is_first):
+            loss.backward()
         results.append([each.grad for each in model.parameters()])
     assert_same_results(*results, 2e-5)
+
+
+def test_a_backward_through_the_keys_and_then_one_through_the_values():
+    x, results = normal(2, 7, 32, grad=True), []
+    for model in pair()[::-1]:
+        attention, cache = model.model.layers[0].self_attn, DynamicCache()
+        attention(x, model.model.rotary_emb(x, torch.arange(7, device=DEVICE)[None]), None, cache)
+        for each in (cache.layers[0].keys, cache.layers[0].values):
+            each.square().sum().backward()
+        results.append([each.grad for each in attention.parameters() if each.grad is not None])
+    assert_same_results(*results, 2e-5)
+
+
+def test_biases_and_hidden_states_may_change_before_the_backward():
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair("llama", mlp_bias=True, num_hidden_layers=2)[::-1]:
+        output = model.bfloat16()(tokens, labels=tokens, output_hidden_states=True)
+        for each in (*output.hidden_states[:-1], model.model.layers[0].mlp.up_proj.bias):
+            each.detach().mul_(3)
+        results.append([gradients(model, output.loss)])
+    assert_same_results(*results, 4e-2)
 
 
 def test_saved_tensor_hooks_and_dispatch_modes():
@@ -285,20 +345,6 @@ def test_saved_tensor_hooks_and_dispatch_modes():
     assert counts[0] == counts[1]
 
 
-def test_dropout_draws_the_same_numbers():
-    peft = optional("peft")
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.3)
-    for family, changes in (("phi3", {"resid_pdrop": 0.3}), ("llama", {})):
-        original = peft.get_peft_model(tiny_model(family, **changes), config)
-        original.train().requires_grad_()
-        patched, tokens, results = patched_copy(original), indices(VOCABULARY, 2, 7), []
-        assert nodes_of(patched).keys() & {"Glu", "PackedGlu"}
-        for model in (patched, original):
-            torch.manual_seed(1)
-            results.append(run(model, tokens))
-        assert_same_results(*results, 2e-5)
-
-
 def test_hidden_states_and_attentions_with_their_gradients():
     tokens, results = indices(VOCABULARY, 2, 7), []
     for model in pair(num_hidden_layers=2)[::-1]:
@@ -309,21 +355,24 @@ def test_hidden_states_and_attentions_with_their_gradients():
     assert_same_results(*results, 2e-5)
 
 
-def test_a_back_end_gets_the_module_itself_and_real_tensors():
+@pytest.mark.parametrize("family", ["qwen3", "phi3", "gpt_neox", "glm4", "deepseek_v3"])
+def test_a_back_end_gets_the_module_itself_and_the_same_strides(family):
     from transformers import AttentionInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     seen = []
 
     def back_end(module, q, k, *rest, **named):
-        seen.append((module, type(q), type(k)))
+        seen.append((module, type(q), type(k), q.stride(), k.stride()))
         return sdpa_attention_forward(module, q, k, *rest, **named)
 
     AttentionInterface.register("watching", back_end)
-    _, model = pair()
-    model.set_attn_implementation("watching")
-    assert nodes_of(model)["Rope"] == 1
-    assert seen == [(model.model.layers[0].self_attn, torch.Tensor, torch.Tensor)]
+    for model in pair(family, num_key_value_heads=2):
+        model.config._attn_implementation = "watching"
+        found = nodes(model(indices(VOCABULARY, 2, 7), use_cache=False).logits)
+    assert found["Rope"] == 1
+    assert any(each is seen[1][0] for each in model.modules())
+    assert seen[0][1:] == seen[1][1:]
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -343,7 +392,7 @@ def test_generate(cache):
 
 def test_projections_may_be_changed_in_place():
     original, patched = pair("olmo", clip_qkv=0.5, attention_bias=True)
-    assert nodes_of(patched)["Projections"] == 1
+    assert nodes_of(patched)["Linears"] == 3
     assert_same_run(original, patched, 2e-5)
 
 
@@ -366,20 +415,27 @@ def test_a_backward_inside_autocast_keeps_the_forwards_dtype():
 
 
 @pytest.mark.fallback
-@pytest.mark.parametrize("traces_operators", [False, True])
-def test_compiling_whole(monkeypatch, traces_operators):
-    for part in compiling.TRACES_OPERATORS:
-        monkeypatch.setitem(compiling.TRACES_OPERATORS, part, traces_operators)
-    original, patched = pair()
-    assert_same_run(original, patched, 2e-5, use_cache=False)
-    targets = set()
+def test_a_compiled_layer_is_the_graph_of_an_unpatched_one():
+    graphs = []
 
     def backend(graph, inputs):
-        targets.update(str(node.target) for node in graph.graph.nodes)
+        graphs.append([str(node.target) for node in graph.graph.nodes if node.op != "placeholder"])
         return graph
 
     torch.compiler.reset()
-    patched.model.layers[0].compile(fullgraph=True, backend=backend)
+    original, patched = pair()
+    for model in (original, patched):
+        model.model.layers[0].compile(fullgraph=True, backend=backend)
     assert_same_run(original, patched, 2e-5, use_cache=False)
-    ours = {each.split(".")[1] for each in targets if each.startswith("rowfuse.")}
-    assert ours == ({"norm", "glu", "rope"} if traces_operators else set())
+    assert graphs[0] == graphs[1]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch cannot trace")
+def test_jit_trace():
+    original, patched = pair()
+    x, tables = normal(2, 7, 32), (normal(1, 7, 16), normal(1, 7, 16))
+    patched.requires_grad_(False)
+    traced = torch.jit.trace(lambda x: patched.model.layers[0](x, position_embeddings=tables), x)
+    expected = original.model.layers[0](2 * x, position_embeddings=tables)
+    assert_near_in_norm(traced(2 * x), expected, 2e-5)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -23,7 +24,6 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
 import rowfuse
-from rowfuse._patch.head.deferred import Transform
 
 FUSED = "linear_cross_entropy"
 
@@ -136,10 +136,10 @@ def with_own_loss(model):
     return model
 
 
-def with_adapter(model, target="lm_head"):
+def with_adapter(model, target="lm_head", **options):
     peft = optional("peft")
     torch.manual_seed(1)
-    config = peft.LoraConfig(target_modules=[target], init_lora_weights=False)
+    config = peft.LoraConfig(target_modules=[target], init_lora_weights=False, **options)
     return peft.get_peft_model(model, config).requires_grad_()
 
 
@@ -148,7 +148,7 @@ def with_adapter(model, target="lm_head"):
     [
         (with_hook, "has a hook"),
         (with_own_loss, "next-token"),
-        (with_adapter, "not a plain Linear"),
+        (partial(with_adapter, use_dora=True), "not a plain Linear"),
     ],
 )
 def test_a_head_that_needs_its_logits_keeps_them(change, reason):
@@ -164,76 +164,152 @@ def test_a_hook_on_a_module_that_holds_the_head():
     assert_same_run(*map(with_hook, (original, fused_copy(original))), 0)
 
 
-def test_an_adapter_elsewhere():
-    original = with_adapter(tiny_model("llama"), "q_proj")
-    assert_same_but_for_logits(original, fused_copy(original))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lora_bias": True},
+        {"target": "q_proj"},
+        {"target": "q_proj", "modules_to_save": ["lm_head"]},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_an_adapter_before_or_after_the_patch(options):
+    model = tiny_model("llama")
+    after, original = with_adapter(fused_copy(model), **options), with_adapter(model, **options)
+    before = copy.deepcopy(original)
+    assert len(rowfuse.patch(before, parts="head")) == 1
+    for patched in (before, after):
+        assert_same_but_for_logits(original, patched)
 
 
 class Toy(nn.Module):
     loss_function = staticmethod(ForCausalLMLoss)
 
-    def __init__(self, transform=lambda logits: logits, extra=lambda logits: 0):
+    def __init__(self):
         super().__init__()
         self.body, self.head = nn.Embedding(VOCABULARY, 8), nn.Linear(8, VOCABULARY)
-        self.transform, self.extra = transform, extra
+        self.has_z_loss, self.seen = False, []
 
     def get_output_embeddings(self):
         return self.head
 
     def forward(self, input_ids, labels=None):
-        logits = self.transform(self.head(self.body(input_ids)))
+        logits = 3 * torch.tanh(self.head(self.body(input_ids)) * 0.5 / 2).float()
         loss = self.loss_function(logits, labels, logits.shape[-1])
-        return CausalLMOutput(loss + self.extra(logits), logits)
+        if self.has_z_loss:
+            loss = loss + logits.logsumexp(-1).mean()
+        self.seen.append(labels.numel())
+        return CausalLMOutput(loss, logits)
 
 
-def masking(logits):
-    logits[..., 0] = -10.0
-    return logits
+def test_a_scale_a_cap_and_a_branch_that_reads_the_logits():
+    original = Toy().to(DEVICE)
+    patched = fused_copy(original, f"{FUSED}, logit_scale=0.75, softcap=3")
+    assert patched.seen == []
+    assert_same_but_for_logits(original, patched)
+    original.has_z_loss = patched.has_z_loss = True
+    assert_same_run(original, patched, 2e-5)
+    assert patched.seen == [14, 14]
+    assert "`logsumexp`" in rowfuse.patch(original, parts="head").left_alone["head"]
+
+
+class Meddling(Toy):
+    """Does one thing between the head and the loss, or after the loss."""
+
+    way = ""
+
+    def forward(self, input_ids, labels=None):
+        hidden = self.body(input_ids).sin()
+        logits = self.head(hidden)
+        if self.way == "clamp":
+            logits = logits.clamp(max=1)
+        elif self.way == "two caps":
+            logits = torch.tanh((logits / 2).tanh() * 3)
+        elif self.way == "negative":
+            logits = -2 * logits.tanh()
+        elif self.way == "learned":
+            logits = logits * self.head.bias[0]
+        elif self.way == "mask":
+            logits[..., 0] = -10.0
+        elif self.way == "no_grad":
+            with torch.no_grad():
+                self.seen.append(logits.argmax(-1))
+        elif self.way == "autocast":
+            with torch.autocast(DEVICE, torch.bfloat16):
+                self.seen.append(logits.sum())
+        elif self.way == "keep":
+            self.seen.append(logits)
+        elif self.way == "write":
+            self.head.bias.data.mul_(2)
+        loss = self.loss_function(logits, labels, VOCABULARY)
+        if self.way == "hook":
+            logits.register_hook(lambda gradient: 2 * gradient)
+        return CausalLMOutput(loss, logits)
 
 
 @pytest.mark.parametrize(
-    ("changes", "step"),
+    "way",
     [
-        ({"transform": lambda logits: logits.clamp(max=1)}, "clamp"),
-        ({"transform": lambda logits: torch.tanh((logits / 2).tanh() * 3)}, "tanh"),
-        ({"transform": lambda logits: -2 * logits.tanh()}, "mul"),
-        ({"transform": lambda logits: torch.cat([logits.float(), logits], -1)}, "cat"),
-        ({"transform": masking}, "setitem"),
-        ({"extra": lambda logits: logits.logsumexp(-1).mean()}, "logsumexp"),
+        "clamp",
+        "two caps",
+        "negative",
+        "learned",
+        "mask",
+        "no_grad",
+        "autocast",
+        "keep",
+        "write",
+        "hook",
     ],
 )
-def test_a_step_that_cannot_be_fused(changes, step):
-    original = Toy().to(DEVICE)
-    changed_after = fused_copy(original)
-    for model in (original, changed_after):
-        vars(model).update(changes)
-    assert_same_run(original, changed_after, 2e-5)
-    assert f"`{step}`" in rowfuse.patch(original, parts="head").left_alone["head"]
-
-
-def test_a_scale_and_a_cap_together():
-    original = Toy(lambda logits: 3 * torch.tanh(logits * 0.5 / 2).float()).to(DEVICE)
-    patched = fused_copy(original, f"{FUSED}, logit_scale=0.75, softcap=3")
+def test_logits_that_the_forward_needs_are_the_eager_ones(way):
+    original = Meddling().to(DEVICE)
+    patched = copy.deepcopy(original)
+    assert rowfuse.patch(patched, parts="head")
     assert_same_but_for_logits(original, patched)
+    original.way = patched.way = way
+    assert_same_run(original, patched, 2e-5)
+    for model in (original, patched):
+        model.head.weight.data.zero_()
+    torch.testing.assert_close(patched.seen, original.seen)
 
 
-def test_the_probe_sees_a_wide_cap_that_went_missing(monkeypatch):
-    def without_cap(inner, outer=None):
-        return tuple.__new__(Transform, (inner, None))
+class Derived(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        return super().forward(input_ids, labels=labels)
 
-    monkeypatch.setattr("rowfuse._patch.head.deferred.Transform", without_cap)
-    report = rowfuse.patch(Toy(lambda logits: (logits / 50).tanh() * 50), parts="head")
-    assert "differs" in report.left_alone["head"]
+
+class Reading(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        output = super().forward(input_ids, labels=labels)
+        self.best = output.logits.argmax(-1)
+        return output
+
+
+def test_a_subclass_that_calls_its_base():
+    original = randomised(Derived(tiny_config("llama")))
+    assert_same_but_for_logits(original, fused_copy(original))
+    report = rowfuse.patch(Reading(tiny_config("llama")), parts="head")
+    assert "reads the logits" in report.left_alone["lm_head"]
+
+
+def test_a_linear_that_is_replaced_for_the_whole_process(monkeypatch):
+    original, own = tiny_model("llama"), nn.functional.linear
+    patched = fused_copy(original)
+    monkeypatch.setattr(nn.functional, "linear", lambda *operands: 2 * own(*operands) + 0.5)
+    assert_same_run(original, patched, 2e-5)
 
 
 def test_a_bad_label_is_named():
-    model, tokens = fused_copy(Toy().to(DEVICE)), indices(VOCABULARY, 2, 7)
+    model, tokens = fused_copy(tiny_model("llama")), indices(VOCABULARY, 2, 7)
 
     def two_steps():
         model(tokens, labels=torch.full_like(tokens, VOCABULARY)).loss.item()
         model(tokens, labels=tokens)
 
-    with pytest.raises(IndexError, match=f"label {VOCABULARY} is out of bounds"):
+    with pytest.raises(IndexError, match=f"Target {VOCABULARY} is out of bounds"):
         two_steps()
 
 

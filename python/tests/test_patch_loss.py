@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -20,8 +21,32 @@ from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import rowfuse
-from rowfuse._ops import targets as label_check
-from rowfuse._patch import causal_lm_loss
+
+
+def causal_lm_loss(*arguments):
+    return patched_loss()(*arguments)
+
+
+@cache
+def patched_loss():
+    return patched_copy(tiny_model("llama"), parts="loss").loss_function
+
+
+def test_a_loss_type_that_is_set_later():
+    original = tiny_model("llama")
+    patched = patched_copy(original, fused_head=True)
+    original.loss_type = patched.loss_type = "ForMaskedLM"
+    assert_same_run(original, patched, 2e-5)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "fixed_cross_entropy"])
+def test_a_function_of_the_loss_that_is_replaced_later(name, monkeypatch):
+    original = tiny_model("llama")
+    patched = patched_copy(original, fused_head=True)
+    home = nn.functional if name == "cross_entropy" else transformers.loss.loss_utils
+    monkeypatch.setattr(home, name, lambda logits, *_, **__: logits.square().mean())
+    assert_same_run(original, patched, 2e-5)
+    assert "replaced" in rowfuse.report(patched).unfused["loss_function"]
 
 
 @pytest.mark.parametrize(
@@ -119,22 +144,9 @@ def test_a_bad_label_is_named_by_the_next_loss_and_then_forgotten(label, grad, i
         finish()
         loss([0, 1, 2, 3])
 
-    with pytest.raises(IndexError, match=f"label {label} is out of bounds: there are 8 classes"):
+    with pytest.raises(IndexError, match=f"Target {label} is out of bounds: there are 8 classes"):
         two_steps()
     assert loss([0, -100, 2, 7]).isfinite()
-
-
-def test_the_optimiser_does_not_step_on_a_bad_label(monkeypatch):
-    logits = normal(4, 8, grad=True)
-    optimiser = torch.optim.SGD([logits], lr=1.0)
-    with monkeypatch.context() as late:
-        # As when the GPU has not yet reached the loss.
-        late.setattr(label_check.Alarm, "check", lambda self: None)
-        causal_lm_loss(logits, indices(1, 4) + 8, 8).backward()
-    finish()
-    with pytest.raises(IndexError, match="label 8 "):
-        optimiser.step()
-    assert logits.isfinite().all()
 
 
 @pytest.mark.parametrize("bad_step", [0, 2])
@@ -153,7 +165,7 @@ def test_a_bad_label_stops_the_trainer(bad_step, tmp_path):
     )
     data = [{"input_ids": a, "labels": b} for a, b in zip(tokens, labels, strict=True)]
     trainer = transformers.Trainer(model, arguments, train_dataset=data)
-    with pytest.raises(IndexError, match=f"label {VOCABULARY} is out of bounds"):
+    with pytest.raises(IndexError, match=f"Target {VOCABULARY} is out of bounds"):
         trainer.train()
     assert trainer.state.global_step == bad_step
     assert all(parameter.isfinite().all() for parameter in model.parameters())
@@ -164,7 +176,13 @@ def test_a_bad_label_stops_a_graph(way):
     # On a GPU the stop is an assertion on the device, which no process survives.
     script = f"""
 import torch
-from rowfuse._patch import causal_lm_loss
+from transformers.loss.loss_utils import ForCausalLMLoss
+import rowfuse
+class Model(torch.nn.Module):
+    loss_function = staticmethod(ForCausalLMLoss)
+    def forward(self, *arguments):
+        return self.loss_function(*arguments)
+assert rowfuse.patch(causal_lm_loss := Model())
 logits, labels = torch.randn(4, 8, device="{DEVICE}"), torch.arange(4, device="{DEVICE}")
 if "{way}" == "compiled":
     compiled = torch.compile(causal_lm_loss, fullgraph=True, backend="aot_eager")
@@ -182,7 +200,7 @@ print("bad", run().item())
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "good True" in done.stdout, done.stderr
     assert done.returncode != 0
-    assert "a label is out of bounds" in done.stdout + done.stderr
+    assert "is out of bounds" in done.stdout + done.stderr
 
 
 @needs_gpu

@@ -8,8 +8,10 @@ import torch
 import transformers
 from models import (
     VOCABULARY,
+    assert_all_ran,
     assert_same_results,
     assert_same_run,
+    fused_parts,
     gradients,
     optional,
     patched_copy,
@@ -46,7 +48,6 @@ def fully_patched_copy(original):
     for name in norms:
         norm = patched.get_submodule(name)
         assert isinstance(norm, type(original.get_submodule(name)))
-        assert isinstance(norm, rowfuse.RMSNorm | rowfuse.LayerNorm)
     assert all(a is b for a, b in zip(parameters, patched.parameters(), strict=True))
     torch.testing.assert_close(patched.state_dict(), original.state_dict(), rtol=0, atol=0)
     assert rowfuse.patch(patched) == {}
@@ -58,17 +59,18 @@ def fully_patched_copy(original):
 def test_a_causal_model(family, dtype, tolerance):
     original = tiny_model(family).to(dtype)
     patched = fully_patched_copy(original)
-    assert patched.loss_function is rowfuse._patch.causal_lm_loss
     assert_same_run(original, patched, tolerance)
+    assert_all_ran(patched)
 
 
-def compare(original, call, tolerance):
+def compare(original, call, tolerance, *parts):
     """`call(model)` gives an output, whose squares serve as the loss."""
-    results = []
-    for model in (fully_patched_copy(original), original):
+    results, patched = [], fully_patched_copy(original)
+    for model in (patched, original):
         output = call(model)
         results.append((output, gradients(model, output.float().square().mean())))
     assert_same_results(*results, tolerance)
+    assert fused_parts(patched).keys() >= {"norms", *parts}
 
 
 @both_precisions
@@ -122,7 +124,52 @@ def test_wan(dtype, tolerance):
     )
     video, text = normal(1, 4, 2, 4, 4, dtype=dtype), normal(1, 3, 16, dtype=dtype)
     step = torch.ones(1, device=DEVICE)
-    compare(randomised(model).to(dtype), lambda model: model(video, step, text).sample, tolerance)
+    model = randomised(model).to(dtype)
+    compare(model, lambda it: it(video, step, text).sample, tolerance, "modulation", "rope")
+
+
+@both_precisions
+def test_flux_in_a_pipeline(dtype, tolerance):
+    diffusers = optional("diffusers")
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=16,
+        pooled_projection_dim=8,
+        axes_dims_rope=(4, 4, 8),
+    )
+    inputs = (
+        *(normal(*shape, dtype=dtype) for shape in ((2, 4, 4), (2, 3, 16), (2, 8))),
+        *(torch.ones(2, device=DEVICE), normal(4, 3), normal(3, 3)),
+    )
+    model = randomised(model).to(dtype)
+    compare(model, lambda it: it(*inputs).sample, tolerance, "modulation", "rope")
+    pipeline = diffusers.FluxPipeline(*[None] * 6, transformer=model)
+    assert "transformer.transformer_blocks.0.norm1" in rowfuse.patch(pipeline).blocks
+    assert rowfuse.unpatch(pipeline)
+
+
+@both_precisions
+def test_dit(dtype, tolerance):
+    model = optional("diffusers").DiTTransformer2DModel(
+        num_attention_heads=2, attention_head_dim=8, num_layers=1, sample_size=4
+    )
+    inputs = normal(2, 4, 4, 4, dtype=dtype), indices(9, 2), indices(9, 2)
+    compare(randomised(model).to(dtype), lambda it: it(*inputs).sample, tolerance, "modulation")
+
+
+@both_precisions
+def test_qwen_vls_vision_tower(dtype, tolerance):
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as code
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 16}
+    config = code.Qwen2_5_VLVisionConfig(depth=1, patch_size=2, window_size=8, **sizes)
+    model = randomised(code.Qwen2_5_VisionTransformerPretrainedModel(config)).to(dtype)
+    inputs = normal(16, 24, dtype=dtype), torch.tensor([[1, 4, 4]], device=DEVICE)
+    compare(model, lambda it: it(*inputs)[0], tolerance, "rope", "mlp", "residual")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gpt2"])
@@ -132,6 +179,7 @@ def test_autocast(family, dtype):
     patched = patched_copy(original)
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_same_run(original, patched, 4e-2)
+    assert_all_ran(patched)
 
 
 def test_a_last_norm_and_head_in_f32():
@@ -143,6 +191,7 @@ def test_a_last_norm_and_head_in_f32():
     assert_same_run(original, patched, 4e-2)
 
 
+@pytest.mark.fallback
 @pytest.mark.parametrize(("family", "dynamic"), [("llama", False), ("gemma3_text", True)])
 def test_a_patched_model_compiles_whole(family, dynamic):
     original = tiny_model(family)
@@ -158,6 +207,7 @@ def test_lora_with_checkpointing():
     patched = patched_copy(original)
     patched.gradient_checkpointing_enable()
     assert_same_run(original, patched, 2e-5, use_cache=False)
+    assert_all_ran(patched)
 
 
 def test_a_pretrained_model_gives_the_same_logits():

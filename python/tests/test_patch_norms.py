@@ -9,8 +9,16 @@ import sys
 import pytest
 import torch
 import transformers
-from models import assert_same_run, optional, patched_copy, randomised, tiny_config, tiny_model
-from support import DEVICE, DTYPES, assert_near, assert_near_in_norm, norm_formula, normal
+from models import (
+    assert_same_results,
+    assert_same_run,
+    optional,
+    patched_copy,
+    randomised,
+    tiny_config,
+    tiny_model,
+)
+from support import DEVICE, DTYPES, assert_near, assert_near_in_norm, normal
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
@@ -109,42 +117,43 @@ def test_initialising_after_a_patch_on_the_meta_device(family):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-def test_a_norm_does_not_come_to_be_pytorchs_layer_norm():
-    # `Trainer` would stop decaying its weight.
-    _, patched = pair(CohereLayerNorm)
-    assert isinstance(patched, rowfuse.LayerNorm)
-    assert not isinstance(patched, nn.LayerNorm)
-    assert not hasattr(patched, "bias")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_norm_gains_no_base_and_no_attribute(kind):
+    # Programs choose initial values and weight decay by both.
+    original, patched = pair(kind)
+    assert type(patched).__mro__[1:] == kind.__mro__
+    assert repr(patched) == repr(original)
+    assert not [name for name in {*dir(patched)} - {*dir(original)} if name[0] != "_"]
 
 
-def test_a_norm_with_no_weight_does_not_come_to_have_one():
-    assert not hasattr(pair(Llama4TextL2Norm)[1], "weight")
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, CohereLayerNorm])
+def test_the_input_may_be_overwritten_before_the_backward(kind):
+    leaf, results = normal(3, WIDTH, dtype=torch.bfloat16, grad=True), []
+    for norm in pair(kind, torch.bfloat16)[::-1]:
+        y = norm(x := leaf.clone())
+        x.mul_(0.5).add_(y)
+        results.append(torch.autograd.grad(x.float().sin().sum(), (leaf, norm.weight)))
+    assert_same_results(*results, 2e-2)
 
 
-def test_a_norm_of_transformers_offers_all_that_ours_does():
-    _, norm = pair(LlamaRMSNorm)
-    assert isinstance(norm, rowfuse.RMSNorm)
-    assert isinstance(norm, nn.RMSNorm)
-    assert (norm.eps, norm.normalized_shape, norm.elementwise_affine) == (1e-6, (WIDTH,), True)
-    assert (norm.bias, norm.weight_offset, norm.rounding) == (None, 0.0, "llama")
-    assert repr(norm) == f"LlamaRMSNorm(({WIDTH},), eps=1e-06, rowfuse)"
-    x, residual = normal(3, WIDTH), normal(3, WIDTH)
-    for y, total in (norm(x, residual), norm(x=x, residual=residual)):
-        assert torch.equal(total, x + residual)
-        assert_near(y, norm_formula(False, total, norm.weight, eps=1e-6))
-    norm.eps, norm.weight_offset = 3, 2.0
-    assert norm.variance_epsilon == 3
-    assert_near(norm(x), norm_formula(False, x, norm.weight, eps=3, offset=2.0))
-    norm.reset_parameters()
-    assert norm.weight.unique().tolist() == [-1.0]
+@pytest.mark.fallback
+@pytest.mark.parametrize("kind", [nn.LayerNorm, RoundedThrice])
+def test_a_function_of_pytorchs_that_is_replaced_later(kind, monkeypatch):
+    (original, patched), x = pair(kind), normal(3, WIDTH)
+    monkeypatch.setattr(nn.functional, "layer_norm", lambda x, *_, **__: x.tanh())
+    assert torch.equal(patched(x), original(x))
+    assert "replaced" in rowfuse.report(patched).unfused[""]
 
 
+@pytest.mark.fallback
 def test_the_classes_own_keyword_attribute_and_constructor():
-    norm = type(pair(LlamaRMSNorm)[1])(4).to(DEVICE)
+    norm = patched_copy(LlamaRMSNorm(4)).to(DEVICE)
     norm.variance_epsilon = 3
     ones = torch.ones(2, 4, device=DEVICE)
     assert_near(norm(hidden_states=ones), 0.5 * ones)
-    with pytest.raises(TypeError, match="`hidden_states`"):
+    assert rowfuse.report(norm).fused == {"": 1}
+    assert_near(type(norm)(4, 3).to(DEVICE)(ones), 0.5 * ones)
+    with pytest.raises(TypeError, match="states"):
         norm(states=ones)
 
 
@@ -158,7 +167,6 @@ def test_a_weight_that_is_sharded_at_the_patch_or_narrowed_later(kind, width_at_
         original.weight = patched.weight = nn.Parameter(normal(width))
         x = normal(8, width)
         assert_same(patched(x), original(x))
-        assert patched.normalized_shape == (width,)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -257,9 +265,3 @@ assert "Rowfuse" in repr(norm(x).grad_fn)
 torch.testing.assert_close(norm(x), expected)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "norm.pt"], check=True)
-
-
-def test_a_pickle_of_a_module_that_has_no_launch_options():
-    norm, x = rowfuse.RMSNorm(8, 1e-5, device=DEVICE), normal(3, 8)
-    del norm.batch_invariant, norm.sm_margin
-    assert_near(pickle.loads(pickle.dumps(norm))(x), norm_formula(False, x))

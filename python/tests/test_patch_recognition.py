@@ -12,6 +12,7 @@ import rowfuse
 from rowfuse._patch import norms
 
 WIDTH = 24
+SEEN = []
 
 
 def rms(x, eps, dim=-1):
@@ -115,6 +116,7 @@ DIFFERENT = {
     "no gradient": (without_gradient, "grad"),
     "own gradient": (lambda m, x: Halved.apply(rms(x, m.tiny)), "gradient of its own"),
     "state": (remembering, "sets `calls`"),
+    "global state": (lambda m, x: SEEN.append(1) or rms(x, m.tiny), "`SEEN`"),
     "mutable setting": (lambda m, x: rms(x, m.options["eps"]), "`options`"),
     "16-bit sums": (lambda m, x: x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 0.1), "rounds"),
 }
@@ -127,7 +129,7 @@ def test_a_lookalike_is_left_alone(formula, reason):
     report = rowfuse.patch(norm)
     assert report == {}
     assert reason in report.left_alone[""]
-    assert (type(norm), set(vars(norm))) == (kind, attributes)
+    assert (type(norm), set(vars(norm)), SEEN) == (kind, attributes, [])
 
 
 @pytest.mark.fallback

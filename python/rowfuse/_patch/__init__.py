@@ -1,101 +1,163 @@
-"""`patch` and `unpatch`. Each kind of part is a sub-package that offers one `Part`."""
+"""`patch`, `unpatch` and `report`."""
 
-from collections.abc import Callable, Iterable
-from typing import Final
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, Final
 
 from torch import nn
 
 from .._core.tensors import check_sm_margin
-from . import blocks, head, losses, norms
-from .losses.causal import causal_lm_loss
+from .._integrations import diffusers, trainer
+from .._modules import LaunchOptions
+from . import finding, sites
 from .norms.registry import register_norm
-from .part import Options, Outcome, Part
-from .report import Report, Restored
+from .reports import BLOCKS, Entry, Report
+from .sites import Site, site_of
 
-# Pickles of patched models name `causal_lm_loss` by this module.
-__all__ = ["causal_lm_loss", "patch", "register_norm", "unpatch"]
+__all__ = ["patch", "register_norm", "report", "unpatch"]
 
-PARTS: Final[dict[str, Part]] = {
-    "norms": norms.PART,
-    "loss": losses.PART,
-    "head": head.PART,
-    **blocks.PARTS,
-}
+PARTS: Final = "norms", "loss", "head", *BLOCKS
+_USUAL: Final = tuple(each for each in PARTS if each != "head")
 
 
 def patch(
-    model: nn.Module,
+    model: Any,
     *,
     parts: str | Iterable[str] | None = None,
     fused_head: bool = False,
     batch_invariant: bool | None = None,
     sm_margin: int | None = None,
 ) -> Report:
-    """Makes `model` use rowfuse's kernels, in place.
+    """Makes a module, a trainer's models or a pipeline's use rowfuse's kernels, in place.
 
     Each module keeps its identity, parameters and hooks, so the state dict, an optimiser, DDP and
     FSDP2 see no change. A part that is not shown to compute one of our formulas is left alone.
 
     Args:
-        parts: Some of "norms", "loss", "mlp", "rope", "residual" and "head". The default is all
-            but the last.
+        parts: Some of "norms", "loss", "mlp", "rope", "residual", "modulation", "linears" and
+            "head". The default is all but the last.
         fused_head: Adds "head". Given labels, a language model then returns its loss and no logits,
             except in evaluation mode with gradients off.
         batch_invariant: As in `rms_norm`, for each of those parts that is or becomes rowfuse's.
         sm_margin: Likewise. None leaves an option as it is.
 
     Returns:
-        A dict from the qualified name of each swapped norm, loss and head to the name of what it
-        was. Its `left_alone` gives the reason for each that was not swapped, and its `blocks` is
-        the same for MLPs, attention and layers. It prints as a report of them all.
+        What this call swapped, and what it left alone.
     """
     if not isinstance(fused_head, bool):
         raise TypeError(f"`fused_head` must be a bool, not {type(fused_head).__name__}")
-    chosen = _chosen_parts(model, PARTS.keys() - {"head"} if parts is None else parts)
-    if fused_head and head.PART not in chosen:
-        chosen.append(head.PART)
-    options: Options = {}
+    modules = list(_modules(model))
+    chosen = _chosen(_USUAL if parts is None else parts) | ({"head"} if fused_head else set())
+    options: dict[str, object] = {}
     if batch_invariant is not None:
         options["batch_invariant"] = bool(batch_invariant)
     if sm_margin is not None:
         check_sm_margin(sm_margin)
         options["sm_margin"] = sm_margin
-    return _visit(model, chosen, lambda part, module: part.swap(module, options))
+
+    entries = list(_found(modules, chosen, swaps=True))
+    for _, module in modules:
+        site = site_of(module)
+        if isinstance(module, LaunchOptions):
+            if ("loss" if isinstance(module, nn.CrossEntropyLoss) else "norms") in chosen:
+                vars(module).update(options)
+        elif site and not chosen.isdisjoint(site.parts):
+            vars(site).update(options)
+    if "head" in chosen and trainer.is_trainer(model):
+        entries.append(_of_trainer(model, trainer.fuse_loss(model)))
+    return Report(entries)
 
 
-def unpatch(model: nn.Module, *, parts: str | Iterable[str] | None = None) -> Restored:
-    """Undoes `patch`, in place. Modules that were built as rowfuse's stay.
+def unpatch(model: Any, *, parts: str | Iterable[str] | None = None) -> Report:
+    """Undoes `patch`, in place, and returns what it restored. Modules built as rowfuse's stay."""
+    modules, chosen = list(_modules(model)), _chosen(PARTS if parts is None else parts)
+    entries = []
+    for name, module in modules:
+        if (site := site_of(module)) is None:
+            continue
+        for part in [each for each in site.parts if each in chosen]:
+            entries.append(_named(name, finding.entry(module, part, site.parts[part])))
+            del site.parts[part]
+        if "head" in chosen:
+            site.head, site.holds_head = "", False
+        if not site.parts and not site.holds_head:
+            sites.restore(module)
+    if "head" in chosen and trainer.is_trainer(model) and trainer.restore(model):
+        entries.append(_of_trainer(model, ""))
+    return Report(entries)
 
-    Returns:
-        The qualified name of everything that was restored, with the name of what it is again.
-        As with `patch`, the MLPs, attention and layers are in its `blocks`.
-    """
-    report = _visit(model, _chosen_parts(model, parts), lambda part, module: part.restore(module))
-    return Restored(report, report.blocks)
+
+def report(model: Any) -> Report:
+    """Every part of a patched model, with what has run fused so far, and why the rest has not."""
+    modules = list(_modules(model))
+    entries = [
+        _named(name, _with_its_runs(finding.entry(module, part, detail), site))
+        for name, module in modules
+        if (site := site_of(module))
+        for part, detail in site.parts.items()
+    ]
+    wants_head = any(site.wants_head for _, each in modules if (site := site_of(each)))
+    found = _found(modules, {*(PARTS if wants_head else _USUAL)}, swaps=False)
+    entries += [each for each in found if not each.is_swapped]
+    if trainer.is_trainer(model) and (tally := Counter(trainer.tally(model))):
+        fused = tally.pop("", 0)
+        entries.append(_of_trainer(model, "")._replace(fused=fused, unfused=tuple(tally.items())))
+    return Report(entries)
 
 
-def _visit(
-    model: nn.Module, chosen: list[Part], act: Callable[[Part, nn.Module], Outcome | None]
-) -> Report:
-    report = Report()
+def _with_its_runs(entry: Entry, site: Site) -> Entry:
+    reasons = {why: count for (part, why), count in site.tally.items() if part == entry.part}
+    fused = reasons.pop("", 0)
+    if entry.part in BLOCKS and not reasons and site.calls > fused:
+        met = [why for part, why in site.tally if not part]
+        reasons["; ".join(met) or "its code took another way"] = site.calls - fused
+    return entry._replace(fused=fused, unfused=tuple(reasons.items()))
+
+
+def _of_trainer(own: object, refusal: str) -> Entry:
+    detail = refusal or "its loss on the fused head"
+    return Entry("compute_loss", "head", type(own).__name__, detail, not refusal)
+
+
+def _found(modules: list[tuple[str, nn.Module]], parts: set[str], swaps: bool) -> Iterator[Entry]:
+    seen = set()
     # Blocks come last, since what they can fuse depends on which of their norms are ours.
-    for entries, are_blocks in ((report, False), (report.blocks, True)):
-        parts = [part for part in chosen if (part in blocks.PARTS.values()) == are_blocks]
-        for name, module in model.named_modules():
-            outcomes = filter(None, [act(part, module) for part in parts])
-            # A block that one form leaves alone may fit another.
-            for outcome in sorted(outcomes, key=lambda each: each.is_left_alone):
-                entries.add(name, outcome)
-    return report
+    for group in (parts.difference(BLOCKS), parts.intersection(BLOCKS)):
+        for name, module in modules:
+            for each in finding.find(module, group, swaps):
+                entry = _named(name, each)
+                # A model and its inner model may share a head. The outer one is what the user calls.
+                if (entry.name, entry.part) not in seen:
+                    seen.add((entry.name, entry.part))
+                    yield entry
+            if swaps and "head" in group and (site := site_of(module)):
+                site.wants_head = True
 
 
-def _chosen_parts(model: nn.Module, parts: str | Iterable[str] | None) -> list[Part]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
-    if parts is not None and not isinstance(parts, Iterable):
+def _named(module_name: str, entry: Entry) -> Entry:
+    return entry._replace(name=".".join(filter(None, (module_name, entry.name))))
+
+
+def _modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(model, nn.Module):
+        roots = {"": model}
+    elif trainer.is_trainer(model):
+        roots = trainer.models_of(model)
+    elif diffusers.is_pipeline(model):
+        roots = diffusers.models_of(model)
+    else:
+        kind = type(model).__name__
+        raise TypeError(f"`model` must be a torch.nn.Module, a trainer or a pipeline, not {kind}")
+    seen: set[nn.Module] = set()
+    for name, root in roots.items():
+        yield from root.named_modules(seen, name)
+
+
+def _chosen(parts: str | Iterable[str]) -> set[str]:
+    if not isinstance(parts, Iterable):
         raise TypeError(f"`parts` must be names, not {type(parts).__name__}")
-    names = list(PARTS if parts is None else [parts] if isinstance(parts, str) else parts)
+    names = [parts] if isinstance(parts, str) else list(parts)
     for name in names:
         if name not in PARTS:
             raise ValueError(f"`parts` has {name!r}, but the parts are {list(PARTS)}")
-    return [part for name, part in PARTS.items() if name in names]
+    return set(names)

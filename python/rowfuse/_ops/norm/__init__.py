@@ -1,7 +1,11 @@
 """RMSNorm and LayerNorm: plain, gated, modulated, and with an FP8 result."""
 
 from .fp8 import layer_norm_fp8 as layer_norm_fp8, rms_norm_fp8 as rms_norm_fp8
-from .functions import layer_norm as layer_norm, rms_norm as rms_norm
+from .functions import (
+    is_widened_by_autocast as is_widened_by_autocast,
+    layer_norm as layer_norm,
+    rms_norm as rms_norm,
+)
 from .plain import apply as apply, backward as backward, forward as forward
 from .settings import (
     F32_EPS as F32_EPS,

@@ -225,13 +225,18 @@ def _fused(
     return y if residual is None else (y, x)
 
 
+def is_widened_by_autocast(centred: bool, input: Tensor) -> bool:
+    if not _is_any_autocast_enabled():
+        return False
+    device = input.device.type
+    return (centred, device) in _AUTOCAST_TO_F32 and torch.is_autocast_enabled(device)
+
+
 def _autocast(centred: bool, input: Tensor) -> Tensor:
     if not _is_any_autocast_enabled():
         return input
     check_is_tensor("input", input)
-    device = input.device.type
-    widens = (centred, device) in _AUTOCAST_TO_F32 and torch.is_autocast_enabled(device)
-    if widens and input.dtype in (torch.float16, torch.bfloat16):
+    if is_widened_by_autocast(centred, input) and input.dtype in (torch.float16, torch.bfloat16):
         check_has_memory("input", input)
         return input.float()
     return input

@@ -9,17 +9,18 @@ from torch import nn
 
 from ..._core.routing import DTYPES
 from ..._modules import LayerNorm, RMSNorm
-from .. import classes
-from ..part import Options, Outcome, Part, Unproven
-from . import gated, gated_probe
+from .. import sites
+from ..observing import comparable, in_fresh_thread, is_constant
+from ..sites import Site, Unproven
 from .formula import Formula
-from .gated_probe import GatedFormula, takes_two
-from .observing import in_fresh_thread, is_constant
+from .forward import is_left_to_pytorch, members
 from .recognising import recognise, tensors_of
 from .registry import REGISTERED, confirm
-from .swapped import Swapped, swapped_class
 
-_DEFAULTS: Final[dict[str, object]] = {"bias": None, "weight_offset": 0.0, "rounding": "single"}
+_DEFAULTS: Final[dict[str, object]] = {
+    **{"bias": None, "weight_offset": 0.0, "rounding": "single"},
+    "_is_left_to_pytorch": is_left_to_pytorch,
+}
 _NAMESAKES: Final[dict[type, type[nn.Module]]] = {nn.RMSNorm: RMSNorm, nn.LayerNorm: LayerNorm}
 # Code that has one of these is a norm, even if not one of ours.
 _SIGNS_OF_A_NORM: Final = {"rsqrt", "layer_norm", "rms_norm"}
@@ -28,52 +29,44 @@ _HINTS_OF_A_NORM: Final = {"sqrt", "pow", "mean", "var", "var_mean", "std"}
 
 # The formula, or why there is none, for each class as set up in each way.
 # A class that was made for one module may refer to it, so these must not keep classes alive.
-_VERDICTS: Final[WeakKeyDictionary[type, dict[object, Formula | GatedFormula | str]]] = (
-    WeakKeyDictionary()
-)
+_VERDICTS: Final[WeakKeyDictionary[type, dict[object, Formula | str]]] = WeakKeyDictionary()
 _NAMES_IN_CODE: Final[WeakKeyDictionary[type, frozenset[str]]] = WeakKeyDictionary()
 
 
-def _swap(module: nn.Module, options: Options) -> Outcome | None:
-    kind = type(module)
-    if isinstance(module, Swapped | RMSNorm | LayerNorm) or hasattr(kind, gated.RECIPE):
-        vars(module).update(options)
+def find(module: nn.Module) -> str | None:
+    """What it would become, or None if it is no norm. Raises `Unproven` if it is not one of ours."""
+    if isinstance(module, RMSNorm | LayerNorm):
         return None
     is_norm = _is_evidently_a_norm(module)
     if not is_norm and not _may_be_a_norm(module):
         return None
     try:
-        classes.check_forward_is_the_classes(module)
-        if kind in _NAMESAKES:
-            classes.become(module, _NAMESAKES[kind], _DEFAULTS)
-            detail = "layer_norm" if kind is nn.LayerNorm else "rms_norm"
-        else:
-            formula = _formula(module)
-            if isinstance(formula, GatedFormula):
-                classes.set_class(module, gated.gated_class(kind, formula))
-            else:
-                classes.set_class(module, swapped_class(module, formula))
-            detail = formula.describe()
-    except Unproven as reason:
-        return Outcome(kind.__name__, str(reason), is_left_alone=True) if is_norm else None
-    vars(module).update(options)
-    return Outcome(kind.__name__, detail)
+        sites.check_forward_is_the_classes(module)
+        if type(module) in _NAMESAKES:
+            return "layer_norm" if type(module) is nn.LayerNorm else "rms_norm"
+        return _formula(module).describe()
+    except Unproven:
+        if is_norm:
+            raise
+        return None
 
 
-def _restore(module: nn.Module) -> Outcome | None:
-    for marker in ("_rowfuse_recipe", gated.RECIPE):
-        if original := classes.restore(module, marker):
-            return Outcome(original.__name__)
-    name = classes.revert(module) if isinstance(module, RMSNorm | LayerNorm) else ""
-    return Outcome(name) if name else None
+def swap(module: nn.Module) -> Site:
+    if type(module) in _NAMESAKES:
+        return sites.become(module, _NAMESAKES[type(module)], _DEFAULTS)
+    formula = _formula(module)
+    site = sites.swap(module, members)
+    site.formula = formula
+    return site
 
 
-def _formula(module: nn.Module) -> Formula | GatedFormula:
+def _formula(module: nn.Module) -> Formula:
     kind, tensors = type(module), tensors_of(module)
+    settings = {name: comparable(each) for name, each in vars(module).items()}
     # Everything that a probe can see of the module.
     state = (
-        *(kind.forward, REGISTERED.get(kind)),
-        *((name, each if is_constant(each) else type(each)) for name, each in vars(module).items()),
+        *(kind.forward, str(REGISTERED.get(kind))),
+        *((name, each if is_constant(each) else type(each)) for name, each in settings.items()),
         *((name, each.shape) for name, each in tensors.items()),
         *module._modules,
     )
@@ -83,9 +76,7 @@ def _formula(module: nn.Module) -> Formula | GatedFormula:
             verdicts[state] = (
                 in_fresh_thread(confirm, module, REGISTERED[kind])
                 if kind in REGISTERED
-                else in_fresh_thread(
-                    gated_probe.recognise if takes_two(kind) else recognise, module
-                )
+                else in_fresh_thread(recognise, module)
             )
         except Unproven as reason:
             verdicts[state] = str(reason)
@@ -133,6 +124,3 @@ def _names_in_code(kind: type[nn.Module]) -> frozenset[str]:
                     pending.append(helper)
                 pending.append(inspect.getattr_static(kind, name, None))
     return _NAMES_IN_CODE.setdefault(kind, frozenset(names))
-
-
-PART: Final = Part(_swap, _restore)

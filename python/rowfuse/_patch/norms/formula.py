@@ -11,11 +11,8 @@ import torch
 #   apart   with no weight or bias, which PyTorch then applies, promoting the dtype.
 Plan = Literal["single", "llama", "widened", "apart"]
 
-# The dtypes of the input and of the weight, and whether autocast is on.
-Case = tuple[torch.dtype, torch.dtype | None, bool]
-
-# The value of an attribute that does not exist. Unlike a fresh object, it survives pickling.
-MISSING = ...
+# The dtypes of the input, the weight and the gate, and whether autocast is on.
+Case = tuple[torch.dtype, torch.dtype | None, torch.dtype | None, bool]
 
 
 class Formula(NamedTuple):
@@ -24,6 +21,9 @@ class Formula(NamedTuple):
     bias: str | None
     eps: str | float  # or the value that is written in the code
     weight_offset: float
+    # When a second argument's SiLU multiplies: before the norm, or after the weight.
+    gate: Literal["first", "last"] | None = None
+    groups: int = 1
     # The shape of a row, unless the formula holds for a last dimension of any size.
     shape: tuple[int, ...] | None = None
     # Whether the result's dimensions lie in memory in the input's order, as elementwise code gives.
@@ -31,22 +31,21 @@ class Formula(NamedTuple):
     # The other attributes that the forward reads, with the values for which this holds.
     conditions: tuple[tuple[str, object], ...] = ()
     # In any other case the class's own forward runs.
-    plans: tuple[tuple[Case, Plan], ...] = ()
+    plans: dict[Case, Plan] = {}  # noqa: RUF012, for nothing changes it
 
     def plan_in(self, dtype: torch.dtype) -> Plan | None:
         """The plan for a model that is all in `dtype`."""
-        return dict(self.plans).get((dtype, dtype if self.weight else None, False))
-
-    @property
-    def rounding(self) -> Literal["single", "llama"]:
-        return "llama" if self.plan_in(torch.bfloat16) in ("llama", "apart") else "single"
+        weight, gate = dtype if self.weight else None, dtype if self.gate else None
+        return self.plans.get((dtype, weight, gate, False))
 
     def describe(self) -> str:
-        words = ["layer_norm" if self.centred else "rms_norm"]
-        if self.rounding == "llama":
-            words.append('rounding="llama"')
-        if self.weight_offset:
-            words.append(f"weight_offset={self.weight_offset:g}")
-        if not self.plan_in(torch.bfloat16):
-            words.append("but not in bfloat16, where it rounds otherwise")
-        return ", ".join(words)
+        plan = self.plan_in(torch.bfloat16)
+        words = {
+            "layer_norm" if self.centred else "rms_norm": True,
+            "gate_first=True" if self.gate == "first" else "gated": self.gate,
+            f"groups={self.groups}": self.groups > 1,
+            'rounding="llama"': plan in ("llama", "apart"),
+            f"weight_offset={self.weight_offset:g}": self.weight_offset,
+            "but not in bfloat16, where it rounds otherwise": not plan,
+        }
+        return ", ".join(word for word, applies in words.items() if applies)

@@ -1,151 +1,254 @@
 """The forward of a swapped norm: the kernels where its formula was shown to hold, else its own."""
 
 from collections.abc import Callable
-from typing import Any, Final
+from contextlib import suppress
+from functools import wraps
+from typing import Any, Final, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
-from ..._core.routing import SIMULATE, cannot_be_saved
+from ..._core.routing import cannot_be_saved, needs_gradient
 from ..._core.sharding import has_kernels
-from ..compiling import is_left_to_the_compiler
-from ..kernels import run
-from .formula import MISSING, Formula, Plan
-from .recognising import input_name
+from ..._modules import LayerNorm, RMSNorm
+from ..._ops import norm as kernel
+from ..._ops.norm import NormSettings
+from ..interception import REPLACED, is_pytorch_intact
+from ..observing import Global, conditions_hold, globals_hold, globals_of
+from ..sites import SITE, Site, Unproven
+from .formula import Plan
+from .probe import argument_names
 
-_NUMBERS: Final = (float, int)
+NO_KERNELS: Final = "its tensors are not for the kernels"
+# On a swapped class: whether the code that was probed is still the class's.
+_HOLDS: Final = "_rowfuse_holds"
+_OUR_FORWARDS: Final = RMSNorm.forward, LayerNorm.forward
+_F32_EPS: Final = torch.finfo(torch.float32).eps
 
 
-def make_forward(
-    original: type[nn.Module], formula: Formula, is_adjustable: bool
-) -> Callable[..., Any]:
-    """Whatever can change after the patch is read at each call: eps, the weight and the dtypes."""
-    centred, weight_name, bias_name, eps_source, offset, row, _, conditions, _ = formula
-    plans, keyword, proven_forward = dict(formula.plans), input_name(original), original.forward
-    eps_name = eps_source if isinstance(eps_source, str) else None
-    rounding, row_dims = formula.rounding, len(row) if row else 1
+class Operands(NamedTuple):
+    """A call of a norm, as one of the kernel's."""
 
-    def forward(self: Any, x: Any = None, residual: Tensor | None = None, **named: Any) -> Any:
-        if named or x is None:
-            if x is not None or list(named) != [keyword]:
-                raise TypeError(f"{original.__name__}.forward takes one tensor, `{keyword}`")
-            x = named[keyword]
-        weight: Any = getattr(self, weight_name) if weight_name else None
-        bias = getattr(self, bias_name) if bias_name else None
-        eps: Any = getattr(self, eps_name) if eps_name else eps_source
-        invariant, margin = self.batch_invariant, self.sm_margin
-        if is_adjustable and (self.rounding != rounding or self.weight_offset != offset):
-            # As with our own modules, these two may be set. The class's code knows nothing of that.
-            given = centred, x, x.shape[-row_dims:], weight, bias, eps, residual
-            return run(*given, self.weight_offset, self.rounding, False, invariant, margin)
+    weight: Tensor | None
+    bias: Tensor | None
+    settings: NormSettings
+    plan: Plan
+    # The class may keep a copy of its input, so that a program may then overwrite it.
+    copies_input: bool
 
-        if is_left_to_the_compiler("norms", self):
-            return own_forward(original, self, x, residual)
+    def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if self.plan == "apart" and self.weight is not None:
+            return torch.promote_types(dtype, self.weight.dtype)
+        return torch.float32 if self.plan == "widened" else dtype
 
-        plan = None
-        if (
-            isinstance(x, Tensor)
-            and (x.is_cuda or SIMULATE)
+    def fits(self, x: Tensor) -> bool:
+        """Whether the kernel can take `x` by its last dimension, and lay out the result alike."""
+        shape = x.shape[-1:]
+        return (
+            self.settings.row_dims == len(shape)
+            and (self.weight is None or self.weight.shape == shape)
+            and (self.bias is None or self.bias.shape == shape)
             and not cannot_be_saved(x)
-            and (weight is not None or weight_name is None)
-            and isinstance(eps, _NUMBERS)
-            and original.forward is proven_forward
-            and (not conditions or conditions_hold(self, conditions))
-        ):
-            weight_dtype = None if weight is None else weight.dtype
-            plan = plans.get((x.dtype, weight_dtype, _is_any_autocast_enabled()))
-        if plan is None:
-            return own_forward(original, self, x, residual)
-        if not _is_covered(formula, plan, x, weight, bias, residual):
-            return own_forward(original, self, x, residual)
-        return _follow(formula, plan, x, weight, bias, eps, residual, invariant, margin)
-
-    return forward
+        )
 
 
-def conditions_hold(module: nn.Module, conditions: tuple[tuple[str, object], ...]) -> bool:
-    for name, value in conditions:
-        now = getattr(module, name, MISSING)
-        # A tensor's `!=` would not give a bool.
-        if now is not value and (isinstance(now, Tensor) or now != value):
-            return False
-    return True
+def is_ours(module: nn.Module) -> bool:
+    """Whether it is a norm of one tensor, whose work a block may do."""
+    site, forward = module.__dict__.get(SITE), type(module).forward
+    if site is None or site.formula is None:
+        return forward in _OUR_FORWARDS
+    return not site.formula.gate and hasattr(forward, _HOLDS)
 
 
-def _is_covered(
-    formula: Formula,
-    plan: Plan,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-) -> bool:
-    """Whether the kernels take these tensors, and they are like those of the probes."""
-    if not has_kernels(x, weight, bias) or x.dim() == 0:
-        return False
-    row = formula.shape or x.shape[-1:]
-    if x.shape[-len(row) :] != row or (weight is not None and weight.shape != row):
-        return False
-    if formula.bias and (
-        bias is None or weight is None or bias.shape != row or bias.dtype is not weight.dtype
-    ):
-        return False
-    if residual is not None:
-        return plan in ("single", "llama")
-    # The kernels write each row in one piece.
-    return not formula.keeps_layout or x.is_contiguous() or (len(row) == 1 and x.stride(-1) == 1)
+def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Operands | str:
+    """For an input that has `dtype` and the shape of `x`. A string is why there are none.
 
-
-def _follow(
-    formula: Formula,
-    plan: Plan,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    residual: Tensor | None,
-    batch_invariant: bool,
-    sm_margin: int,
-) -> Any:
-    order = None
-    if formula.keeps_layout and residual is None and not x.is_contiguous():
-        order = memory_order(x)
-        x = x if order is None else x.permute(order)
-    is_apart, offset = plan == "apart", formula.weight_offset
-    y: Any = run(
-        formula.centred,
-        x.float() if plan == "widened" else x,
-        formula.shape or x.shape[-1:],
-        None if is_apart else weight,
-        None if is_apart else bias,
-        eps,
-        residual,
-        offset,
-        "llama" if plan == "llama" else "single",
-        False,
-        batch_invariant,
-        sm_margin,
+    Whatever can change after the patch is read at each call.
+    """
+    site = norm.__dict__.get(SITE)
+    if site is None or site.formula is None:
+        return _of_our_module(norm, x, dtype)
+    centred, weight_name, bias_name, eps, offset, _, _, row, _, conditions, plans = site.formula
+    held = norm._parameters
+    weight = (
+        held[weight_name] if weight_name in held else weight_name and getattr(norm, weight_name)
     )
-    if is_apart and weight is not None:
-        y = y * (weight + offset if offset else weight)
-        y = y if bias is None else y + bias
+    bias = bias_name and getattr(norm, bias_name)
+    eps = getattr(norm, eps) if type(eps) is str else eps
+    if (
+        not getattr(norm, _HOLDS)()
+        or (conditions and not conditions_hold(norm, conditions))
+        or type(eps) not in (float, int)
+        or (weight is None) != (weight_name is None)
+        or (bias_name and (bias is None or weight is None or bias.dtype is not weight.dtype))
+    ):
+        return "its code or a setting has changed"
+    shape = row or x.shape[-1:]
+    if (
+        not shape
+        or x.shape[-len(shape) :] != shape
+        or (weight is not None and weight.shape != shape)
+    ):
+        return "its input has another shape than the probes had"
+    case = dtype, None if weight is None else weight.dtype, gate, _is_any_autocast_enabled()
+    if (plan := plans.get(case)) is None:
+        return "in these dtypes it rounds as no kernel does"
+    options = plan == "llama" or plan == "apart", site.batch_invariant, site.sm_margin
+    settings = NormSettings(centred, len(shape), eps, offset, *options)
+    return _in_kernel_types(Operands(weight, bias, settings, plan, True), dtype)
+
+
+def _in_kernel_types(found: Operands, dtype: torch.dtype) -> Operands:
+    weight, bias, _, plan, _ = found
+    if weight is None or plan == "apart" or weight.dtype is torch.float32:
+        return found
+    if weight.dtype is dtype and plan != "widened":
+        return found
+    return found._replace(weight=weight.float(), bias=None if bias is None else bias.float())
+
+
+def _of_our_module(norm: Any, x: Tensor, dtype: torch.dtype) -> Operands | str:
+    eps, shape = _F32_EPS if norm.eps is None else norm.eps, tuple(norm.normalized_shape)
+    if x.shape[-1:] != shape or type(eps) is not float or norm.rounding not in ("single", "llama"):
+        return "it is not a plain norm of the last dimension"
+    centred, is_llama = isinstance(norm, LayerNorm), norm.rounding == "llama"
+    options = norm.weight_offset, is_llama, norm.batch_invariant, norm.sm_margin
+    is_widened = dtype is not torch.float32 and kernel.is_widened_by_autocast(centred, x)
+    plan: Plan = "widened" if is_widened else "llama" if is_llama else "single"
+    found = Operands(norm.weight, norm.bias, NormSettings(centred, 1, eps, *options), plan, False)
+    if found.bias is not None and (
+        found.weight is None or found.bias.dtype is not found.weight.dtype
+    ):
+        return "its weight and bias differ in dtype"
+    return _in_kernel_types(found, dtype)
+
+
+def note(norm: nn.Module, reason: str = "") -> None:
+    if (site := norm.__dict__.get(SITE)) is not None:
+        site.note("norms", reason)
+
+
+def _why_not(x: Any, options: Any) -> str:
+    """`options` has the launch options, which only our operators can honour."""
+    if is_dynamo_compiling() and not (options.batch_invariant or options.sm_margin):
+        return "the compiler fuses it"
+    if not isinstance(x, Tensor) or not has_kernels(x) or cannot_be_saved(x):
+        return NO_KERNELS
+    return "" if is_pytorch_intact() else REPLACED
+
+
+def is_left_to_pytorch(norm: Any, x: Any) -> bool:
+    """For a norm that was one of PyTorch's, and whose further settings may since have been used."""
+    has_bias = isinstance(norm, RMSNorm) and norm.bias is not None
+    reason = (
+        "" if has_bias or norm.weight_offset or norm.rounding != "single" else _why_not(x, norm)
+    )
+    note(norm, reason)
+    return bool(reason)
+
+
+def members(original: Any) -> dict[str, object]:
+    proven, names, read = original.forward, argument_names(original), list[Global]()
+    with suppress(Unproven):
+        read = globals_of(proven, original)
+
+    @wraps(proven)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        site: Site | None = self.__dict__.get(SITE)
+        if site is not None:
+            tensors = (
+                [*args, *(kwargs.get(name) for name in names[len(args) :])] if kwargs else args
+            )
+            is_whole = len(tensors) == len(names) == len(args) + len(kwargs)
+            result = _by_kernel(self, site, *tensors) if is_whole else "an argument is left out"
+            if not isinstance(result, str):
+                site.note("norms")
+                return result
+            site.note("norms", result)
+        return own_forward(original, self, *args, **kwargs)
+
+    holds: Callable[[], bool] = lambda: original.forward is proven and globals_hold(read)  # noqa: E731
+    setattr(forward, _HOLDS, True)
+    return {"forward": forward, _HOLDS: staticmethod(holds)}
+
+
+def own_forward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original.forward(*args, **kwargs)
+
+
+def _by_kernel(norm: nn.Module, site: Site, x: Any, *gates: Any) -> Tensor | str:
+    if reason := _why_not(x, site):
+        return reason
+    if gates and not (isinstance(gates[0], Tensor) and gates[0].shape == x.shape):
+        return "it has no gate like its input"
+    found = operands(norm, x, x.dtype, *(each.dtype for each in gates))
+    if isinstance(found, str):
+        return found
+    weight, bias, settings, *_ = found
+    if not has_kernels(x, weight, bias, *gates):
+        return NO_KERNELS
+    # A model may `view` the result in a way that only the input's layout allows.
+    order = None
+    if site.formula.keeps_layout and not x.is_contiguous():
+        order = memory_order(x)
+        if settings.row_dims > 1 or x.stride(-1) != 1 or (gates and order):
+            return "its input lies in memory in another order"
+    x = kept(x if order is None else x.permute(order), weight, bias, *gates)
+    if gates:
+        return _gated(found, site, x, kept(gates[0].to(x.dtype), x, weight))
+    y = follow(found, x)[0]
     return y if order is None else y.permute([order.index(dim) for dim in range(len(order))])
 
 
-def own_forward(original: type[nn.Module], module: Any, x: Tensor, residual: Tensor | None) -> Any:
-    if residual is None:
-        return original.forward(module, x)
-    total = x + residual
-    return original.forward(module, total).to(x.dtype), total
+def kept(x: Tensor, *others: Tensor | None) -> Tensor:
+    """What the backward may read, though the caller can still write to `x`."""
+    return x.clone() if needs_gradient(x, *others) and not torch.compiler.is_compiling() else x
+
+
+def follow(found: Operands, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Any]:
+    """The norm, and the sum."""
+    weight, bias, settings, plan, _ = found
+    if plan != "apart":
+        return kernel.apply(settings, x.float() if plan == "widened" else x, weight, bias, residual)
+    offset = settings.weight_offset
+    y, total = kernel.apply(settings._replace(llama_rounding=False), x, None, None, residual)
+    if weight is not None:
+        y = y * (weight + offset if offset else weight)
+    return y if bias is None else y + bias, total
+
+
+def keywords(found: Operands) -> dict[str, Any]:
+    """For `rms_norm` and `layer_norm`."""
+    _, _, eps, weight_offset, is_llama, batch_invariant, sm_margin = found.settings
+    return {
+        "weight": found.weight,
+        "bias": found.bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "rounding": "llama" if is_llama else "single",
+        "batch_invariant": batch_invariant,
+        "sm_margin": sm_margin,
+    }
+
+
+def _gated(found: Operands, site: Site, x: Tensor, gate: Tensor) -> Tensor:
+    gating = {"gate_first": site.formula.gate == "first", "groups": site.formula.groups}
+    with torch._C._DisableAutocast():
+        y: Tensor = kernel.rms_norm(x, x.shape[-1:], gate=gate, **gating, **keywords(found))
+    return y
 
 
 def memory_order(x: Tensor) -> list[int] | None:
-    """The dimensions from the widest stride to the last dimension, or None if they are in order.
-
-    A model may `view` the result in a way that only the input's layout allows.
-    """
+    """The dimensions from the widest stride to the last dimension, or None if they are in order."""
     order: list[int] = []
     # Compiled code cannot call `sorted` on symbolic strides.
     for dim in range(x.dim() - 1):
         order.insert(len([each for each in order if x.stride(each) >= x.stride(dim)]), dim)
     return None if order == list(range(len(order))) else [*order, len(order)]
+
+
+def is_in_rows(x: Tensor) -> bool:
+    """Whether PyTorch's elementwise result for it would be contiguous, as a kernel's is."""
+    return x.is_contiguous() or (x.stride(-1) == 1 and memory_order(x) is None)

@@ -1,5 +1,6 @@
 """Norms whose formula their author gives, for code that a probe cannot follow."""
 
+import copy
 from contextlib import suppress
 from typing import Final, get_args
 
@@ -9,11 +10,11 @@ from torch import Tensor, nn
 from ..._core.routing import DTYPES
 from ..._core.tensors import check_number
 from ..._ops.norm import Rounding
-from ..part import Unproven
-from .formula import Formula
-from .observing import is_number
-from .probe import Probe, agree
-from .recognising import input_name, row_shapes, tensors_of
+from ..observing import is_number
+from ..sites import Unproven
+from .formula import Case, Formula, Plan
+from .probe import Probe, argument_names
+from .recognising import row_shapes, tensors_of
 
 REGISTERED: Final[dict[type[nn.Module], Formula]] = {}
 
@@ -43,7 +44,8 @@ def register_norm(
     if not isinstance(kind, type) or not issubclass(kind, nn.Module):
         raise TypeError(f"`kind` must be a subclass of torch.nn.Module, not {kind!r}")
     try:
-        input_name(kind)
+        if len(argument_names(kind)) > 1:
+            raise Unproven("its forward takes two arguments, not one tensor")
     except Unproven as reason:
         raise TypeError(f"`kind` cannot be swapped: {reason}") from None
     if not isinstance(eps, str):
@@ -57,7 +59,7 @@ def register_norm(
     if rounding not in get_args(Rounding):
         raise ValueError(f"`rounding` is {rounding!r}, but must be 'single' or 'llama'")
     # What it does with mixed dtypes or under autocast has not been said, so there it runs itself.
-    plans = tuple(((dtype, dtype if weight else None, False), rounding) for dtype in DTYPES)
+    plans: dict[Case, Plan] = {(it, it if weight else None, None, False): rounding for it in DTYPES}
     REGISTERED[kind] = Formula(centred, weight, bias, eps, weight_offset, plans=plans)
 
 
@@ -71,12 +73,15 @@ def confirm(module: nn.Module, formula: Formula) -> Formula:
         raise Unproven(f"it was registered with `{formula.eps}`, and has no such number")
     probe = Probe(module, names, row_shapes(module)[0])
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **probe.tensors)
+    # Its forward may count its calls, or keep what it saw.
+    state = {name: each for name, each in vars(module).items() if name not in probe.tensors}
+    state["_parameters"] = {name: probe.tensors.get(name) for name in module._parameters}
     found = None
     with suppress(Exception), torch.no_grad():
+        vars(twin).update(copy.deepcopy(state), **probe.tensors)
         found = type(module).forward(twin, probe.x.clone())
     if found is None:
         return formula
-    if not isinstance(found, Tensor) or not agree(found, probe.expected(formula, "single")):
+    if not isinstance(found, Tensor) or not probe.matches(found, formula):
         raise Unproven("it does not compute what was registered")
     return formula

@@ -8,23 +8,37 @@ from typing import Any, Final, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 
-from ..._core.sharding import is_dtensor
+from .._core.sharding import is_dtensor
 
 _FSDP: Final = "torch.distributed.fsdp"
 _PYTORCHS: Final = "torch.distributed.tensor.parallel.style.ColwiseParallel"
 _TRANSFORMERS: Final = "transformers.distributed.tensor_parallel"
 
 
-def is_sharded_linear(head: object) -> bool:
+def is_sharded(head: nn.Module) -> bool:
+    return _is_a_unit_of_fsdp(head) or (type(head) is nn.Linear and _colwise(head) is not None)
+
+
+def is_hooked(head: nn.Module) -> bool:
+    """By anything but its sharding, which works whatever the module returns."""
+    colwise = _colwise(head)
+    steps = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
+    steps += [head.forward] if "forward" in head.__dict__ else []
+    others = [each for each in steps if not colwise or each not in colwise.steps]
+    return bool(
+        not all(str(getattr(each, "__module__", "")).startswith(_FSDP) for each in others)
+        or head._backward_hooks
+        or head._backward_pre_hooks
+        or torch_module._has_any_global_hook()
+    )
+
+
+def _is_a_unit_of_fsdp(head: object) -> bool:
     first, *others = type(head).__bases__ or (object,)
     return first.__module__.startswith(_FSDP) and others == [nn.Linear]
-
-
-def is_sharding_hook(hook: object) -> bool:
-    """These gather the weight and reduce its gradient, whatever the module returns."""
-    return str(getattr(hook, "__module__", "")).startswith(_FSDP)
 
 
 class _Colwise(NamedTuple):
@@ -33,12 +47,6 @@ class _Colwise(NamedTuple):
     steps: list[object]  # its hooks, or its forward
     placement: Any  # that it gives the logits
     is_output_local: bool
-
-
-def parallel_steps(head: nn.Module) -> list[object]:
-    """The hooks or the forward by which tensor parallelism lays out a head's input and logits."""
-    colwise = _colwise(head)
-    return colwise.steps if colwise else []
 
 
 def _colwise(head: nn.Module) -> _Colwise | None:
@@ -97,12 +105,8 @@ def _name(value: object) -> str:
 def call_as(head: nn.Linear, input: Tensor, function: Callable[..., Tensor]) -> Tensor:
     """`head(input)`, with `function` in place of `linear`. That gives a scalar."""
     colwise = _colwise(head)
-    if type(head) is nn.Linear and colwise is None:
-        return function(input, head.weight, head.bias)
     if colwise is None or colwise.placement.is_replicate():
-        with _InPlaceOfLinear(function):
-            result: Tensor = head(input)
-        return result
+        return _through(head, input, function)
 
     from torch.distributed.tensor import DTensor, Replicate
 
@@ -111,15 +115,27 @@ def call_as(head: nn.Linear, input: Tensor, function: Callable[..., Tensor]) -> 
         local = function(input, *parameters).to_local().reshape([1] * input.dim())  # type: ignore[attr-defined]
         return DTensor.from_local(local, input.device_mesh, [colwise.placement])
 
-    with _InPlaceOfLinear(as_logits):
-        copies = head(input)
+    copies: Any = _through(head, input, as_logits)
     return DTensor.from_local(copies.to_local().reshape(()), copies.device_mesh, [Replicate()])
+
+
+def _through(head: nn.Linear, input: Tensor, function: Callable[..., Tensor]) -> Tensor:
+    with _InPlaceOfLinear(function) as mode:
+        result: Tensor = head(input)
+    if result.dtype is mode.result.dtype:
+        return result
+    # FSDP's `output_dtype` has rounded the loss. It gets no gradient, but its hooks must still run.
+    exact = (
+        mode.result if is_dtensor(result) or not is_dtensor(mode.result) else mode.result.to_local()
+    )
+    return exact.where(torch.ones_like(exact, dtype=torch.bool), result)
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
     def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
         self.function = function
+        self.result: Any = None
 
     def __torch_function__(
         self,
@@ -128,4 +144,7 @@ class _InPlaceOfLinear(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> Any:
-        return (self.function if func is F.linear else func)(*args, **kwargs or {})
+        if func is not F.linear:
+            return func(*args, **kwargs or {})
+        self.result = self.function(*args, **kwargs or {})
+        return self.result

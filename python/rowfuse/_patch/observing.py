@@ -4,23 +4,38 @@ Numbers alone would miss a clamp that the probe never reaches, or a branch that 
 the forward may use only plain arithmetic, and is stopped before anything else runs.
 """
 
+import dis
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+    Sequence,
+)
+from concurrent.futures import Future
 from contextlib import contextmanager
-from types import FunctionType
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, NamedTuple, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from ..part import Unproven
-from .formula import MISSING
+from .sites import Unproven
 
-_QUERIES: Final = {"dtype", "is_floating_point", "dim", "ndim"}
-_SIZE_QUERIES: Final = {"shape", "size"}
+# The value of an attribute that does not exist. Unlike a fresh object, it survives pickling.
+MISSING: Final = ...
+
+_CONTAINERS: Final = MutableMapping, MutableSequence, MutableSet
+_QUERIES: Final = {"dtype", "is_floating_point", "dim", "ndim", "shape", "size"}
 # Autocast has no rule for these.
 _ELEMENTWISE: Final = {
     *("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone"),
@@ -41,6 +56,71 @@ def is_constant(value: object) -> bool:
     return value is None or value is MISSING or isinstance(value, int | float | str | torch.dtype)
 
 
+def comparable(value: object) -> object:
+    """A setting, in a form that is equal for modules that were built alike."""
+    if isinstance(value, partial):
+        return value.func, value.args, tuple(value.keywords.items())
+    return value.__func__ if isinstance(value, MethodType) else value
+
+
+def conditions_hold(module: nn.Module, conditions: Sequence[tuple[str, object]]) -> bool:
+    for name, value in conditions:
+        now = getattr(module, name, MISSING)
+        # A tensor's `!=` would not give a bool.
+        if now is not value and (isinstance(now, Tensor) or comparable(now) != value):
+            return False
+    return True
+
+
+# A function's globals, one's name, and the value that a probe saw.
+Global = tuple[dict[str, Any], str, object]
+
+
+def globals_of(function: Any, kind: type = object) -> list[Global]:
+    """What it reads, with the functions of its file and the methods of `kind` that it names.
+
+    Raises `Unproven` if one could keep state, which a probe would change and a kernel would not.
+    """
+    found: list[Global] = []
+    pending, seen = [function], set()
+    while pending:
+        if not isinstance(each := pending.pop(), FunctionType) or each in seen:
+            continue
+        seen.add(each)
+        used = dict(inspect.getclosurevars(each).nonlocals)
+        for step in _instructions(each.__code__):
+            if step.opname == "STORE_GLOBAL" or (
+                step.opname == "STORE_DEREF" and step.argval in used
+            ):
+                raise Unproven(f"its forward sets `{step.argval}`")
+            if step.opname == "LOAD_GLOBAL" and step.argval in each.__globals__:
+                value = used[step.argval] = each.__globals__[step.argval]
+                if not isinstance(value, ModuleType):
+                    found.append((each.__globals__, step.argval, value))
+            elif step.opcode in dis.hasname:
+                pending += [vars(base).get(step.argval) for base in kind.__mro__[:-2]]
+        for name, value in used.items():
+            # A library's own kind of dict is a registry, which a forward only reads.
+            is_standard = type(value).__module__ in ("builtins", "collections")
+            if isinstance(value, Tensor) or (is_standard and isinstance(value, _CONTAINERS)):
+                raise Unproven(f"its forward depends on `{name}`, a {type(value).__name__}")
+            if getattr(value, "__module__", None) == each.__module__:
+                pending.append(value)
+    return found
+
+
+def globals_hold(read: list[Global]) -> bool:
+    for scope, name, value in read:  # noqa: SIM110, for it runs at each call
+        if scope.get(name) is not value:
+            return False
+    return True
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for step in dis.get_instructions(code):
+        yield from _instructions(step.argval) if isinstance(step.argval, CodeType) else [step]
+
+
 def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
@@ -49,7 +129,10 @@ class Observation(NamedTuple):
     result: Tensor
     steps: list[tuple[str, list[object]]]  # each operation, with its dtypes and constants
     reads: dict[str, object]
-    asks_sizes: bool
+    asks: set[str]  # of its tensors: "shape", "dtype" and the like
+
+    def asks_sizes(self) -> bool:
+        return not self.asks.isdisjoint({"shape", "size"})
 
     def names(self) -> list[str]:
         return [name for name, _ in self.steps]
@@ -73,7 +156,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.also = also
         self.steps: list[tuple[str, list[object]]] = []
-        self.asks_sizes = False
+        self.asks: set[str] = set()
         self.refusal = ""
 
     def refuse(self, reason: str) -> Unproven:
@@ -90,16 +173,16 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
         kwargs = kwargs or {}
-        if name in _SIZE_QUERIES:
-            self.asks_sizes = True
+        if name in _QUERIES:
+            self.asks.add(name)
         elif name in _ELEMENTWISE or name in _OTHERS or name in self.also:
             given = [*args, *kwargs.values()]
-            if any(isinstance(each, torch.device | str) for each in given):
+            if name not in self.also and any(isinstance(it, torch.device | str) for it in given):
                 raise self.refuse(f"its forward gives `{name}` a device or a mode")
             constants = [each for each in given if isinstance(each, int | float | torch.dtype)]
             dtypes = [each.dtype for each in given if isinstance(each, Tensor)]
             self.steps.append((name, [*dtypes, *constants]))
-        elif name not in _QUERIES:
+        else:
             raise self.refuse(f"its forward uses `{name}`")
         return func(*args, **kwargs)
 
@@ -126,7 +209,10 @@ def observe(
         if name not in vars(module) and isinstance(member, staticmethod | classmethod):
             return getattr(module, name)
         value = reads[name] = replaced[name] if name in replaced else getattr(module, name, MISSING)
-        if name not in replaced and not is_constant(value):
+        if isinstance(value, MethodType) and value.__self__ is module:
+            return MethodType(value.__func__, stand_in)
+        is_pytorchs = inspect.isbuiltin(getattr(value, "func", value)) or value is F.silu
+        if name not in replaced and not is_constant(value) and not is_pytorchs:
             raise recorder.refuse(f"its forward depends on `{name}`, a {type(value).__name__}")
         if value is MISSING:
             raise AttributeError(name)
@@ -135,6 +221,7 @@ def observe(
     def write(stand_in: object, name: str, value: object) -> None:
         raise recorder.refuse(f"its forward sets `{name}`")
 
+    globals_of(type(module).forward, type(module))
     stand_in = type("StandIn", (), {"__getattribute__": read, "__setattr__": write})()
     tensors = [x, *more, *(each for each in replaced.values() if isinstance(each, Tensor))]
     versions = [each._version for each in tensors]
@@ -154,7 +241,8 @@ def observe(
     is_recorded = x.requires_grad and torch.is_grad_enabled()
     if is_recorded and (not result.requires_grad or has_custom_backward(result)):
         raise Unproven("it has a gradient of its own")
-    return Observation(result.detach(), recorder.steps, reads, recorder.asks_sizes)
+    settings = {name: comparable(value) for name, value in reads.items()}
+    return Observation(result.detach(), recorder.steps, settings, recorder.asks)
 
 
 def has_custom_backward(result: Tensor) -> bool:
@@ -184,5 +272,14 @@ def autocast_flags() -> Iterator[None]:
 def in_fresh_thread(function: Callable[..., Any], *arguments: object) -> Any:
     """PyTorch's modes belong to a thread, so a new one is free of the caller's: no inference mode,
     autocast, default device or fake tensors."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except BaseException as error:
+            result.set_exception(error)
+
+    # An executor takes no work once the main thread has ended.
+    threading.Thread(target=run).start()
+    return result.result()

@@ -1,0 +1,67 @@
+"""The few functions of Transformers, and of its Hub kernels, that `patch` knows by name."""
+
+import inspect
+import sys
+from typing import Any, Final
+
+from torch import nn
+
+_LOSSES: Final = "transformers.loss.loss_utils"
+# Each calls what it wraps with the tensors that it got, which it neither reads nor writes.
+_HANDING_ON: Final = ("transformers.utils.deprecation", "wrapped_func"), ("kernels", "new_forward")
+
+
+def _is(function: Any, home: str, name: str) -> bool:
+    """A wrapper may borrow a function's name, but not its code or its globals."""
+    return (
+        inspect.isfunction(function)
+        and function.__code__.co_name == name
+        and f"{function.__globals__.get('__name__')}.".startswith(f"{home}.")
+    )
+
+
+def hands_on_unread(wrapper: Any) -> bool:
+    return any(_is(wrapper, *each) for each in _HANDING_ON)
+
+
+def is_next_token_loss(function: Any) -> bool:
+    return _is(function, _LOSSES, "ForCausalLMLoss")
+
+
+def is_loss_intact() -> bool:
+    """Other libraries replace the function that the next-token loss calls."""
+    return _is(sys.modules[_LOSSES].fixed_cross_entropy, _LOSSES, "fixed_cross_entropy")
+
+
+def is_sdpa(function: Any) -> bool:
+    """It takes heads in any layout, and under autocast rounds them to 16 bits."""
+    return _is(function, "transformers.integrations.sdpa_attention", "sdpa_attention_forward")
+
+
+def reads_config(function: Any) -> bool:
+    own = getattr(function, "__func__", None)
+    return _is(own, "transformers.configuration_utils", "get_text_config")
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """One call with `output_hidden_states` leaves hooks, which do nothing in the other calls."""
+    if not _is(hook, "transformers.utils.output_capturing", "output_capturing_hook"):
+        return False
+    collector = hook.__globals__.get("_active_collector")
+    return collector is not None and not collector.get()
+
+
+def hub_function(module: nn.Module, caller: nn.Module) -> Any:
+    """The function that a module of the Hub's stands for, unless `caller` has a kernel for it."""
+    forward = type(module).forward
+    if not _is(forward, "kernels", "forward"):
+        return None
+    for each in vars(caller).get("_kernel_funcs", {}).values():
+        if type(each) is type(module) and (each._forward_hooks or not _has_its_own_forward(each)):
+            return None
+    names, cells = forward.__code__.co_freevars, forward.__closure__ or ()
+    return cells[names.index("func")].cell_contents if "func" in names else None
+
+
+def _has_its_own_forward(module: nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) is type(module).forward

@@ -1,0 +1,340 @@
+"""Linears of one input as one autograd node, with their adapters and the norm or gate before them.
+
+The norm's or the gate's result is not kept: the backward makes it again. The products are PyTorch's.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+
+from .._core.autograd import gradients, keeps_graph, node, save, saved, wanted_now
+from .._core.routing import backward_route
+from . import glu, norm
+from .glu import GluSettings
+from .norm import NormSettings
+
+
+class Adapter(NamedTuple):
+    """It adds `scale * linear(linear(dropout(x), a), b, bias)`."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    scale: float
+    dropout: float
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    adapters: Sequence[Adapter] = ()
+
+
+class _Bundle(NamedTuple):
+    """Adapters whose first products are one."""
+
+    scale: float
+    dropout: float
+    # Each one's projection, and the place of its `a`, `b` and bias among the parameters.
+    members: list[tuple[int, int]]
+
+
+class _Plan(NamedTuple):
+    lead: NormSettings | GluSettings | None
+    dtype: torch.dtype
+    count: int
+    bundles: list[_Bundle]
+    is_checkpointed: bool
+    copies_input: bool
+    # The forward leaves here what the products need.
+    operands: list[Any]
+
+
+# A norm has x, the residual, its weight and its bias. A gate has two inputs, or one that is packed.
+_INPUTS: Final = 4
+Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+def project(
+    lead: NormSettings | GluSettings | None,
+    inputs: Inputs,
+    projections: Sequence[Projection],
+    dtype: torch.dtype,
+    is_checkpointed: bool,
+    copies_input: bool = False,
+) -> Sequence[Tensor]:
+    """Each projection's result in `dtype`, for plain tensors that are not empty.
+
+    A norm with no projection gives its own result. After a norm one more result follows. It is the sum with the residual, or else x itself, and the
+    norm's backward adds its gradient in the same pass. With `copies_input`, the caller may overwrite
+    a norm's x before the backward.
+    """
+    parameters: list[Tensor | None] = []
+    bundles: list[_Bundle] = []
+    for each in projections:
+        parameters += each[:2]
+    for index, each in enumerate(projections):
+        for a, b, bias, scale, dropout in each.adapters:
+            if dropout or not bundles or bundles[-1][:2] != (scale, 0):
+                bundles.append(_Bundle(scale, dropout, []))
+            bundles[-1].members.append((index, len(parameters)))
+            parameters += a, b, bias
+    plan = _Plan(lead, dtype, len(projections), bundles, is_checkpointed, copies_input, [])
+    results: Sequence[Tensor] = _record(plan, *inputs, *parameters)
+    if is_checkpointed and projections:
+        # The second forward of a checkpoint stops once it has saved its last tensor. So if this
+        # node is the last, the products are never made.
+        with torch.no_grad():
+            for result, product in zip(results, _products(plan), strict=False):
+                result.data = product
+    return results
+
+
+def _forward(ctx: Any, plan: _Plan, *tensors: Any) -> tuple[Tensor, ...]:
+    (first, second, weight, bias), parameters = tensors[:_INPUTS], tensors[_INPUTS:]
+    lead, dtype, needed = plan.lead, plan.dtype, ctx.needs_input_grad[1:]
+    needs_x = any(needed[_INPUTS:])
+    x, passed = first, list[Tensor]()
+    if type(lead) is NormSettings:
+        x, total, mean, rstd = norm.forward(lead, first, weight, bias, second, any(needed), dtype)
+        passed = [first if total is None else total]
+        if plan.copies_input and total is None and any(needed):
+            # As a result, the copy has the history that a second derivative needs.
+            passed.append(first.clone())
+        # Under checkpointing it lives only for one layer's backward.
+        kept = [
+            passed[-1],
+            weight,
+            bias,
+            mean,
+            rstd,
+            x if plan.is_checkpointed and needs_x else None,
+        ]
+    elif type(lead) is GluSettings:
+        x, kept = glu.forward(lead, first, second) if plan.bundles else None, [first, second]
+    else:
+        kept = [x if needs_x else None]
+
+    # Only a weight is read by the backward. A cast is kept, so the original may change, as it may
+    # under autocast.
+    cast = [
+        each if each is None or each.dtype is dtype else each.to(dtype)
+        for each in parameters[: 2 * plan.count]
+    ]
+    low_ranks: list[Any] = []
+    for bundle in plan.bundles:
+        low_ranks += _first_products(bundle, x, parameters, cast)
+    save(ctx, *kept, *cast[::2], *low_ranks)
+    ctx.plan, ctx.parameters, ctx.kept_count = plan._replace(operands=[]), parameters, len(kept)
+    ctx.shape, ctx.dtype = (first if x is None else x).shape[:-1], first.dtype
+    ctx.unpacked = None
+    ctx.set_materialize_grads(False)
+
+    plan.operands[:] = x, (first, second), cast, low_ranks
+    if not plan.count:
+        results = [x]
+    elif plan.is_checkpointed:
+        one = first.new_empty((), dtype=dtype)
+        results = [one.expand(*ctx.shape, each.size(0)).data for each in cast[::2]]
+    else:
+        results = _products(plan)
+    if not (needed[0] or needed[1]):
+        constants = [] if any(needed[:_INPUTS]) else _constants(plan, needed[_INPUTS:], results)
+        ctx.mark_non_differentiable(*constants, *passed)
+    return *results, *passed
+
+
+def _constants(plan: _Plan, needed: Sequence[bool], results: list[Tensor]) -> list[Tensor]:
+    learning = {index for index in range(plan.count) if any(needed[2 * index : 2 * index + 2])}
+    for bundle in plan.bundles:
+        learning |= {index for index, place in bundle.members if any(needed[place : place + 3])}
+    return [each for index, each in enumerate(results) if index not in learning]
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.size(-1))
+
+
+def _first_products(bundle: _Bundle, x: Any, parameters: Sequence[Any], cast: list[Any]) -> Any:
+    """The dropout's mask, all the `a` as one matrix, their scaled product, and then each `b`."""
+    x, mask, (scale, dropout, members) = _as_rows(x), None, bundle
+    if dropout:
+        x, mask = torch.native_dropout(x, dropout, True)
+    each_a = [parameters[place] for _, place in members]
+    a = (torch.cat(each_a) if len(each_a) > 1 else each_a[0]).to(x.dtype)
+    low_rank = x.new_empty(x.size(0), a.size(0)).addmm_(x, a.t(), beta=0, alpha=scale)
+    for index, place in members:
+        if (bias := parameters[place + 2]) is not None:
+            own = cast[2 * index + 1]
+            cast[2 * index + 1] = (scale * bias if own is None else own + scale * bias).to(x.dtype)
+    return mask, a, low_rank, *(parameters[place + 1].to(x.dtype) for _, place in members)
+
+
+def _by_bundle(plan: _Plan, low_ranks: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """For each, itself, the mask, `a`, and each member's part of the product with its `b`."""
+    found, start = [], 0
+    for bundle in plan.bundles:
+        mask, a, low_rank, *each_b = low_ranks[start : (start := start + 3 + len(bundle.members))]
+        parts = low_rank.split([b.size(1) for b in each_b], 1) if each_b[1:] else [low_rank]
+        found.append((bundle, mask, a, list(zip(bundle.members, parts, each_b, strict=True))))
+    return found
+
+
+def _products(plan: _Plan) -> list[Tensor]:
+    x, inputs, cast, low_ranks = plan.operands
+    plan.operands.clear()
+    if x is None:
+        x = glu.forward(plan.lead, *inputs)  # type: ignore[arg-type]
+    # An adapter's result is written first, and the large product adds to it as it stores its own.
+    sums: list[Any] = [None] * plan.count
+    for *_, members in _by_bundle(plan, low_ranks) if low_ranks else ():
+        for (index, _), part, b in members:
+            bias, start = cast[2 * index + 1], sums[index]
+            sums[index] = F.linear(part, b, bias) if start is None else start.addmm_(part, b.t())
+    results = []
+    for start, weight, bias in zip(sums, cast[::2], cast[1::2], strict=True):
+        if start is None:
+            y = F.linear(x, weight, bias)
+        else:
+            y = start.addmm_(_as_rows(x), weight.t()).view(*x.shape[:-1], -1)
+        # Autograd would forbid the caller to write to a view.
+        results.append(y.detach() if y._is_view() else y)
+    return results
+
+
+def _backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+    if _is_any_autocast_enabled():
+        # The forward's dtypes hold, whatever is set where `backward()` is called.
+        with torch._C._DisableAutocast():
+            return _backward(ctx, *upstream)
+    plan, needed = ctx.plan, wanted_now(ctx)[1:]
+    count = plan.count or 1
+    dys, dsums = upstream[:count], [each for each in upstream[count:] if each is not None]
+    dsum = sum(dsums[1:], dsums[0]) if dsums else None
+    if not (given := [each for each in dys if each is not None]):
+        return None, dsum, dsum if needed[1] else None, *[None] * (len(needed) - 2)
+    tensors = ctx.unpacked or saved(ctx)
+    # With separate linears, a backward through one would not free what the others saved.
+    ctx.unpacked = tensors if len(given) < len(dys) and not keeps_graph() else ctx.unpacked
+    kept, tensors = tensors[: ctx.kept_count], tensors[ctx.kept_count :]
+    is_direct = backward_route(*given) != "torch" and not torch.compiler.is_compiling()
+    by_route = _gradients if is_direct else _gradients_in_torch
+    bundles = _by_bundle(plan, tensors[plan.count :])
+    return None, *by_route(ctx, needed, kept, tensors[: plan.count], bundles, dys, dsum)
+
+
+def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    """An f32 parameter's gradient is written as such, and needs no cast."""
+    is_wider = like.dtype is torch.float32 and left.dtype is not torch.float32 and left.is_cuda
+    return torch.mm(left, right, out_dtype=torch.float32) if is_wider else left.mm(right)
+
+
+def _gradients(
+    ctx: Any, needed: Any, kept: Any, weights: Any, bundles: Any, upstream: Any, dsum: Any
+) -> list[Tensor | None]:
+    lead, parameters, of_inputs = ctx.plan.lead, ctx.parameters, [None] * _INPUTS
+    needs_dx, wanted = any(needed[:_INPUTS]), needed[_INPUTS:]
+    if not weights:
+        return [*norm.backward(lead, kept[:5], upstream[0], dsum, needed, ctx.dtype)]
+    dys = [None if each is None else _as_rows(each) for each in upstream]
+    found: list[Any] = [None] * len(parameters)
+
+    dx, waiting_for_x = None, []
+    for (scale, dropout, _), mask, a, members in bundles:
+        dparts = []
+        for (index, place), part, b in members:
+            dparts.append(torch.zeros_like(part) if (dy := dys[index]) is None else dy.mm(b))
+            if dy is not None and wanted[place + 1]:
+                found[place + 1] = _product(dy.t(), part, parameters[place + 1])
+            if dy is not None and wanted[place + 2]:
+                found[place + 2] = scale * dy.sum(0, dtype=parameters[place + 2].dtype)
+        dlow_rank = (torch.cat(dparts, 1) if dparts[1:] else dparts[0]).mul_(scale / (1 - dropout))
+        if needs_dx and mask is not None:
+            dx = dlow_rank.mm(a).mul_(mask) if dx is None else dx.addcmul_(dlow_rank.mm(a), mask)
+        elif needs_dx:
+            dx = dlow_rank.mm(a) if dx is None else dx.addmm_(dlow_rank, a)
+        if any(wanted[place] for (_, place), _, _ in members):
+            waiting_for_x.append((dlow_rank, mask, members))
+    for dy, weight in zip(dys, weights, strict=True):
+        if needs_dx and dy is not None:
+            dx = dy.mm(weight) if dx is None else dx.addmm_(dy, weight)
+    dx = None if dx is None else dx.view(*ctx.shape, -1)
+
+    needs_x = waiting_for_x or any(wanted[: 2 * len(dys) : 2])
+    if type(lead) is NormSettings:
+        x = kept[5]
+        if x is None and needs_x:
+            x = norm.forward(lead, *kept[:3], None, False, ctx.plan.dtype)[0]
+        if needs_dx:
+            of_inputs = norm.backward(lead, kept[:5], dx, dsum, needed[:_INPUTS], ctx.dtype)
+    elif type(lead) is GluSettings:
+        # The kernel writes the product over the product's gradient.
+        x = dx if needs_dx else glu.forward(lead, *kept)
+        if needs_dx:
+            of_inputs[:2] = glu.backward(lead, *kept, dx, x if needs_x else None)
+    else:
+        x, of_inputs[0] = kept[0], dx
+    x = _as_rows(x) if needs_x else None
+
+    for index, dy in enumerate(dys):
+        if dy is not None and wanted[2 * index]:
+            found[2 * index] = _product(dy.t(), x, parameters[2 * index])
+        if dy is not None and wanted[2 * index + 1]:
+            found[2 * index + 1] = dy.sum(0)
+    for dlow_rank, mask, members in waiting_for_x:
+        da = _product(dlow_rank.t(), x if mask is None else x * mask, parameters[members[0][0][1]])
+        each_da = da.split([part.size(1) for _, part, _ in members]) if members[1:] else [da]
+        for ((index, place), _, _), each in zip(members, each_da, strict=True):
+            found[place] = each if wanted[place] and dys[index] is not None else None
+    return [*of_inputs, *found]
+
+
+def _gradients_in_torch(
+    ctx: Any, needed: Any, kept: Any, weights: Any, bundles: Any, upstream: Any, dsum: Any
+) -> list[Tensor | None]:
+    """For a backward that is differentiated, batched or traced."""
+    plan, lead = ctx.plan, ctx.plan.lead
+
+    def as_saved(parameter: Tensor, value: Tensor) -> Tensor:
+        now = parameter.to(plan.dtype)
+        return value.detach() + (now - now.detach())
+
+    def in_torch(x: Any, second: Any, weight: Any, bias: Any, *parameters: Any) -> Any:
+        if type(lead) is NormSettings:
+            x = norm.apply(lead, x, weight, bias, None)[0]
+        elif type(lead) is GluSettings:
+            x = glu.apply(lead, x, second)
+        x = x.to(plan.dtype)
+        biases = [each if each is None else each.to(plan.dtype) for each in parameters[1::2]]
+        ys = [
+            F.linear(x, as_saved(parameters[2 * index], each), biases[index])
+            for index, each in enumerate(weights)
+        ]
+        for (scale, dropout, _), mask, a, members in bundles:
+            dropped = x if mask is None else x * mask.view(x.shape) / (1 - dropout)
+            each_a = a.split([b.size(1) for _, _, b in members])
+            for ((index, place), _, b), own in zip(members, each_a, strict=True):
+                y = F.linear(dropped, as_saved(parameters[place], own))
+                y, bias = F.linear(y, as_saved(parameters[place + 1], b)), parameters[place + 2]
+                ys[index] = ys[index] + scale * (y if bias is None else y + bias.to(plan.dtype))
+        return ys or [x]
+
+    inputs = (
+        [kept[0], None, *kept[1:3]] if type(lead) is NormSettings else [*kept, None, None, None]
+    )
+    x = inputs[0]
+    if x is None:
+        x = weights[0].new_zeros(*ctx.shape, weights[0].size(1))
+    if any(needed[:2]) and not x.requires_grad:
+        x = x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
+    found = gradients(in_torch, [x, *inputs[1:_INPUTS], *ctx.parameters], upstream)
+    if type(lead) is NormSettings:
+        found[0] = found[1] = dsum if found[0] is None else found[0] + (0 if dsum is None else dsum)
+    return [each if is_needed else None for each, is_needed in zip(found, needed, strict=True)]
+
+
+_record: Final = node("Linears", _forward, _backward)

@@ -1,0 +1,148 @@
+"""What `patch` keeps on a module, and how it changes the module's class."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from types import MethodType
+from typing import Any, Final, SupportsIndex
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+# The attribute of a module that has its site.
+SITE: Final = "_rowfuse"
+# On a class of ours: the class that it stands for.
+_ORIGINAL: Final = "_rowfuse_original"
+# Where Accelerate keeps the forward that its hooks wrap.
+_WRAPPED_FORWARD: Final = "_old_forward"
+
+
+class Unproven(Exception):
+    """A part cannot be swapped. The message finishes the sentence "It was left alone because"."""
+
+
+@dataclass(eq=False)
+class Site:
+    # What each of the module's swapped parts does, in the report's words.
+    parts: dict[str, str] = field(default_factory=dict)
+    batch_invariant: bool = False
+    sm_margin: int = 0
+    # Of a norm: what it computes. Of one of PyTorch's modules: its class, and what we added to it.
+    formula: Any = None
+    became: tuple[type[nn.Module], tuple[str, ...]] | None = None
+    # Of a block: the other functions that are rewritten when its forward calls them.
+    follows: frozenset[str] = frozenset()
+    # Of a language model: the path to its head, and the settings of `serving`.
+    head: str = ""
+    wants_head: bool = False
+    label_smoothing: float = 0.0
+    keeps_logits: bool | None = None
+    # Of a module through which a model calls its head.
+    holds_head: bool = False
+    # The calls so far. The tally counts by part and by the reason not to fuse, which may be empty.
+    calls: int = 0
+    tally: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # For each count of a block, the last call that added to it.
+    noted: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    def note(self, part: str, reason: str = "") -> None:
+        # Compiled code would be traced again for each count.
+        if not is_dynamo_compiling():
+            key = part, reason
+            if part in ("norms", "loss", "head") or self.noted.get(key) != self.calls:
+                self.noted[key] = self.calls
+                self.tally[key] += 1
+
+
+def site_of(module: object) -> Site | None:
+    site: Site | None = getattr(module, "__dict__", {}).get(SITE)
+    return site
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    site = site_of(module)
+    original: type[nn.Module] = getattr(type(module), _ORIGINAL, type(module))
+    return site.became[0] if site and site.became else original
+
+
+def check_forward_is_the_classes(module: nn.Module) -> None:
+    """A forward that was set on the instance would go on calling the old code."""
+    if "forward" in vars(module) and not _bound_forward(module):
+        raise Unproven("its forward was replaced on the instance")
+
+
+def _bound_forward(module: nn.Module) -> str | None:
+    """The instance's attribute that holds the class's forward, and through which calls reach it."""
+    slot = _WRAPPED_FORWARD if _WRAPPED_FORWARD in vars(module) else "forward"
+    return slot if vars(module).get(slot) == MethodType(type(module).forward, module) else None
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    slot = _bound_forward(module)
+    module.__class__ = kind
+    if slot == "forward":
+        del vars(module)[slot]
+    elif slot:
+        vars(module)[slot] = MethodType(kind.forward, module)
+
+
+# Gives the members of a class of ours, for the class that it stands for.
+Members = Callable[[Any], dict[str, object]]
+
+
+def swap(module: nn.Module, members: Members) -> Site:
+    """Gives the module a site, and a subclass of its class that passes for it."""
+    if (site := site_of(module)) is None:
+        kind = type(module)
+        _set_class(module, _look_alike(kind, members, kind.forward))
+        site = vars(module)[SITE] = Site()
+    return site
+
+
+@cache
+def _look_alike(original: Any, members: Members, _forward: object) -> type[nn.Module]:
+    """`_forward` is only part of the cache's key, for a class whose forward gets replaced."""
+
+    def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
+        if _ORIGINAL not in vars(type(self)):
+            return original.__reduce_ex__(self, protocol)
+        # No module holds this class by name, so the pickle says how to make it.
+        return _new_instance, (original, members), *original.__reduce_ex__(self, 2)[2:]
+
+    # Transformers saves a class's name, and finds its source and its settings by name and module.
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    everything = {**names, **members(original), "__reduce_ex__": reduce, _ORIGINAL: original}
+    return type(original.__name__, (original,), everything)
+
+
+def _new_instance(original: Any, members: Members) -> nn.Module:
+    return object.__new__(_look_alike(original, members, original.forward))
+
+
+def become(module: nn.Module, ours: type[nn.Module], attributes: dict[str, object]) -> Site:
+    """Turns one of PyTorch's modules into our subclass of it, which also needs `attributes`."""
+    added = {name: value for name, value in attributes.items() if not hasattr(module, name)}
+    site = Site(became=(type(module), (*added, "batch_invariant", "sm_margin")))
+    vars(module).update(added, **{SITE: site})
+    _set_class(module, ours)
+    return site
+
+
+def restore(module: nn.Module) -> None:
+    """Undoes `swap` or `become`."""
+    original, site = own_class(module), vars(module).pop(SITE)
+    ours = next(each for each in type(module).__mro__ if original in each.__bases__)
+    if site.became:
+        ours = next(each for each in type(module).__mro__ if each.__module__.startswith("rowfuse."))
+        for name in site.became[1]:
+            vars(module).pop(name, None)
+
+    def rebuilt(kind: type) -> type:
+        """FSDP2 and parametrisations derive a class from the one that they find."""
+        if ours not in kind.__mro__[1:]:
+            return original if kind is ours else kind
+        members = {name: each for name, each in vars(kind).items() if not name.startswith("_abc")}
+        return type(kind.__name__, tuple(map(rebuilt, kind.__bases__)), members)
+
+    _set_class(module, rebuilt(type(module)))
