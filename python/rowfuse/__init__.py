@@ -9,6 +9,7 @@ from ._modules import (
 )
 from ._native import VERSION as _VERSION
 from ._ops.cross_entropy import cross_entropy as cross_entropy
+from ._ops.divergence import divergence as divergence, linear_divergence as linear_divergence
 from ._ops.fp8 import Fp8Output as Fp8Output
 from ._ops.glu import glu as glu, glu_fp8 as glu_fp8
 from ._ops.head import (
