@@ -154,6 +154,8 @@ def test_a_backward_through_q_and_later_through_k(normed, history, order):
         return
     apart[order[0]].square().sum().backward()
     assert all(each.grad is None for each in inputs[order[1]])
+    with pytest.raises(RuntimeError, match="a second time"):
+        apart[order[0]].square().sum().backward()
     apart[order[1]].square().sum().backward()
     assert_close([each.grad for each in wanted], expected)
 

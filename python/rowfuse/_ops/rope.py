@@ -278,7 +278,8 @@ class Rope(Operator):
         if (upstream[0] is not None and upstream[1] is not None) or is_compiling():
             return Operator.unpacked(self, ctx, upstream)
         needed, is_last = ctx.needs_input_grad, not autograd.keeps_graph()
-        if rest := getattr(ctx, "rest", None):
+        side = int(upstream[0] is None)
+        if (rest := getattr(ctx, "rest", None)) and side != ctx.spent:
             ctx.rest = None if is_last else rest
             for each, version in rest:
                 if each is not None and each._version != version:
@@ -287,7 +288,7 @@ class Rope(Operator):
         saved = Operator.unpacked(self, ctx, upstream)
         if is_last and (needed[0] or needed[4]) and (needed[1] or needed[5]):
             # What only this backward reads is let go.
-            mine = (0, 4) if upstream[1] is None else (1, 5)
+            ctx.spent, mine = side, (side, 4 + side)
             rest = [None if place in mine else each for place, each in enumerate(saved)]
             ctx.rest = [(each, None if each is None else each._version) for each in rest]
         return saved
