@@ -1,6 +1,6 @@
 """`cross_entropy`, and the same in place of PyTorch's."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -140,7 +140,7 @@ def _loss(
         if _needs_a_copy(eager, logits) and route(logits, target, weight) == "operator":
             logits = logits.clone()
         loss = CROSS_ENTROPY(Call(settings, eager.stops), logits, target, weight)[0]
-    return loss
+    return cast(Tensor, loss)
 
 
 def _needs_a_copy(eager: Eager, logits: Tensor) -> bool:
