@@ -14,8 +14,7 @@ from typing import Any, Final, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-import rowfuse
-
+from .._ops.divergence import linear_divergence
 from .seams import Seams, comes_from, overriding
 
 # No scale, cap or cast to 16 bits leaves all of these as they are.
@@ -120,21 +119,25 @@ def _divergence(
     if labels is None or unknown:
         raise NeedsLogits(_ROWS_ONLY)
     counts = labels != -100
-    teacher: list[Tensor] = []
+    teacher: list[Any] = []
 
     def keep(hidden: Tensor, head: nn.Linear) -> Tensor:
-        teacher.extend((hidden[counts.to(hidden.device)], head.weight.detach()))
+        teacher.extend((hidden[counts.to(hidden.device)], head.weight, head.bias))
         return hidden.new_zeros(())
 
     # This runs inside the student's forward, where DDP expects every parameter to be used.
     def total(hidden: Tensor, head: nn.Linear) -> Tensor:
-        if any(each.device != hidden.device for each in teacher):
+        if teacher[0].device != hidden.device:
             raise NeedsLogits("the two heads are on different devices")
-        rows = hidden[counts.to(hidden.device)]
-        if not torch.is_autocast_enabled(rows.device.type) and rows.dtype != teacher[0].dtype:
-            raise NeedsLogits("the two heads have different dtypes")
-        return rowfuse.linear_divergence(
-            rows, head.weight, *teacher, beta=beta, temperature=temperature, reduction="sum"
+        return linear_divergence(
+            hidden[counts.to(hidden.device)],
+            head.weight,
+            *teacher[:2],
+            student_bias=head.bias,
+            teacher_bias=teacher[2],
+            beta=beta,
+            temperature=temperature,
+            reduction="sum",
         )
 
     with torch.no_grad():
@@ -151,7 +154,7 @@ def _in_place_of_the_head(logits: Logits, use: Callable[[Tensor, nn.Linear], Ten
     # PEFT's `modules_to_save` holds several, and calls one.
     linears = [each for each in (head.modules() if head else ()) if isinstance(each, nn.Linear)]
     if not linears or not all(map(_is_plain, linears)):
-        raise NeedsLogits("a head is not a plain Linear without a bias")
+        raise NeedsLogits("a head is not a plain Linear")
     changed = NeedsLogits("a model changes what its head's Linear gives")
     given: list[Tensor] = []
 
@@ -181,4 +184,4 @@ def _in_place_of_the_head(logits: Logits, use: Callable[[Tensor, nn.Linear], Ten
 def _is_plain(linear: nn.Linear) -> bool:
     hooks = linear._forward_hooks, linear._backward_hooks, linear._backward_pre_hooks
     is_own = comes_from("torch", linear, "forward") and type(linear.weight) is nn.Parameter
-    return is_own and linear.bias is None and not any(hooks)
+    return is_own and not any(hooks)

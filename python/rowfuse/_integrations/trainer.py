@@ -23,12 +23,16 @@ def is_trainer(value: object) -> bool:
 
 def models_of(trainer: Any) -> dict[str, nn.Module]:
     """The models to patch. A policy and its reference must round alike."""
-    return {} if why_no_models(trainer) else _models(trainer)
+    return {} if _why_no_models(trainer) else _models(trainer)
 
 
-def why_no_models(trainer: Any) -> str:
-    if getattr(trainer, "precompute_ref_logps", False):
-        return "it scored its reference when it was made, so patch the model before then"
+def _why_no_models(trainer: Any) -> str:
+    # That package imports this one.
+    from .._patch.sites import site_of
+
+    is_scored = getattr(trainer, "precompute_ref_logps", False)
+    if is_scored and not any(map(site_of, trainer.model.modules())):
+        return "it scored its reference when it was made, so its models must be patched before then"
     return ""
 
 
@@ -44,10 +48,11 @@ def fuse_loss(trainer: Any) -> str:
     if _STATE not in vars(trainer):
         seams = Seams()
         if trl.kinds_of(trainer):
-            reason = trl.fuse(trainer, _models(trainer).values(), seams)
+            reason = _why_no_models(trainer) or trl.fuse(trainer, _models(trainer).values(), seams)
         else:
             reason = Loss(trainer, seams).obstacle()
-        if not comes_from("transformers", trainer, "training_step"):
+        is_stock = comes_from("transformers", trainer, "training_step")
+        if not is_stock and not needs_logits(trainer.model):
             seams.wrap(trainer, "training_step", _with_logits)
         vars(trainer)[_STATE] = seams, reason
     return str(vars(trainer)[_STATE][1])
