@@ -128,6 +128,17 @@ def test_smoothing_leaves_out_a_routers_loss_as_trainer_does(tmp_path):
     assert tally == {"the model's loss has more in it than `LabelSmoother`'s": 3}
 
 
+def test_smoothing_follows_trainer_where_that_does_not_shift_the_labels(tmp_path):
+    trainer = plain_trainer(tmp_path, label_smoothing_factor=0.2)
+    compiled, tokens = torch.compile(trainer.model, backend="eager"), indices(VOCABULARY, 2, 7)
+    with torch.compiler.set_stance("force_eager"):
+        expected = trainer.compute_loss(compiled, {"input_ids": tokens, "labels": tokens})
+        rowfuse.patch(trainer, fused_head=True)
+        found = trainer.compute_loss(compiled, {"input_ids": tokens, "labels": tokens})
+    assert_near_in_norm(found, expected, 1e-5)
+    assert integration.tally(trainer).total() == 1
+
+
 def test_an_evaluation_holds_logits_only_for_those_who_read_them(tmp_path):
     def compute_metrics(evaluated):
         return {"mean_logit": evaluated.predictions.mean()}

@@ -50,7 +50,7 @@ def fuse_loss(trainer: Any) -> str:
         if trl.kinds_of(trainer):
             reason = _why_no_models(trainer) or trl.fuse(trainer, _models(trainer).values(), seams)
         else:
-            reason = Loss(trainer, seams).obstacle()
+            reason = Loss(trainer, seams).obstacle(trainer.model)
         is_stock = comes_from("transformers", trainer, "training_step")
         if not is_stock and not needs_logits(trainer.model):
             seams.wrap(trainer, "training_step", _with_logits)
@@ -92,12 +92,13 @@ class Loss:
             seams.wrap(trainer, "prediction_step", self.prediction_step)
         seams.wrap(trainer, "compute_loss", self.compute_loss)
 
-    def obstacle(self) -> str:
+    def obstacle(self, model: nn.Module) -> str:
         if self.has_own_loss:
             return "it has a `compute_loss` of its own"
         if self.trainer.compute_loss_func is not None:
             return "it has a `compute_loss_func`"
-        return "" if self.trainer.label_smoother is None else _smoothing_obstacle(self.trainer)
+        is_smoothed = self.trainer.label_smoother is not None
+        return _smoothing_obstacle(self.trainer, model) if is_smoothed else ""
 
     def prediction_step(
         self,
@@ -114,7 +115,7 @@ class Loss:
     def compute_loss(
         self, own: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        reason = self.obstacle()
+        reason = self.obstacle(model)
         if not reason:
             return self.stock_loss(own, model, inputs, *args, **kwargs)
         self.tally[reason] += 1
@@ -174,7 +175,7 @@ def _has_no_loss_without_next_tokens(model: nn.Module, inputs: Any) -> bool:
     return loss.numel() == 1 and bool(loss == 0)
 
 
-def _smoothing_obstacle(trainer: Any) -> str:
+def _smoothing_obstacle(trainer: Any, model: Any) -> str:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     from transformers.trainer_pt_utils import LabelSmoother
 
@@ -187,8 +188,9 @@ def _smoothing_obstacle(trainer: Any) -> str:
         return "its model does not take the count of a step's tokens"
     if trainer.args.n_gpu > 1:
         return "`DataParallel` copies its model"
-    model = trainer.accelerator.unwrap_model(trainer.model)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # `Trainer` goes by the name of the model in each call, and a compiled one has another name.
+    model = trainer.accelerator.unwrap_model(model)
+    model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     if model._get_name() not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         return "its `LabelSmoother` does not shift the labels of this model"
     return ""
