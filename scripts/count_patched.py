@@ -63,7 +63,7 @@ def count(model: nn.Module) -> Count:
     has_our_loss = bool(rowfuse.patch(model, parts="loss"))
     heads = rowfuse.patch(model, parts="head")
     keeps_logits = "" if heads else next(iter(heads.left_alone.values()), "it was not seen")
-    blocks = {part for part in BLOCKS if rowfuse.patch(model, parts=part).blocks}
+    blocks = {each.part for each in rowfuse.patch(model).entries if each.is_swapped}
     return Count(len(report), missed, has_our_loss, keeps_logits, blocks)
 
 
@@ -91,8 +91,6 @@ def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count
         f"| Causal language models in Transformers {release('transformers')} | {len(counts)} |",
         "|---|---|",
         f"| Every norm is swapped | {number(is_full)} |",
-        f"| Some are | {number(lambda each: each.swapped and each.missed)} |",
-        f"| None is | {number(lambda each: not each.swapped)} |",
         f"| The loss is swapped | {number(lambda each: each.has_our_loss)} |",
         f"| The head is fused | {number(lambda each: not each.keeps_logits)} |",
         *(
@@ -103,13 +101,11 @@ def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count
         f"Another {len(unbuilt)} cannot be built from their default configuration on PyTorch "
         f"{release('torch')}.",
     ]
-    norms = {family: list(each.missed.values()) for family, each in (counts | others).items()}
-    heads = {family: [each.keeps_logits] for family, each in counts.items() if each.keeps_logits}
-    lines += reasons_table("norm", norms) + reasons_table("head", heads)
     libraries = f"timm {release('timm')}, Diffusers {release('diffusers')}"
-    lines += ["", f"| Other models ({libraries}) | Norms swapped |", "|---|---|"]
+    lines += ["", f"| Other models ({libraries}) | Norms swapped | Also |", "|---|---|---|"]
     for name, each in others.items():
-        lines.append(f"| {name} | {each.swapped} of {each.swapped + len(each.missed)} |")
+        parts = ", ".join(sorted(each.fused_blocks))
+        lines.append(f"| {name} | {each.swapped} of {each.swapped + len(each.missed)} | {parts} |")
     return "\n".join(lines) + "\n"
 
 
@@ -136,17 +132,23 @@ def release(library: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if the page is out of date")
-    only_checks = parser.parse_args().check
+    parser.add_argument("--reasons", action="store_true", help="say why parts are left alone")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 
     with torch.device("meta"):
         others = {name: count(build()) for name, build in OTHER_MODELS.items()}
-    text = tables(*count_causal_models(), others)
+    counts, unbuilt = count_causal_models()
+    text = tables(counts, unbuilt, others)
     print(text, end="")
+    if options.reasons:
+        norms = {family: list(it.missed.values()) for family, it in (counts | others).items()}
+        heads = {family: [it.keeps_logits] for family, it in counts.items() if it.keeps_logits}
+        print("\n".join(reasons_table("norm", norms) + reasons_table("head", heads)))
     before, rest = PAGE.read_text().split(START)
     old, after = rest.split(END)
-    if not only_checks:
+    if not options.check:
         PAGE.write_text(before + START + text + END + after)
     elif old != text:
         sys.exit(f"{PAGE.name} has other counts. Run this script without --check.")

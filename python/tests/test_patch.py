@@ -4,7 +4,10 @@ import copy
 import inspect
 import json
 import pickle
+import runpy
+from pathlib import Path
 
+import pickled
 import pytest
 import torch
 from models import assert_all_ran, assert_same_run, patched_copy, tiny_model
@@ -168,3 +171,13 @@ def test_a_wrong_registration_is_not_believed(opaque, wrong, reason):
 def test_a_bad_argument_of_register_norm(opaque, bad):
     with pytest.raises((TypeError, ValueError), match=f"`{next(iter(bad))}`"):
         rowfuse.register_norm(**{"kind": opaque} | bad)
+
+
+def test_a_pickle_of_the_first_release_can_be_upgraded():
+    root = Path(__file__).parent
+    upgraded = runpy.run_path(root.parents[1] / "scripts" / "upgrade_pickle.py")["upgraded"]
+    model, tokens = upgraded(root / "data" / "patched-0.1.0.pt"), torch.arange(9)[None]
+    assert [*map(type, model.modules())] == [*map(type, pickled.Model().modules())]
+    assert model(tokens, tokens)[0].item() == pytest.approx(2.301649)
+    report = rowfuse.patch(model, fused_head=True)
+    assert (len(report), len(report.blocks)) == (5, 1)
