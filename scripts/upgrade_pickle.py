@@ -1,4 +1,4 @@
-"""Rewrites a whole module that rowfuse 0.1.0 had patched and `torch.save` wrote, as an unpatched one.
+"""Turns a whole module that rowfuse 0.1.0 patched and `torch.save` wrote into an unpatched one.
 
 As with any pickle, the file runs code when it is loaded, so it must be one that you trust.
 """

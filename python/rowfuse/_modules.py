@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._core.interception import is_pytorch_intact, obstacle
 from ._core.tensors import check_shape, number
 from ._ops.cross_entropy import cross_entropy
 from ._ops.head import linear_cross_entropy
@@ -205,7 +206,8 @@ class LinearCrossEntropyLoss(nn.Module):
         self.skip_ignored = skip_ignored
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if not _is_plain(self.linear):
+        is_linear = type(self.linear).forward is nn.Linear.forward and is_pytorch_intact()
+        if not is_linear or obstacle(self.linear):
             return self._loss_of_logits(self.linear(input), target)
         return linear_cross_entropy(
             input,
@@ -237,19 +239,6 @@ class LinearCrossEntropyLoss(nn.Module):
             softcap=self.softcap,
         )
         return loss.reshape(shape) if self.reduction == "none" else loss
-
-
-def _is_plain(linear: nn.Module) -> bool:
-    """Whether a call of it would be PyTorch's own `linear` of its weight and bias, and no more."""
-    forward = type(linear).forward
-    if not isinstance(linear, nn.Linear) or "forward" in linear.__dict__:
-        return False
-    if forward.__module__ != nn.Linear.__module__ or hasattr(forward, "__wrapped__"):
-        return False
-    for kind in ("forward_pre", "forward", "backward_pre", "backward"):
-        if getattr(linear, f"_{kind}_hooks") or getattr(nn.modules.module, f"_global_{kind}_hooks"):
-            return False
-    return nn.functional.linear is torch._C._nn.linear
 
 
 def _is_left_to_pytorch(norm: nn.Module, x: Tensor) -> bool:

@@ -96,7 +96,7 @@ def fused_parts(model):
 def assert_all_ran(model):
     report = rowfuse.report(model)
     assert report.unfused == {}
-    assert report.fused.keys() == {*report, *report.blocks}
+    assert report.fused.keys() >= {*report, *report.blocks}
 
 
 def gradients(model, loss):

@@ -11,7 +11,9 @@ class Norm(nn.Module):
 
     def forward(self, x):
         wide = x.float()
-        return self.weight * (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+        return self.weight * (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(
+            x.dtype
+        )
 
 
 class Feed(nn.Module):

@@ -1,6 +1,7 @@
 """Models with fused MLPs, attention and residual adds do what they did before."""
 
 import copy
+import gc
 import pickle
 from contextlib import nullcontext
 from functools import partial
@@ -21,7 +22,7 @@ from support import DEVICE, assert_near_in_norm, indices, nodes, normal
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import DynamicCache
+from transformers import DynamicCache, masking_utils
 
 import rowfuse
 
@@ -439,3 +440,33 @@ def test_jit_trace():
     traced = torch.jit.trace(lambda x: patched.model.layers[0](x, position_embeddings=tables), x)
     expected = original.model.layers[0](2 * x, position_embeddings=tables)
     assert_near_in_norm(traced(2 * x), expected, 2e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_packed_sequences_are_looked_for_only_in_the_callers_positions(family, monkeypatch):
+    original, patched = pair(family)
+    own, searches = masking_utils.find_packed_sequence_indices, []
+    monkeypatch.setattr(masking_utils, own.__name__, lambda it: searches.append(1) or own(it))
+    patched(indices(VOCABULARY, 2, 7), use_cache=False)
+    assert not searches
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=DEVICE)
+    for keywords in ({}, {"position_ids": positions}):
+        assert_same_run(original, patched, 2e-5, use_cache=False, **keywords)
+    assert searches
+
+
+def test_a_step_frees_its_tensors_without_the_garbage_collector():
+    _, model = pair()
+    rowfuse.patch(model, fused_head=True)
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = indices(VOCABULARY, 2, 7)
+    model(tokens, labels=tokens).loss.backward()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        model(tokens, labels=tokens).loss.backward()
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -38,15 +38,29 @@ def saved_tensor_hooks() -> Any:
     return _top_saved_tensors_default_hooks(True)
 
 
+def checkpoints_pack() -> Any:
+    """The hook by which non-reentrant checkpointing takes what is saved here, or None."""
+    if (hooks := _top_saved_tensors_default_hooks(True)) is None:
+        return None
+    pack = getattr(hooks[0], "__wrapped__", hooks[0])
+    return pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else None
+
+
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """`save_for_backward`. Under hooks autograd checks no versions, so `saved` does."""
     ctx.to_save = tensors
-    if _top_saved_tensors_default_hooks(True) is not None and not is_compiling():
-        ctx.watched = [
-            (place, each._version, _version_counter(each))
-            for place, each in enumerate(tensors)
-            if each is not None and _is_activation(each)
-        ]
+    if _top_saved_tensors_default_hooks(True) is None or is_compiling():
+        return
+    is_checkpointed, ctx.watched, ctx.parameters_saved = checkpoints_pack() is not None, [], []
+    for place, each in enumerate(tensors):
+        if is_checkpointed and type(each) is torch.nn.Parameter:
+            # A checkpoint would give the same one back, and takes long over each tensor.
+            ctx.parameters_saved.append((place, each))
+        elif each is not None and _is_activation(each):
+            counter = None if is_checkpointed else _version_counter(each)
+            ctx.watched.append((place, each._version, counter))
+    if ctx.parameters_saved:
+        ctx.to_save = tuple([None if type(it) is torch.nn.Parameter else it for it in tensors])
 
 
 def _is_activation(tensor: Tensor) -> bool:
@@ -68,8 +82,11 @@ def _version_counter(tensor: Tensor) -> Tensor | None:
 def saved(ctx: Any) -> Any:
     """The tensors given to `save`. Checkpointing lets a backward ask only once."""
     tensors = ctx.saved_tensors
-    if hasattr(ctx, "watched") and not is_compiling():
-        for place, version, counter in ctx.watched:
+    if hasattr(ctx, "watched"):
+        tensors = list(tensors)
+        for place, parameter in ctx.parameters_saved:
+            tensors[place] = parameter
+        for place, version, counter in () if is_compiling() else ctx.watched:
             is_written = counter is None or counter._version != version
             # A hook's own copy is new, and a recomputation may stop before it comes to the write.
             if is_written and tensors[place]._version not in (0, version):

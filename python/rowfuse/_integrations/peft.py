@@ -1,14 +1,17 @@
-"""PEFT's LoRA layers and saved modules, as the projections that they compute at this call."""
+"""Linears, and PEFT's layers around them, as the projections that they compute at this call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from .._ops.head import product_dtype
 from .._ops.linears import Adapter, Projection
 
-# What calling a module computes, and why it would do more than run its forward.
-Reader = Callable[[nn.Module], Projection | None]
+_DROPOUTS: Final = nn.Identity, nn.Dropout
+# Why a call of a module would do more than run its forward.
 Obstacle = Callable[[nn.Module], str]
 
 
@@ -23,39 +26,53 @@ def is_lora(module: object) -> bool:
     return _is(module, "peft.tuners.lora.layer", "Linear")
 
 
-def projection(module: Any, read: Reader, obstacle: Obstacle) -> Projection | None:
-    """None if it is another kind of module, or must run itself."""
+def projection(module: Any, obstacle: Obstacle) -> Projection | None:
+    """What its forward computes, if that is only a linear and its adapters."""
+    if type(module) is nn.Linear:
+        held: Any = module._parameters
+        is_whole = "weight" in held and "bias" in held
+        return Projection(held["weight"], held["bias"], ()) if is_whole else None
     if is_lora(module):
-        return _with_adapters(module, read, obstacle)
+        return _with_adapters(module, obstacle)
     if not _is(module, "peft.utils.other", "ModulesToSaveWrapper"):
         return None
     active = module.active_adapters
-    if module.disable_adapters or not active or any(it not in module._adapters for it in active):
-        return read(module.original_module)
-    return read(module.modules_to_save[active[0]])
+    is_off = module.disable_adapters or not active or not {*active} <= module._adapters
+    inner = module.original_module if is_off else module.modules_to_save[active[0]]
+    return None if obstacle(inner) else projection(inner, obstacle)
 
 
-def _with_adapters(layer: Any, read: Reader, obstacle: Obstacle) -> Projection | None:
-    children = layer._modules
-    base, is_merged = read(children["base_layer"]), layer.merged
+def _with_adapters(layer: Any, obstacle: Obstacle) -> Projection | None:
+    children, adapters = layer._modules, []
+    is_merged, is_disabled, base = layer.merged, layer.disable_adapters, children["base_layer"]
     # A layer that is merged and disabled unmerges itself when it is called.
-    if base is None or base.adapters or (is_merged and layer.disable_adapters):
+    if (is_merged and is_disabled) or type(base) is not nn.Linear or obstacle(base):
         return None
-    if is_merged or layer.disable_adapters:
-        return base
-    adapters = []
-    for name in layer.active_adapters:
-        if name not in children["lora_A"]._modules:
+    for name in () if is_merged or is_disabled else layer.active_adapters:
+        if (a := children["lora_A"]._modules.get(name)) is None:
             continue
-        a, b = (read(children[each]._modules[name]) for each in ("lora_A", "lora_B"))
-        dropout, scale = children["lora_dropout"]._modules[name], layer.scaling[name]
+        b, dropout = children["lora_B"]._modules[name], children["lora_dropout"]._modules[name]
         # A variant, such as DoRA, has a formula of its own.
-        if name in layer.lora_variant or a is None or b is None or a.bias is not None:
+        if name in layer.lora_variant or obstacle(a) or obstacle(b) or obstacle(dropout):
             return None
-        if type(dropout) not in (nn.Identity, nn.Dropout) or obstacle(dropout):
+        if (type(a), type(b)) != (nn.Linear, nn.Linear) or type(dropout) not in _DROPOUTS:
             return None
         share = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-        if not isinstance(scale, float | int) or share >= 1:
+        scale, of_a, of_b = layer.scaling[name], a._parameters, b._parameters
+        if type(scale) not in (float, int) or share >= 1 or of_a.get("bias", a) is not None:
             return None
-        adapters.append(Adapter(a.weight, b.weight, b.bias, scale, share))
-    return Projection(base.weight, base.bias, adapters)
+        if "weight" not in of_a or "weight" not in of_b or "bias" not in of_b:
+            return None
+        adapters.append(Adapter(of_a["weight"], of_b["weight"], of_b["bias"], scale, share))
+    plain = projection(base, obstacle)
+    return plain and Projection(plain[0], plain[1], adapters)
+
+
+def low_rank(input: Tensor, bias: Any, adapters: list[Adapter]) -> tuple[Any, Any]:
+    """A head's adapters as `checked_head` takes them, and its bias with theirs."""
+    dtype, products = product_dtype(input), []
+    for a, _, own_bias, scale, dropout in adapters:
+        products.append(F.linear(F.dropout(input, dropout).to(dtype), a.to(dtype)) * scale)
+        if own_bias is not None:
+            bias = (scale * own_bias + (0 if bias is None else bias)).to(dtype)
+    return (torch.cat(products, -1), torch.cat([each.b.to(dtype) for each in adapters], 1)), bias

@@ -65,3 +65,38 @@ def hub_function(module: nn.Module, caller: nn.Module) -> Any:
 
 def _has_its_own_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is type(module).forward
+
+
+def makes_a_mask(function: Any) -> bool:
+    names = "create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"
+    own = inspect.unwrap(function) if inspect.isfunction(function) else None
+    return any(_is(own, "transformers.masking_utils", name) for name in names)
+
+
+def spare_the_search(function: Any, keywords: dict[str, Any], consecutive: Any) -> bool:
+    """A mask's maker looks for packed sequences in the positions, and so waits for the GPU. There
+    are none in positions that count up by one, so this takes those out of its keywords."""
+    positions = keywords.get("position_ids")
+    if positions is None or positions is not consecutive or positions._version:
+        return False
+    if is_spared := makes_a_mask(function):
+        keywords["position_ids"] = None
+    return is_spared
+
+
+class Spent:
+    """Stands for the logits in an output of Transformers', which would drop a None from a tuple."""
+
+    def __repr__(self) -> str:
+        return "<logits that `fused_head=True` has left out>"
+
+
+SPENT: Final = Spent()
+
+
+def without_spent(output: Any) -> Any:
+    if type(output) is tuple:
+        return tuple([without_spent(each) for each in output])
+    if hasattr(output, "to_tuple") and any(each is SPENT for each in output.values()):
+        return type(output)(**{name: without_spent(each) for name, each in output.items()})
+    return None if output is SPENT else output

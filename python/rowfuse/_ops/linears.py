@@ -1,9 +1,10 @@
 """Linears of one input as one autograd node, with their adapters and the norm or gate before them.
 
-The norm's or the gate's result is not kept: the backward makes it again. The products are PyTorch's.
+The backward makes the norm's or the gate's result again. The products are PyTorch's.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from .._core.autograd import gradients, keeps_graph, node, save, saved, wanted_now
+from .._core.interception import Obstacles
 from .._core.routing import backward_route
 from . import glu, norm
 from .glu import GluSettings
+from .head import product_dtype as product_dtype
 from .norm import NormSettings
 
 
@@ -43,49 +46,57 @@ class _Bundle(NamedTuple):
     members: list[tuple[int, int]]
 
 
-class _Plan(NamedTuple):
-    lead: NormSettings | GluSettings | None
-    dtype: torch.dtype
-    count: int
-    bundles: list[_Bundle]
-    is_checkpointed: bool
-    copies_input: bool
+class _Plan:
     # The forward leaves here what the products need.
-    operands: list[Any]
+    operands: Any = None
+
+    def __init__(self, lead: Any, dtype: torch.dtype, size: int, *flags: bool) -> None:
+        self.lead, self.dtype, self.size = lead, dtype, size
+        self.is_checkpointed, self.copies_input = flags
+        self.bundles: list[_Bundle] = []
 
 
 # A norm has x, the residual, its weight and its bias. A gate has two inputs, or one that is packed.
 _INPUTS: Final = 4
-Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+# How many tensors are saved for either, before the weights.
+_KEPT: Final = 6
 
 
 def project(
     lead: NormSettings | GluSettings | None,
-    inputs: Inputs,
+    inputs: tuple[Any, ...],
     projections: Sequence[Projection],
     dtype: torch.dtype,
-    is_checkpointed: bool,
+    obstacles: Obstacles,
     copies_input: bool = False,
-) -> Sequence[Tensor]:
-    """Each projection's result in `dtype`, for plain tensors that are not empty.
+) -> Sequence[Tensor] | None:
+    """Each projection's result in `dtype`, or None if the tensors are not for one node.
 
-    A norm with no projection gives its own result. After a norm one more result follows. It is the sum with the residual, or else x itself, and the
-    norm's backward adds its gradient in the same pass. With `copies_input`, the caller may overwrite
-    a norm's x before the backward.
+    A norm with no projection gives its own result. After a norm one more result follows: the sum
+    with the residual, or else x itself, whose gradient the norm's backward adds in the same pass.
+    With `copies_input`, the caller may overwrite a norm's x before the backward.
     """
-    parameters: list[Tensor | None] = []
-    bundles: list[_Bundle] = []
+    plan = _Plan(lead, dtype, len(projections), obstacles.is_checkpointed, copies_input)
+    tensors, bundles, x = [*inputs], plan.bundles, inputs[0]
     for each in projections:
-        parameters += each[:2]
+        tensors += each[:2]
     for index, each in enumerate(projections):
-        for a, b, bias, scale, dropout in each.adapters:
+        for a, b, bias, scale, dropout in each[2]:
             if dropout or not bundles or bundles[-1][:2] != (scale, 0):
                 bundles.append(_Bundle(scale, dropout, []))
-            bundles[-1].members.append((index, len(parameters)))
-            parameters += a, b, bias
-    plan = _Plan(lead, dtype, len(projections), bundles, is_checkpointed, copies_input, [])
-    results: Sequence[Tensor] = _record(plan, *inputs, *parameters)
-    if is_checkpointed and projections:
+            bundles[-1].members.append((index, len(tensors) - _INPUTS))
+            tensors += a, b, bias
+    if not obstacles.allows_a_node(tuple(tensors)) or not x.ndim:
+        return None
+    if x.dtype is not dtype:
+        if type(lead) is GluSettings or product_dtype(x) is not dtype:
+            return None
+        tensors[0] = x if lead else x.to(dtype)
+    # Without autocast, PEFT takes an adapter's products in f32, whose range f16 lacks.
+    if bundles and dtype is torch.float16 and product_dtype(tensors[-2]) is not dtype:
+        return None
+    results: Sequence[Tensor] = _record(plan, *tensors)
+    if plan.operands is not None:
         # The second forward of a checkpoint stops once it has saved its last tensor. So if this
         # node is the last, the products are never made.
         with torch.no_grad():
@@ -94,69 +105,64 @@ def project(
     return results
 
 
-def _forward(ctx: Any, plan: _Plan, *tensors: Any) -> tuple[Tensor, ...]:
-    (first, second, weight, bias), parameters = tensors[:_INPUTS], tensors[_INPUTS:]
-    lead, dtype, needed = plan.lead, plan.dtype, ctx.needs_input_grad[1:]
-    needs_x = any(needed[_INPUTS:])
-    x, passed = first, list[Tensor]()
+def _forward(
+    ctx: Any, plan: _Plan, x: Any, second: Any, weight: Any, bias: Any, *others: Any
+) -> Any:
+    lead, dtype, needed = plan.lead, plan.dtype, ctx.needs_input_grad
+    passed: Any = ()
+    ctx.plan, ctx.parameters, ctx.shape, ctx.dtype = plan, others, x.shape[:-1], x.dtype
+    ctx.set_materialize_grads(False)
+    first, needs_x = x, True in needed[1 + _INPUTS :]
     if type(lead) is NormSettings:
-        x, total, mean, rstd = norm.forward(lead, first, weight, bias, second, any(needed), dtype)
-        passed = [first if total is None else total]
-        if plan.copies_input and total is None and any(needed):
+        x, total, mean, rstd = norm.forward(lead, x, weight, bias, second, True in needed, dtype)
+        passed = (first,) if total is None else (total,)
+        if plan.copies_input and total is None and rstd is not None:
             # As a result, the copy has the history that a second derivative needs.
-            passed.append(first.clone())
-        # Under checkpointing it lives only for one layer's backward.
-        kept = [
-            passed[-1],
-            weight,
-            bias,
-            mean,
-            rstd,
-            x if plan.is_checkpointed and needs_x else None,
-        ]
-    elif type(lead) is GluSettings:
-        x, kept = glu.forward(lead, first, second) if plan.bundles else None, [first, second]
+            passed = first, first.clone()
+        # Under checkpointing, the norm's result lives only for one layer's backward.
+        kept = passed[-1], weight, bias, mean, rstd, x if plan.is_checkpointed and needs_x else None
+    elif lead is not None:
+        x = glu.forward(lead, x, second) if plan.bundles else None
+        kept = first, second, None, None, None, None
     else:
-        kept = [x if needs_x else None]
+        kept = x if needs_x else None, None, None, None, None, None
 
-    # Only a weight is read by the backward. A cast is kept, so the original may change, as it may
-    # under autocast.
+    # A weight's cast is kept, so the original may change, as it may under autocast.
     cast = [
-        each if each is None or each.dtype is dtype else each.to(dtype)
-        for each in parameters[: 2 * plan.count]
+        it if it is None or it.dtype is dtype else it.to(dtype) for it in others[: 2 * plan.size]
     ]
     low_ranks: list[Any] = []
     for bundle in plan.bundles:
-        low_ranks += _first_products(bundle, x, parameters, cast)
+        low_ranks += _first_products(bundle, x, others, cast)
     save(ctx, *kept, *cast[::2], *low_ranks)
-    ctx.plan, ctx.parameters, ctx.kept_count = plan._replace(operands=[]), parameters, len(kept)
-    ctx.shape, ctx.dtype = (first if x is None else x).shape[:-1], first.dtype
-    ctx.unpacked = None
-    ctx.set_materialize_grads(False)
-
-    plan.operands[:] = x, (first, second), cast, low_ranks
-    if not plan.count:
+    if not plan.size:
         results = [x]
     elif plan.is_checkpointed:
-        one = first.new_empty((), dtype=dtype)
-        results = [one.expand(*ctx.shape, each.size(0)).data for each in cast[::2]]
+        # The graph must not hold the operands if the forward stops here.
+        ctx.plan = copy(plan)
+        plan.operands = x, kept, cast, low_ranks
+        shapes, strides = [(*ctx.shape, it.shape[0]) for it in cast[::2]], (0,) * first.ndim
+        results = [first.new_empty_strided(shape, strides, dtype=dtype) for shape in shapes]
     else:
+        plan.operands = x, kept, cast, low_ranks
         results = _products(plan)
-    if not (needed[0] or needed[1]):
-        constants = [] if any(needed[:_INPUTS]) else _constants(plan, needed[_INPUTS:], results)
-        ctx.mark_non_differentiable(*constants, *passed)
+    if not (needed[1] or needed[2]):
+        learns = needed[3] or needed[4]
+        ctx.mark_non_differentiable(
+            *passed, *() if learns else _constants(plan, needed[5:], results)
+        )
     return *results, *passed
 
 
 def _constants(plan: _Plan, needed: Sequence[bool], results: list[Tensor]) -> list[Tensor]:
-    learning = {index for index in range(plan.count) if any(needed[2 * index : 2 * index + 2])}
+    learning = {index for index in range(plan.size) if any(needed[2 * index : 2 * index + 2])}
     for bundle in plan.bundles:
         learning |= {index for index, place in bundle.members if any(needed[place : place + 3])}
     return [each for index, each in enumerate(results) if index not in learning]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.size(-1))
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
 def _first_products(bundle: _Bundle, x: Any, parameters: Sequence[Any], cast: list[Any]) -> Any:
@@ -185,12 +191,11 @@ def _by_bundle(plan: _Plan, low_ranks: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 
 def _products(plan: _Plan) -> list[Tensor]:
-    x, inputs, cast, low_ranks = plan.operands
-    plan.operands.clear()
+    (x, kept, cast, low_ranks), plan.operands = plan.operands, None
     if x is None:
-        x = glu.forward(plan.lead, *inputs)  # type: ignore[arg-type]
+        x = glu.forward(plan.lead, kept[0], kept[1])
     # An adapter's result is written first, and the large product adds to it as it stores its own.
-    sums: list[Any] = [None] * plan.count
+    sums: list[Any] = [None] * plan.size
     for *_, members in _by_bundle(plan, low_ranks) if low_ranks else ():
         for (index, _), part, b in members:
             bias, start = cast[2 * index + 1], sums[index]
@@ -212,19 +217,20 @@ def _backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         with torch._C._DisableAutocast():
             return _backward(ctx, *upstream)
     plan, needed = ctx.plan, wanted_now(ctx)[1:]
-    count = plan.count or 1
+    count = plan.size or 1
     dys, dsums = upstream[:count], [each for each in upstream[count:] if each is not None]
     dsum = sum(dsums[1:], dsums[0]) if dsums else None
     if not (given := [each for each in dys if each is not None]):
         return None, dsum, dsum if needed[1] else None, *[None] * (len(needed) - 2)
-    tensors = ctx.unpacked or saved(ctx)
-    # With separate linears, a backward through one would not free what the others saved.
-    ctx.unpacked = tensors if len(given) < len(dys) and not keeps_graph() else ctx.unpacked
-    kept, tensors = tensors[: ctx.kept_count], tensors[ctx.kept_count :]
+    tensors = getattr(ctx, "unpacked", None) or saved(ctx)
+    if len(given) < len(dys) and not keeps_graph():
+        # With separate linears, a backward through one would not free what the others saved.
+        ctx.unpacked = tensors
+    kept, tensors = tensors[:_KEPT], tensors[_KEPT:]
     is_direct = backward_route(*given) != "torch" and not torch.compiler.is_compiling()
     by_route = _gradients if is_direct else _gradients_in_torch
-    bundles = _by_bundle(plan, tensors[plan.count :])
-    return None, *by_route(ctx, needed, kept, tensors[: plan.count], bundles, dys, dsum)
+    bundles = _by_bundle(plan, tensors[plan.size :])
+    return None, *by_route(ctx, needed, kept, tensors[: plan.size], bundles, dys, dsum)
 
 
 def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
@@ -236,14 +242,16 @@ def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
 def _gradients(
     ctx: Any, needed: Any, kept: Any, weights: Any, bundles: Any, upstream: Any, dsum: Any
 ) -> list[Tensor | None]:
-    lead, parameters, of_inputs = ctx.plan.lead, ctx.parameters, [None] * _INPUTS
+    lead, parameters = ctx.plan.lead, ctx.parameters
+    of_inputs: Any = [None] * _INPUTS
     needs_dx, wanted = any(needed[:_INPUTS]), needed[_INPUTS:]
     if not weights:
         return [*norm.backward(lead, kept[:5], upstream[0], dsum, needed, ctx.dtype)]
     dys = [None if each is None else _as_rows(each) for each in upstream]
     found: list[Any] = [None] * len(parameters)
 
-    dx, waiting_for_x = None, []
+    dx: Any = None
+    waiting_for_x = []
     for (scale, dropout, _), mask, a, members in bundles:
         dparts = []
         for (index, place), part, b in members:
@@ -266,19 +274,19 @@ def _gradients(
 
     needs_x = waiting_for_x or any(wanted[: 2 * len(dys) : 2])
     if type(lead) is NormSettings:
-        x = kept[5]
+        x: Any = kept[5]
         if x is None and needs_x:
-            x = norm.forward(lead, *kept[:3], None, False, ctx.plan.dtype)[0]
+            x = norm.forward(lead, kept[0], kept[1], kept[2], None, False, ctx.plan.dtype)[0]
         if needs_dx:
             of_inputs = norm.backward(lead, kept[:5], dx, dsum, needed[:_INPUTS], ctx.dtype)
     elif type(lead) is GluSettings:
         # The kernel writes the product over the product's gradient.
-        x = dx if needs_dx else glu.forward(lead, *kept)
+        x = dx if needs_dx else glu.forward(lead, kept[0], kept[1])
         if needs_dx:
-            of_inputs[:2] = glu.backward(lead, *kept, dx, x if needs_x else None)
+            of_inputs[:2] = glu.backward(lead, kept[0], kept[1], dx, x if needs_x else None)
     else:
         x, of_inputs[0] = kept[0], dx
-    x = _as_rows(x) if needs_x else None
+    x = _as_rows(x) if needs_x else x
 
     for index, dy in enumerate(dys):
         if dy is not None and wanted[2 * index]:
@@ -323,9 +331,7 @@ def _gradients_in_torch(
                 ys[index] = ys[index] + scale * (y if bias is None else y + bias.to(plan.dtype))
         return ys or [x]
 
-    inputs = (
-        [kept[0], None, *kept[1:3]] if type(lead) is NormSettings else [*kept, None, None, None]
-    )
+    inputs = [kept[0], None, *kept[1:3]] if type(lead) is NormSettings else kept[:_INPUTS]
     x = inputs[0]
     if x is None:
         x = weights[0].new_zeros(*ctx.shape, weights[0].size(1))

@@ -221,6 +221,11 @@ def apply(settings: RopeSettings, *inputs: Any) -> Any:
     )
 
 
+def together(settings: RopeSettings, *inputs: Any) -> Any:
+    """`apply`, for a q and a k that are known to come from one node."""
+    return _ROPE(settings, *inputs)
+
+
 def _direct(way: int, settings: RopeSettings, inputs: Tensors) -> Any:
     """`way` is their `directness`."""
     if way != RECORDED:

@@ -9,9 +9,9 @@ from torch import nn
 from .._core.tensors import check_sm_margin
 from .._integrations import diffusers, trainer
 from .._modules import LaunchOptions
+from .._report import BLOCKS, Entry, Report
 from . import finding, sites
 from .norms.registry import register_norm
-from .reports import BLOCKS, Entry, Report
 from .sites import Site, site_of
 
 __all__ = ["patch", "register_norm", "report", "unpatch"]
@@ -34,8 +34,8 @@ def patch(
     FSDP2 see no change. A part that is not shown to compute one of our formulas is left alone.
 
     Args:
-        parts: Some of "norms", "loss", "mlp", "rope", "residual", "modulation", "linears" and
-            "head". The default is all but the last.
+        parts: Some of "norms", "loss", "mlp", "rope", "residual", "modulation", "linears",
+            "masks" and "head". The default is all but the last.
         fused_head: Adds "head". Given labels, a language model then returns its loss and no logits,
             except in evaluation mode with gradients off.
         batch_invariant: As in `rms_norm`, for each of those parts that is or becomes rowfuse's.
@@ -63,8 +63,8 @@ def patch(
                 vars(module).update(options)
         elif site and not chosen.isdisjoint(site.parts):
             vars(site).update(options)
-    if "head" in chosen and trainer.is_trainer(model):
-        entries.append(_of_trainer(model, trainer.fuse_loss(model)))
+    if trainer.is_trainer(model) and ("head" in chosen or not modules):
+        entries = _with_the_trainer(entries, model, trainer.fuse_loss(model))
     return Report(entries)
 
 
@@ -83,7 +83,7 @@ def unpatch(model: Any, *, parts: str | Iterable[str] | None = None) -> Report:
         if not site.parts and not site.holds_head:
             sites.restore(module)
     if "head" in chosen and trainer.is_trainer(model) and trainer.restore(model):
-        entries.append(_of_trainer(model, ""))
+        entries = _with_the_trainer(entries, model, "")
     return Report(entries)
 
 
@@ -101,22 +101,26 @@ def report(model: Any) -> Report:
     entries += [each for each in found if not each.is_swapped]
     if trainer.is_trainer(model) and (tally := Counter(trainer.tally(model))):
         fused = tally.pop("", 0)
-        entries.append(_of_trainer(model, "")._replace(fused=fused, unfused=tuple(tally.items())))
+        entries = _with_the_trainer(entries, model, "", fused, tuple(tally.items()))
     return Report(entries)
 
 
 def _with_its_runs(entry: Entry, site: Site) -> Entry:
-    reasons = {why: count for (part, why), count in site.tally.items() if part == entry.part}
-    fused = reasons.pop("", 0)
-    if entry.part in BLOCKS and not reasons and site.calls > fused:
+    # One call of a block may fuse in several places.
+    most = site.calls if entry.part in BLOCKS and site.calls else sum(site.tally.values())
+    counts = {why: min(n, most) for (part, why), n in site.tally.items() if part == entry.part}
+    fused = counts.pop("", 0)
+    if entry.part in BLOCKS and entry.part != "masks" and not counts and site.calls > fused:
         met = [why for part, why in site.tally if not part]
-        reasons["; ".join(met) or "its code took another way"] = site.calls - fused
-    return entry._replace(fused=fused, unfused=tuple(reasons.items()))
+        counts["; ".join(met) or "its code took another way"] = site.calls - fused
+    return entry._replace(fused=fused, unfused=tuple(counts.items()))
 
 
-def _of_trainer(own: object, refusal: str) -> Entry:
+def _with_the_trainer(entries: list[Entry], own: object, refusal: str, *runs: Any) -> list[Entry]:
+    """Its loss serves a head that the model's own forward cannot."""
+    others = [each for each in entries if refusal or each.is_swapped or each.part != "head"]
     detail = refusal or "its loss on the fused head"
-    return Entry("compute_loss", "head", type(own).__name__, detail, not refusal)
+    return [*others, Entry("compute_loss", "head", type(own).__name__, detail, not refusal, *runs)]
 
 
 def _found(modules: list[tuple[str, nn.Module]], parts: set[str], swaps: bool) -> Iterator[Entry]:
@@ -126,7 +130,7 @@ def _found(modules: list[tuple[str, nn.Module]], parts: set[str], swaps: bool) -
         for name, module in modules:
             for each in finding.find(module, group, swaps):
                 entry = _named(name, each)
-                # A model and its inner model may share a head. The outer one is what the user calls.
+                # A model and its inner model may share a head. The user calls the outer one.
                 if (entry.name, entry.part) not in seen:
                     seen.add((entry.name, entry.part))
                     yield entry

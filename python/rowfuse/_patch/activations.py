@@ -34,7 +34,7 @@ class _Verdict(NamedTuple):
 _VERDICTS: Final[WeakKeyDictionary[type, list[_Verdict]]] = WeakKeyDictionary()
 
 
-def of_function(function: object, options: dict[str, Any]) -> Activation | None:
+def of(function: object, options: dict[str, Any]) -> Activation | None:
     if function is _SILU:
         return None if options else "silu"
     if function is _GELU:

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from . import head, loss, norms, scope, sites
+from .._core.interception import Obstacles
+from .._integrations import next_token_loss, transformers
+from .._integrations.next_token_loss import ATTRIBUTE
+from .._report import BLOCKS, Entry
+from . import head, loss, norms, sites, variants
 from .norms.forward import is_ours as is_our_norm
-from .reports import BLOCKS, Entry
-from .scope import Run, Scope
 from .sites import Site, Unproven, own_class, site_of
 from .survey import Survey
 
@@ -21,8 +23,8 @@ def entry(module: nn.Module, part: str, detail: str, is_swapped: bool = True) ->
         name = _head_path(module)
         original = own_class(module.get_submodule(name)).__name__
     elif part == "loss" and not isinstance(module, nn.CrossEntropyLoss):
-        name = loss.ATTRIBUTE
-        if loss.ATTRIBUTE in loss.names_in_forward(module):
+        name = ATTRIBUTE
+        if ATTRIBUTE in loss.names_in_forward(module):
             function = module.loss_function
             original = getattr(function, "__name__", type(function).__name__)
     return Entry(name, part, original, detail, is_swapped)
@@ -39,8 +41,8 @@ def find(module: nn.Module, parts: Collection[str], swaps: bool) -> Iterator[Ent
                     yield entry(module, part, detail)
             except Unproven as reason:
                 yield entry(module, part, str(reason), False)
-    if wanted := [each for each in BLOCKS if each in wanted]:
-        yield from _blocks(module, wanted, swaps)
+    if blocks := [each for each in BLOCKS if each in wanted]:
+        yield from _blocks(module, blocks, swaps)
 
 
 def _norm(module: nn.Module, swaps: bool) -> str | None:
@@ -57,13 +59,13 @@ def _loss(module: nn.Module, swaps: bool) -> str | None:
 
 
 def _swap(module: nn.Module, survey: Survey | None = None) -> Site:
-    site = sites.swap(module, scope.members)
+    site = sites.swap(module, variants.members)
     site.follows |= survey.follows if survey else set()
     return site
 
 
 def _survey(module: nn.Module, of_head: nn.Module | None = None) -> Survey:
-    if isinstance(reason := scope.variants(own_class(module).forward), str):
+    if isinstance(reason := variants.of(own_class(module).forward), str):
         raise Unproven(reason)
     survey = Survey(module, of_head)
     sites.check_forward_is_the_classes(module)
@@ -82,9 +84,9 @@ def _blocks(module: nn.Module, wanted: list[str], swaps: bool) -> Iterator[Entry
         survey = _survey(module)
     except Unproven as reason:
         if workers[1:]:
-            yield entry(module, wanted[-1], str(reason), False)
+            yield entry(module, wanted[0], str(reason), False)
         return
-    if survey.found.keys() - {"linears"}:
+    if survey.found.keys() - {"linears", "masks"}:
         # Every block gives its linears a node.
         survey.found.pop("linears", None)
     for part in wanted:
@@ -112,18 +114,14 @@ def _head_path(model: Any) -> str:
 def _head(model: Any, swaps: bool) -> str | None:
     if not _is_a_model(model) or not (path := _head_path(model)):
         return None
-    if loss.ATTRIBUTE not in loss.names_in_forward(model) or not hasattr(model, loss.ATTRIBUTE):
+    if ATTRIBUTE not in loss.names_in_forward(model) or not hasattr(model, ATTRIBUTE):
         if any(_is_a_model(each) for each in model.children()):
             # The inner model may be given the labels, and gets its own turn.
             return None
         raise Unproven("the model's forward does not call `loss_function`")
-    own, spare = model.get_submodule(path), Site()
-    if reason := head.obstacle(Scope(model, spare, Run(spare)), own):
+    own, obstacles = model.get_submodule(path), Obstacles(None, transformers.is_idle_hook)
+    if reason := head.obstacle(own, obstacles) or next_token_loss.obstacle(model):
         raise Unproven(reason)
-    try:
-        loss.check_is_next_token_loss(model)
-    except Unproven:
-        raise Unproven("the loss is not Transformers' next-token loss") from None
     survey = _survey(model, own)
     if "head" in survey.refused or "head" not in survey.found:
         raise Unproven(survey.refused.get("head", survey.doubt))

@@ -4,46 +4,24 @@ import math
 import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from functools import partial
+from typing import Any, Final, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._integrations import trainer, transformers
+from .._core.interception import Obstacles
+from .._integrations import next_token_loss, peft, sharded_head, trainer, transformers
+from .._integrations.next_token_loss import Terms, own_function
 from .._ops.head import checked_head, head_loss, product_dtype
-from .._ops.linears import Adapter
-from . import sharded_head
 from .lazy import RETURNED, Lazy, force
-from .loss import Terms, is_replaced, own_function
 from .observing import is_number
 from .sites import Site, site_of
-
-if TYPE_CHECKING:
-    from .scope import Scope
 
 _STEPS: Final[dict[str, Any]] = {
     **{"mul": operator.mul, "div": operator.truediv},
     **{"tanh": Tensor.tanh, "float": Tensor.float, "contiguous": Tensor.contiguous},
 }
-
-
-class Spent:
-    """Stands for the logits in an output of Transformers', which would drop a None from a tuple."""
-
-    def __repr__(self) -> str:
-        return "<logits that `fused_head=True` has left out>"
-
-
-SPENT: Final = Spent()
-
-
-def without_spent(output: Any) -> Any:
-    if type(output) is tuple:
-        return tuple([without_spent(each) for each in output])
-    if hasattr(output, "to_tuple") and any([each is SPENT for each in output.values()]):
-        return type(output)(**{name: without_spent(each) for name, each in output.items()})
-    return None if output is SPENT else output
 
 
 class Transform(NamedTuple):
@@ -82,15 +60,6 @@ def step_of_method(name: str, args: Any, kwargs: Any) -> str | None:
 
 def of(model: nn.Module, site: Site) -> Any:
     """The head, if this call may leave out its logits."""
-    if keeps_logits(model, site):
-        return None
-    head: Any = model
-    for name in site.head.split("."):
-        head = getattr(head, name, None)
-    return head
-
-
-def keeps_logits(model: nn.Module, site: Site) -> bool:
     if site.keeps_logits is not None:
         reason = "the trainer reads the logits" if site.keeps_logits else ""
     elif not model.training and not torch.is_grad_enabled():
@@ -98,8 +67,11 @@ def keeps_logits(model: nn.Module, site: Site) -> bool:
     else:
         reason = trainer.needs_logits(model)
     if reason:
-        site.note("head", reason)
-    return bool(reason)
+        return site.note("head", reason)
+    head: Any = model
+    for name in site.head.split("."):
+        head = getattr(head, name, None)
+    return head
 
 
 @contextmanager
@@ -123,19 +95,18 @@ def serving(
         yield is_ours
 
 
-def obstacle(scope: "Scope", head: Any) -> str:
+def obstacle(head: Any, obstacles: Obstacles) -> str:
     """Why the head must be called as it is now. It is empty if it need not."""
-    if sharded_head.is_sharded(head):
-        return "it has a hook, which needs the logits" if sharded_head.is_hooked(head) else ""
-    if scope.run.obstacle(head):
+    is_sharded = sharded_head.is_sharded(head)
+    if sharded_head.is_hooked(head) if is_sharded else obstacles.obstacle(head):
         return "it has a hook, or a forward of its own, which needs the logits"
-    if scope.projection(head) is None:
+    if not is_sharded and peft.projection(head, obstacles.obstacle) is None:
         return f"it is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
     return ""
 
 
-def logits(scope: "Scope", head: Any, input: Any) -> Any:
-    if reason := obstacle(scope, head):
+def logits(scope: Any, head: Any, input: Any) -> Any:
+    if reason := obstacle(head, scope.run):
         scope.run.site.note("head", reason)
         return NotImplemented
     return Logits(scope, force(input), head)
@@ -179,7 +150,7 @@ class Logits(Lazy):
         input, head = chain[-1].operands[:2]
         if isinstance(head, str) or type(input) is not Tensor:
             return self.get()
-        is_widened = any([each.operands[1] == "float" for each in chain])
+        is_widened = "float" in [each.operands[1] for each in chain]
         one = input.new_empty((), dtype=torch.float32 if is_widened else product_dtype(input))
         return one.expand(*input.shape[:-1], head.weight.size(0))
 
@@ -189,7 +160,7 @@ class Logits(Lazy):
         return None if self.is_absorbed else self.get()
 
 
-def loss(scope: "Scope", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def loss(scope: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A `Loss`, if this is a call of the model's loss on lazy logits."""
     logits = args[0] if args else kwargs.get("logits")
     if type(logits) is not Logits or logits.value is not None:
@@ -206,42 +177,34 @@ class Loss(Lazy):
 
     def compute(self) -> Any:
         logits, function, args, kwargs = self.operands
-        site, logits.loss = self.scope.run.site, None
-        is_free = logits.is_only_for(1, RETURNED) and not is_replaced()
-        if is_free and transformers.is_loss_intact():
-            chain, terms = logits.chain(), Terms(site, *args, **kwargs)
-            input, head = chain[-1].operands[:2]
-            if not isinstance(head, str) and all([each.is_only_for(1) for each in chain[1:]]):
-                if head.weight.size(0) == terms.classes:
-                    logits.is_absorbed = True
-                    site.note("head")
-                    site.note("loss")
-                    return terms.finished(self._fused(input, head, logits.transform, terms))
-        return function(force(logits), *args, **kwargs)
-
-    def _fused(self, input: Tensor, head: Any, transform: Transform, terms: Terms) -> Tensor:
-        def loss_of(input: Tensor, weight: Tensor, bias: Any, adapters: Any = ()) -> Tensor:
-            low_rank, bias = _low_rank(input, bias, adapters)
-            scale = transform.logit_scale()
-            checked = checked_head(input, weight, bias, scale, None, **low_rank)
-            target = terms.target.to(input.device)
-            if target.numel() == input.shape[:-1].numel():
-                target = target.reshape(input.shape[:-1])
-            return head_loss(checked, target, terms.settings(transform.outer), terms.divisor(input))
-
+        run, logits.loss = self.scope.run, None
+        chain = logits.chain() if logits.is_only_for(1, RETURNED) else []
+        if not chain or not all(each.is_only_for(1) for each in chain[1:]):
+            return function(force(logits), *args, **kwargs)
+        (input, head, *_), terms = chain[-1].operands, Terms(run.site, *args, **kwargs)
+        if (
+            type(head) is str
+            or len(head.weight) != terms.classes
+            or not next_token_loss.is_intact()
+        ):
+            return function(force(logits), *args, **kwargs)
+        for each in chain:
+            each.is_absorbed = True
+        run.site.note("head")
+        run.site.note("loss")
+        loss_of = partial(_fused_loss, logits.transform, terms)
         if sharded_head.is_sharded(head):
-            return sharded_head.call_as(head, input, loss_of).float()
-        return loss_of(input, *self.scope.projection(head)).float()  # type: ignore[misc]
+            return terms.finished(sharded_head.call_as(head, input, loss_of).float())
+        projection: Any = peft.projection(head, run.obstacle)
+        return terms.finished(loss_of(input, *projection).float())
 
 
-def _low_rank(input: Tensor, bias: Any, adapters: list[Adapter]) -> tuple[dict[str, Any], Any]:
-    """The keyword by which the head takes adapters, and its bias with theirs."""
-    if not adapters:
-        return {}, bias
-    dtype, products = product_dtype(input), []
-    for a, _, own_bias, scale, dropout in adapters:
-        products.append(F.linear(F.dropout(input, dropout).to(dtype), a.to(dtype)) * scale)
-        if own_bias is not None:
-            bias = (scale * own_bias + (0 if bias is None else bias)).to(dtype)
-    each_b = torch.cat([each.b.to(dtype) for each in adapters], 1)
-    return {"low_rank": (torch.cat(products, -1), each_b)}, bias
+def _fused_loss(
+    transform: Transform, terms: Terms, input: Tensor, weight: Tensor, bias: Any, adapters: Any = ()
+) -> Tensor:
+    low_rank, bias = peft.low_rank(input, bias, adapters) if adapters else (None, bias)
+    head = checked_head(input, weight, bias, transform.logit_scale(), None, low_rank)
+    target = terms.target.to(input.device)
+    if target.numel() == input.shape[:-1].numel():
+        target = target.reshape(input.shape[:-1])
+    return head_loss(head, target, terms.settings(transform.outer), terms.divisor(input))

@@ -4,18 +4,11 @@ Waiting lets the next operation absorb it into one kernel. That is allowed only 
 use the value, so nobody can miss it, its gradient or a hook on it.
 """
 
-from typing import TYPE_CHECKING, Any, Final
-
-if TYPE_CHECKING:
-    from .scope import Scope
+from typing import Any, Final
 
 # The kinds of use that a variable may have ahead of it.
-READ: Final = 1
-ADDED: Final = 2
-RETURNED: Final = 4
-
-
-# Its subclasses. A test of a tensor against this takes a third of the time of `isinstance`.
+READ, ADDED, RETURNED = 1, 2, 4
+# The subclasses of `Lazy`. A test against this takes a third of the time of `isinstance`.
 LAZY: Final[set[type]] = set()
 
 
@@ -23,19 +16,14 @@ class Lazy:
     value: Any = None
     # Its uses as an operand, or as a part of the expression that is being evaluated.
     holds = 1
-    # Another lazy value has it as an operand, and will compute or absorb it.
-    is_operand = False
+    # For each variable that holds it, the kinds of use that are still ahead. Never set in place.
+    claims: dict[int, int] = {}  # noqa: RUF012
     is_absorbed = False
     # It reads nothing but its first operand, so it can wait while a linear runs on another tensor.
     can_outwait_a_linear = False
 
-    def __init__(self, scope: "Scope", *operands: Any) -> None:
+    def __init__(self, scope: Any, *operands: Any) -> None:
         self.scope, self.operands = scope, operands
-        # For each variable that holds it, the kinds of use that are still ahead.
-        self.claims: dict[int, int] = {}
-        for each in operands:
-            if type(each) in LAZY:
-                each.is_operand = True
         scope.pending.append(self)
 
     def __init_subclass__(cls) -> None:
@@ -46,8 +34,7 @@ class Lazy:
 
     def get(self) -> Any:
         if self.value is None:
-            self.value = self.compute()
-            self.operands = ()
+            self.value, self.operands = self.compute(), ()
         return self.value
 
     def like(self, with_dtype: bool) -> Any:
@@ -58,13 +45,9 @@ class Lazy:
         """What the forward's caller gets."""
         return self.get()
 
-    def is_only_for(self, consumers: int, other_uses: int = 0) -> bool:
-        if self.value is not None or self.holds != consumers:
-            return False
-        for variable in self.claims:  # noqa: SIM110, for it runs many times in each layer
-            if self.claims[variable] & ~other_uses:
-                return False
-        return True
+    def is_only_for(self, consumers: int, other_use: int = 0) -> bool:
+        is_unclaimed = not self.claims or {*self.claims.values()} <= {0, other_use}
+        return is_unclaimed and self.holds == consumers and self.value is None
 
 
 def force(value: Any) -> Any:
@@ -77,16 +60,11 @@ def peek(value: Any, with_dtype: bool = False) -> Any:
     return value.like(with_dtype) if value.value is None else value.value
 
 
-def is_private(value: Any, kind: type[Lazy] | None = None) -> bool:
-    """Whether it is lazy, and its one consumer is the only one that will ever see it."""
-    return (type(value) is kind if kind else type(value) in LAZY) and value.is_only_for(1)
-
-
 class Several(Lazy):
     """A tuple on its way to being unpacked or returned."""
 
     def __init__(self, *items: Any) -> None:
-        self.operands, self.claims = items, {}
+        self.operands = items
 
     def compute(self) -> Any:
         return tuple([force(each) for each in self.operands])
@@ -99,7 +77,7 @@ class Several(Lazy):
 
 
 class View(Lazy):
-    """Its operands are a lazy value, the name of a method, and that method's sizes or dimensions."""
+    """Its operands are a lazy value, the name of a method, and that method's arguments."""
 
     can_outwait_a_linear = True
 
@@ -109,15 +87,7 @@ class View(Lazy):
 
 
 class Halves(Lazy):
-    """`chunk(2, -1)`."""
-
-    holds = 2
+    """`chunk(2, -1)`, each of whose results is a `View` of this."""
 
     def compute(self) -> Any:
         return force(self.operands[0]).chunk(2, -1)
-
-
-class Half(Lazy):
-    def compute(self) -> Any:
-        halves, index = self.operands
-        return halves.get()[index]

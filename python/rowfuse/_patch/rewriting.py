@@ -165,7 +165,7 @@ class _Rewriter:
     def _is_variable(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Name) and node.id in self._keys and type(node.ctx) is ast.Load
 
-    def _may_be_lazy(self, node: ast.AST) -> bool:
+    def _may_be_lazy(self, node: Any) -> bool:
         if isinstance(node, ast.BinOp):
             return type(node.op) in _OPERATORS
         return self._is_variable(node) or (isinstance(node, ast.Call) and not is_super(node))
@@ -179,8 +179,8 @@ class _Rewriter:
         """An expression whose value goes straight to the scope."""
         result: ast.expr
         if not self._may_be_lazy(node):
-            return self._eager(node)
-        if isinstance(node, ast.Name):
+            result = self._eager(node)
+        elif isinstance(node, ast.Name):
             later = self._note(node.id, use)
             result = _if_lazy(node, _scope("take", node, self._keys[node.id], use, later))
         elif isinstance(node, ast.BinOp):
@@ -196,13 +196,15 @@ class _Rewriter:
         for keyword in reversed(node.keywords):
             keyword.value = (self._lazy if keyword.arg else self._eager)(keyword.value)
         arguments = [self._lazy(each) for each in reversed(node.args)][::-1]
-        if (
-            isinstance(function, ast.Attribute)
-            and self._may_be_lazy(function.value)
-            and function.attr not in _METADATA
-            and not function.attr.startswith("__")
+        owner, name = getattr(function, "value", None), getattr(function, "attr", "__")
+        is_plain = name not in _METADATA and not name.startswith("__")
+        has_one_input = len(arguments) == 1 and type(arguments[0]) is not ast.Starred
+        if is_plain and self._may_be_lazy(owner):
+            call = _scope("method", self._lazy(owner), name, *arguments)
+        elif (
+            is_plain and getattr(owner, "id", "") == "self" and has_one_input and not node.keywords
         ):
-            call = _scope("method", self._lazy(function.value), function.attr, *arguments)
+            call = _scope("child", owner, name, *arguments)
         else:
             call = _scope("call", self._eager(function), *arguments)
         call.keywords = node.keywords

@@ -1,59 +1,50 @@
 """A call of a model's rotary function as `rope`, which absorbs the norms of the heads."""
 
 from functools import cache
-from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any, Final
+from types import CodeType
+from typing import Any, Final
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from .._core.routing import DTYPES
 from .._core.sharding import has_kernels
-from .._ops import rope
+from .._ops import linears, rope
 from .._ops.rope import RopeSettings
-from .chains import Normed
-from .lazy import LAZY, Lazy, Several, View, force, is_private
+from .chains import Linear, Normed
+from .lazy import LAZY, Lazy, Several, View, force
 from .norms import forward as norms
-from .observing import Global, globals_hold, globals_of, in_fresh_thread, is_constant
+from .observing import globals_hold, globals_of, in_fresh_thread, is_constant
 from .rotary_probe import PAIR, TENSOR, Call, Rotation, prove
 from .sites import Unproven
 
-if TYPE_CHECKING:
-    from .scope import Scope
-
-# A function is worth a probe if its name, or that of one of its parameters, has one of these.
-_HINTS: Final = "rotary", "rope", "cos"
-_EPS: Final = torch.finfo(torch.float32).eps
 # A nested function is made anew at each call, so its code is the key. The value keeps that alive.
-_PROOFS: Final[dict[tuple[int, Call], tuple[Rotation | str, list[Global], object, CodeType]]] = {}
-
-
-def may_be_a_rotation(function: object) -> bool:
-    return type(function) is FunctionType and _is_hinted(function.__code__)
+_PROOFS: Final[dict[tuple[int, Any], tuple[Any, ...]]] = {}
 
 
 @cache
-def _is_hinted(code: CodeType) -> bool:
+def is_hinted(code: CodeType) -> bool:
+    """Whether a function is worth a probe."""
     words = code.co_name, *code.co_varnames[: code.co_argcount]
-    return any(hint in word.lower() for word in words for hint in _HINTS)
+    return any(hint in word.lower() for word in words for hint in ("rotary", "rope", "cos"))
 
 
-def proof(function: Any, call: Call) -> Rotation | str:
-    """A string is why it is none of our rotations."""
+def proof(function: Any, call: tuple[Any, ...]) -> Rotation | str:
+    """`call` has the fields of a `Call`. A string is why it is none of our rotations."""
     code, defaults = function.__code__, (function.__defaults__, function.__kwdefaults__)
+    found: Rotation | str
     found, read, known_defaults, _ = _PROOFS.get((id(code), call), ("", [], None, None))
     if defaults != known_defaults or not globals_hold(read):
         try:
             read = globals_of(function)
-            found = in_fresh_thread(prove, function, call)
+            found = in_fresh_thread(prove, function, Call(*call))
         except Unproven as reason:
             found = f"`{code.co_name}` is left alone: {reason}"
         _PROOFS[id(code), call] = found, read, defaults, code
     return found
 
 
-def rotate(scope: "Scope", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def rotate(scope: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`NotImplemented` if the function must run itself."""
     tensors, places = [], list[object]()
     for each in (*args, *kwargs.values()):
@@ -69,150 +60,111 @@ def rotate(scope: "Scope", function: Any, args: Any, kwargs: dict[str, Any]) -> 
             return NotImplemented
     if len(tensors) not in (3, 4):
         return NotImplemented
-    *heads, cos, sin = tensors
-    cos, sin = force(cos), force(sin)
-    unnormed = _before_their_norms(heads)
-    heads = [raw for raw, _ in unnormed] if unnormed else [force(each) for each in heads]
-    if heads[0].dim() not in (3, 4) or cos.dim() not in (2, 3, 4):
-        return NotImplemented
-    ranks = heads[0].dim(), cos.dim(), cos.dim() < 4 or cos.size(2) == 1
-    rotation = proof(function, Call(tuple(places), tuple(kwargs), *ranks))
-    if isinstance(rotation, str):
+    *given, cos, sin = tensors
+    groups, cos, sin = {*map(_group_of, given)}, force(cos), force(sin)
+    chains = [*map(_up_to_its_norm, given)]
+    heads = [*map(_without_its_norm, chains)] if all(chains) else [*map(force, given)]
+    ranks = heads[0].ndim, cos.ndim, cos.ndim != 4 or cos.shape[2] == 1
+    if isinstance(rotation := proof(function, (tuple(places), tuple(kwargs), *ranks)), str):
         scope.site.note("rope", rotation)
         return NotImplemented
-    results = _by_kernel(scope, rotation, heads, cos, sin, [normed for _, normed in unnormed])
-    if results is None and unnormed:
-        results = _by_kernel(scope, rotation, [force(it) for it in tensors[:-2]], cos, sin, [])
+    # Results of one node can share the next.
+    how = scope.site, rotation, cos, sin, len(groups) == 1 and None not in groups
+    results = all(chains) and _by_kernel(*how, heads, chains)
+    results = results or _by_kernel(*how, [*map(force, given)], [])
     scope.site.note("rope", "" if results else "its tensors are not like those of the probes")
     return NotImplemented if not results else Several(*results) if results[1:] else results[0]
 
 
-def _before_their_norms(heads: list[Any]) -> list[tuple[Tensor, Normed]]:
-    """Each as it would be with no norm, and that norm. It is empty unless all have one."""
-    chains = []
-    for each in heads:
-        views = []
-        while type(each) is View and each.is_only_for(1) and each.operands[1] == "transpose":
-            views.append(each)
-            each = each.operands[0]
-        if not is_private(each, Normed):
-            return []
-        chains.append((each, views))
-    found = []
-    for normed, views in chains:
-        raw = force(normed.operands[0])
-        for view in reversed(views):
-            dims = view.operands[2]
-            if -1 in dims or raw.ndim - 1 in dims:
-                return []
-            raw = raw.transpose(*dims)
-        normed.views = views
-        found.append((raw, normed))
-    return found
+def _group_of(heads: Any) -> int | None:
+    while type(heads) in (View, Normed) and heads.value is None:
+        heads = heads.operands[0]
+    return id(heads.group) if type(heads) is Linear else None
+
+
+def _up_to_its_norm(heads: Any) -> list[Any]:
+    """Its norm, and the transposes since then. It is empty if anything else sees one of those."""
+    if type(heads) not in LAZY or not heads.is_only_for(1):
+        return []
+    if type(heads) is View and heads.operands[1] == "transpose" and {*heads.operands[2]} <= {1, 2}:
+        return (earlier := _up_to_its_norm(heads.operands[0])) and [*earlier, heads]
+    return [heads] if type(heads) is Normed else []
+
+
+def _without_its_norm(chain: list[Any]) -> Any:
+    heads = force(chain[0].operands[0])
+    for view in chain[1:]:
+        heads = heads.transpose(*view.operands[2])
+    return heads
 
 
 def _by_kernel(
-    scope: "Scope", rotation: Rotation, given: list[Tensor], cos: Any, sin: Any, normed: list[Any]
+    site: Any, rotation: Rotation, cos: Any, sin: Any, are_together: bool, given: Any, chains: Any
 ) -> list[Any] | None:
-    site, dtype, weights = scope.site, given[0].dtype, list[Any]()
+    dtype, weights, norm = given[0].dtype, list[Any](), (0.0, 0.0, False)
     # The dtype in which the model's function would get the heads.
-    seen_dtype, settings = dtype, (_EPS, 0.0, False)
-    for each, raw in zip(normed, given, strict=False):
-        found = norms.operands(each.operands[1], raw, dtype)
-        if isinstance(found, str) or not _joins(found, raw, rotation):
+    seen_dtype, heads = dtype, [*map(rotation.standard_heads, given)]
+    for index, (normed, *views) in enumerate(chains):
+        found = norms.operands(normed.operands[1], heads[index], dtype)
+        if isinstance(found, str) or rotation.pairs == "regrouped" or (views and given[0].ndim < 4):
             return None
-        if weights and (
-            found.settings[2:5] != settings or found.weight.dtype is not weights[0].dtype
-        ):  # type: ignore[union-attr]
+        weight, bias, settings, _, copies_input = found
+        if weight is None or bias is not None or settings.centred or settings.row_dims != 1:
             return None
-        seen_dtype, settings = found.result_dtype(dtype), found.settings[2:5]
-        weights.append(found.weight)
+        if weight.dtype not in (dtype, torch.float32):
+            return None
+        if weights and (settings[2:5], weight.dtype) != (norm, weights[0].dtype):
+            return None
+        if copies_input and not normed.owns_input:
+            heads[index] = norms.kept(heads[index], weight)
+        seen_dtype, norm, weights = found.result_dtype(dtype), settings[2:5], [*weights, weight]
     result_dtype = rotation.dtypes.get((seen_dtype, cos.dtype))
-    if result_dtype not in DTYPES or sin.dtype is not cos.dtype or sin.shape != cos.shape:
+    if result_dtype not in DTYPES or (sin.dtype, sin.shape) != (cos.dtype, cos.shape):
         return None
-    if cos.requires_grad or sin.requires_grad or given[-1].dim() != given[0].dim():
-        return None
-    # Under autocast, the products that follow would round the results to the heads' dtype again.
-    is_narrow = result_dtype is dtype or _is_autocasts(given[0])
-    heads = [rotation.regrouped(rotation.standard_heads(each)) for each in given]
     cos, sin = rotation.standard_table(cos, False), rotation.standard_table(sin, True)
-    if (normed and not is_narrow) or not _are_covered(heads[0], heads[-1], cos, rotation):
+    # Under autocast, the products that follow would round the results to the heads' dtype again.
+    is_narrow = result_dtype is dtype or linears.product_dtype(cos.float()) is dtype
+    if not rotation.covers(heads[0], heads[-1], cos) or cos.requires_grad or sin.requires_grad:
         return None
-    if not has_kernels(*heads, *weights, constants=(cos, sin)):
+    if (weights and not is_narrow) or not has_kernels(*heads, *weights, constants=(cos, sin)):
         return None
     if not is_narrow:
         heads = [each.to(result_dtype) for each in heads]
     if cos.dtype is not heads[0].dtype:
         cos, sin = cos.float(), sin.float()
-    for index, each in enumerate(normed):
-        if not each.owns_input and norms.operands(each.operands[1], heads[index], dtype)[4]:
-            heads[index] = norms.kept(heads[index], weights[index])
 
-    q, k, q_weight, k_weight = *(*heads, None)[:2], *(*weights, None, None)[:2]
-    options = *settings, site.batch_invariant, site.sm_margin
-    rope_settings = RopeSettings(q.size(1), rotation.pairs == "neighbours", *options)
-    results = rope.apply(rope_settings, q, k, cos, sin, q_weight, k_weight)
-    for each in normed:
-        each.ran()
-        for view in each.views:
+    options = rotation.pairs == "neighbours", *norm, site.batch_invariant, site.sm_margin
+    inputs = *(*heads, None)[:2], cos, sin, *(*weights, None, None)[:2]
+    apply = rope.together if are_together else rope.apply
+    results = apply(RopeSettings(heads[0].shape[1], *options), *inputs)
+    for normed, *views in chains:
+        normed.ran()
+        for view in views:
             view.is_absorbed = True
     return [
-        _as_the_function_gives(rotation.own_heads(result), like, result_dtype, rotation)
-        for result, like in zip(results, given, strict=False)
+        _as_the_function_gives(rotation.own_heads(results[index]), like, result_dtype, rotation)
+        for index, like in enumerate(given)
     ]
 
 
-def _joins(found: norms.Operands, heads: Tensor, rotation: Rotation) -> bool:
-    weight, bias, settings, *_ = found
-    is_rms = weight is not None and bias is None and not settings.centred
-    is_taken = is_rms and weight.dtype in (heads.dtype, torch.float32)  # type: ignore[union-attr]
-    return is_taken and found.fits(heads) and rotation.pairs != "regrouped"
-
-
-def _is_autocasts(heads: Tensor) -> bool:
-    device = heads.device.type
-    is_on = _is_any_autocast_enabled() and torch.is_autocast_enabled(device)
-    return is_on and torch.get_autocast_dtype(device) is heads.dtype
-
-
-def _are_covered(q: Tensor, k: Tensor, table: Tensor, rotation: Rotation) -> bool:
-    if table.dim() != 3 or k.dtype is not q.dtype or not q.numel() or not k.numel():
-        return False
-    (batches, _, tokens, size), (table_batches, table_tokens, width) = q.shape, table.shape
-    return (
-        (k.size(0), k.size(2), k.size(3)) == (batches, tokens, size)
-        and (table_batches == 1 or table_batches == batches)
-        and table_tokens == tokens
-        and width % 2 == 0
-        and (width == size or (rotation.may_be_partial and 0 < width < size))
-    )
-
-
-def _as_the_function_gives(result: Tensor, like: Tensor, dtype: torch.dtype, how: Rotation) -> Any:
+def _as_the_function_gives(result: Tensor, like: Tensor, dtype: Any, how: Rotation) -> Any:
     """The kernel's results lie in memory by token, and a `view` may count on another order."""
-    if how.is_contiguous:
-        lies_alike = result.is_contiguous()
-    else:
-        lies_alike = like.stride() == result.stride() or _order(like) == _order(result)
-    if lies_alike and result.dtype is dtype:
+    if result.dtype is dtype and not how.is_contiguous and like.stride() == result.stride():
         return result
-    return Restyled(result, dtype, None if how.is_contiguous else _order(like))
-
-
-def _order(tensor: Tensor) -> list[int]:
-    """Its dimensions, from the widest stride to the narrowest."""
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = list(range(like.ndim))
+    order.sort(key=lambda dim: 0 if how.is_contiguous else -like.stride()[dim])
+    lies_alike = result.dtype is dtype and result.permute(order).is_contiguous()
+    return result if lies_alike else Restyled(result, dtype, order)
 
 
 class Restyled(Lazy):
     """A result in another dtype or order. Nobody has seen that result, so this need never hurry."""
 
     def __init__(self, *operands: Any) -> None:
-        self.operands, self.claims = operands, {}
+        self.operands = operands
 
     def compute(self) -> Any:
         result, dtype, order = self.operands
-        order = order or list(range(result.dim()))
         with torch.set_grad_enabled(result.requires_grad):
             dense = result.permute(order).to(dtype, memory_format=torch.contiguous_format)
             return dense.contiguous().permute([order.index(dim) for dim in range(len(order))])
@@ -223,4 +175,6 @@ class Restyled(Lazy):
 
 def as_they_lie(arguments: Any) -> list[Any]:
     """For a function that takes heads in any order, and in either dtype."""
-    return [each.operands[0] if is_private(each, Restyled) else each for each in arguments]
+    return [
+        it.operands[0] if type(it) is Restyled and it.is_only_for(1) else it for it in arguments
+    ]

@@ -59,7 +59,9 @@ class Rotation(NamedTuple):
     dtypes: dict[tuple[torch.dtype, torch.dtype], torch.dtype] = {}  # noqa: RUF012, a constant
 
     def standard_heads(self, heads: Tensor) -> Tensor:
-        """As `[B, heads, S, D]`."""
+        """As `[B, heads, S, D]`, with its columns in the order of the result's."""
+        if self.pairs == "regrouped":
+            heads = heads.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
         if self.token_dim == 2:
             return heads
         return (heads if self.token_dim else heads[None]).transpose(1, 2)
@@ -69,10 +71,22 @@ class Rotation(NamedTuple):
             return heads
         return heads.transpose(1, 2) if self.token_dim else heads.transpose(1, 2).squeeze(0)
 
-    def regrouped(self, heads: Tensor) -> Tensor:
-        if self.pairs != "regrouped":
-            return heads
-        return heads.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+    def covers(self, q: Tensor, k: Tensor, table: Tensor) -> bool:
+        """Whether these, in the standard form, are like the tensors of the probes."""
+        if (q.ndim, k.ndim, table.ndim) != (4, 4, 3) or k.dtype is not q.dtype:
+            return False
+        (batches, _, tokens, size), (table_batches, table_tokens, width) = q.shape, table.shape
+        is_whole = width == size or (self.may_be_partial and 0 < width < size)
+        is_alike = (
+            k.shape[2:] == (table_tokens, size) and k.shape[0] == batches and table_tokens == tokens
+        )
+        return (
+            is_whole
+            and is_alike
+            and table_batches in (1, batches)
+            and not width % 2
+            and k.numel() > 0
+        )
 
     def standard_table(self, table: Tensor, is_sin: bool) -> Tensor:
         """As `[B or 1, S, R]`, unless it has one for each head."""
@@ -88,6 +102,8 @@ class Rotation(NamedTuple):
 
 
 def prove(function: Any, call: Call) -> Rotation:
+    if call.heads_rank not in (3, 4) or call.table_rank not in (2, 3, 4):
+        raise Unproven(_NO_MATCH)
     if function.__closure__ or {"device", "type"} <= set(function.__code__.co_names):
         raise Unproven("it depends on the device, or on a variable around it")
     refusals = []
@@ -184,7 +200,7 @@ class _Probe(NamedTuple):
         return results, [name for name, _ in recorder.steps]
 
     def check(self, shape: tuple[int, ...], *how: Any, **more: Any) -> tuple[Tensor, list[str]]:
-        """The first result, and the steps. Raises `Unproven` unless the results are the kernel's."""
+        """The first result and the steps. Raises `Unproven` unless the results are ours."""
         inputs, rotation = self.inputs(shape, *how, **more), self.rotation
         results, steps = self.run(inputs)
         cos, sin = (
@@ -193,7 +209,7 @@ class _Probe(NamedTuple):
         )
         tolerance = 4 * max(torch.finfo(each.dtype).eps for each in inputs)
         for heads, found in zip(inputs, results, strict=False):
-            x = rotation.regrouped(rotation.standard_heads(heads.detach().double()))
+            x = rotation.standard_heads(heads.detach().double())
             turning, rest = x.tensor_split([cos.size(-1)], -1)
             pair = -1 if rotation.pairs == "neighbours" else -2
             a, b = turning.unflatten(-1, (-1, 2) if pair == -1 else (2, -1)).unbind(pair)

@@ -43,16 +43,14 @@ class Site:
     # The calls so far. The tally counts by part and by the reason not to fuse, which may be empty.
     calls: int = 0
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
-    # For each count of a block, the last call that added to it.
-    noted: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    def blocks(self) -> set[str]:
+        return self.parts.keys() - {"loss", "head"}
 
     def note(self, part: str, reason: str = "") -> None:
         # Compiled code would be traced again for each count.
         if not is_dynamo_compiling():
-            key = part, reason
-            if part in ("norms", "loss", "head") or self.noted.get(key) != self.calls:
-                self.noted[key] = self.calls
-                self.tally[key] += 1
+            self.tally[part, reason] += 1
 
 
 def site_of(module: object) -> Site | None:
@@ -94,7 +92,7 @@ Members = Callable[[Any], dict[str, object]]
 def swap(module: nn.Module, members: Members) -> Site:
     """Gives the module a site, and a subclass of its class that passes for it."""
     if (site := site_of(module)) is None:
-        kind = type(module)
+        kind: Any = type(module)
         _set_class(module, _look_alike(kind, members, kind.forward))
         site = vars(module)[SITE] = Site()
     return site

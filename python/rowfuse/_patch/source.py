@@ -1,4 +1,4 @@
-"""From a function to its syntax tree, and from a changed tree to a function in the same wrappers."""
+"""From a function to its syntax tree, and from a changed tree to a function in its wrappers."""
 
 import __future__
 

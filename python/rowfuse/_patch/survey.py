@@ -193,7 +193,7 @@ class Survey:
                 if number is MISSING or is_a_factor(number):
                     return _then(kinds, "div" if divides else "mul", number)
                 self._read(kinds, "div" if divides else "mul")
-            elif not divides and "normed" in kinds:
+            elif not divides and "normed" in kinds and not is_a_factor(self._value(other)):
                 return frozenset(["scaled"])
             elif not divides and (gates := kinds & {"silu", "gelu", "gelu_tanh"}):
                 self.found["mlp"] = f'glu, activation="{next(iter(gates))}"'
@@ -218,9 +218,11 @@ class Survey:
                 return _then(first, step, 1.0)
         elif function is torch.tanh:
             return _then(first, "tanh", 1.0)
-        elif activation := activations.of_function(function, options):
+        elif activation := activations.of(function, options):
             return frozenset([activation])
-        elif rotary.may_be_a_rotation(function):
+        elif transformers.makes_a_mask(function):
+            self.found["masks"] = "no wait for the GPU in the mask"
+        elif inspect.isfunction(function) and rotary.is_hinted(function.__code__):
             self._rotation(node, function, given)
         elif function is not MISSING and not isinstance(function, type):
             return self._follow(node, function)
@@ -265,7 +267,7 @@ class Survey:
                     self._kinds[name] = kinds | {kind}
 
     def _rotation(self, node: ast.Call, function: Any, given: list[Kinds]) -> None:
-        if not rotary.may_be_a_rotation(function):
+        if not rotary.is_hinted(function.__code__):
             return
         verdicts: list[Rotation | str] = []
         for call in self._calls(node):

@@ -21,9 +21,12 @@ from .products import Head, HeadSettings
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which `linear` would read it."""
-    device = tensor.device.type
-    is_cast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_cast and tensor.dtype in DTYPES else tensor.dtype
+    if torch._C._is_any_autocast_enabled() and tensor.dtype in DTYPES:
+        device = "cuda" if tensor.is_cuda else tensor.device.type
+        return (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+        )
+    return tensor.dtype
 
 
 def checked_head(

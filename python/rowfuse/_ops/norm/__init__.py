@@ -6,6 +6,8 @@ from .functions import (
     layer_norm as layer_norm,
     rms_norm as rms_norm,
 )
+from .gated import gated_norm as gated_norm
+from .modulated import modulated_norm as modulated_norm
 from .plain import apply as apply, backward as backward, forward as forward
 from .settings import (
     F32_EPS as F32_EPS,

@@ -34,7 +34,7 @@ _NAMES_IN_CODE: Final[WeakKeyDictionary[type, frozenset[str]]] = WeakKeyDictiona
 
 
 def find(module: nn.Module) -> str | None:
-    """What it would become, or None if it is no norm. Raises `Unproven` if it is not one of ours."""
+    """What it would become, or None if it is no norm. Raises `Unproven` for another norm."""
     if isinstance(module, RMSNorm | LayerNorm):
         return None
     is_norm = _is_evidently_a_norm(module)

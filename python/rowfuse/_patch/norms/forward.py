@@ -10,22 +10,20 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
+from ..._core.interception import NO_KERNELS, REPLACED, is_pytorch_intact
 from ..._core.routing import cannot_be_saved, needs_gradient
 from ..._core.sharding import has_kernels
 from ..._modules import LayerNorm, RMSNorm
 from ..._ops import norm as kernel
 from ..._ops.norm import NormSettings
-from ..interception import REPLACED, is_pytorch_intact
 from ..observing import Global, conditions_hold, globals_hold, globals_of
 from ..sites import SITE, Site, Unproven
 from .formula import Plan
 from .probe import argument_names
 
-NO_KERNELS: Final = "its tensors are not for the kernels"
 # On a swapped class: whether the code that was probed is still the class's.
 _HOLDS: Final = "_rowfuse_holds"
 _OUR_FORWARDS: Final = RMSNorm.forward, LayerNorm.forward
-_F32_EPS: Final = torch.finfo(torch.float32).eps
 
 
 class Operands(NamedTuple):
@@ -43,14 +41,17 @@ class Operands(NamedTuple):
             return torch.promote_types(dtype, self.weight.dtype)
         return torch.float32 if self.plan == "widened" else dtype
 
-    def fits(self, x: Tensor) -> bool:
-        """Whether the kernel can take `x` by its last dimension, and lay out the result alike."""
-        shape = x.shape[-1:]
+    def is_one_call(self) -> bool:
+        return self.plan == "single" or self.plan == "llama"
+
+    def fits(self, x: Tensor, residual: Tensor | None = None) -> bool:
+        """Whether the kernel takes them by their last dimension, and lays out the result alike."""
+        if not has_kernels(x, residual, self.weight, self.bias) or cannot_be_saved(x):
+            return False
         return (
-            self.settings.row_dims == len(shape)
-            and (self.weight is None or self.weight.shape == shape)
-            and (self.bias is None or self.bias.shape == shape)
-            and not cannot_be_saved(x)
+            self.settings.row_dims == 1
+            and is_in_rows(x)
+            and is_in_rows(x if residual is None else residual)
         )
 
 
@@ -82,7 +83,9 @@ def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Oper
         or (conditions and not conditions_hold(norm, conditions))
         or type(eps) not in (float, int)
         or (weight is None) != (weight_name is None)
-        or (bias_name and (bias is None or weight is None or bias.dtype is not weight.dtype))
+        or (
+            bias_name and (bias is None or (bias.dtype, bias.shape) != (weight.dtype, weight.shape))
+        )
     ):
         return "its code or a setting has changed"
     shape = row or x.shape[-1:]
@@ -97,7 +100,8 @@ def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Oper
         return "in these dtypes it rounds as no kernel does"
     options = plan == "llama" or plan == "apart", site.batch_invariant, site.sm_margin
     settings = NormSettings(centred, len(shape), eps, offset, *options)
-    return _in_kernel_types(Operands(weight, bias, settings, plan, True), dtype)
+    found = Operands(weight, bias, settings, plan, True)
+    return found if case[1] is dtype and plan != "widened" else _in_kernel_types(found, dtype)
 
 
 def _in_kernel_types(found: Operands, dtype: torch.dtype) -> Operands:
@@ -110,7 +114,7 @@ def _in_kernel_types(found: Operands, dtype: torch.dtype) -> Operands:
 
 
 def _of_our_module(norm: Any, x: Tensor, dtype: torch.dtype) -> Operands | str:
-    eps, shape = _F32_EPS if norm.eps is None else norm.eps, tuple(norm.normalized_shape)
+    eps, shape = kernel.F32_EPS if norm.eps is None else norm.eps, tuple(norm.normalized_shape)
     if x.shape[-1:] != shape or type(eps) is not float or norm.rounding not in ("single", "llama"):
         return "it is not a plain norm of the last dimension"
     centred, is_llama = isinstance(norm, LayerNorm), norm.rounding == "llama"
@@ -197,8 +201,10 @@ def _by_kernel(norm: nn.Module, site: Site, x: Any, *gates: Any) -> Tensor | str
             return "its input lies in memory in another order"
     x = kept(x if order is None else x.permute(order), weight, bias, *gates)
     if gates:
-        return _gated(found, site, x, kept(gates[0].to(x.dtype), x, weight))
-    y = follow(found, x)[0]
+        gate, formula = kept(gates[0].to(x.dtype), x, weight), site.formula
+        gating = formula.gate == "first", formula.groups
+        return kernel.gated_norm(settings, x, gate, weight, *gating, x.dtype)
+    y: Tensor = follow(found, x)[0]
     return y if order is None else y.permute([order.index(dim) for dim in range(len(order))])
 
 
@@ -207,7 +213,7 @@ def kept(x: Tensor, *others: Tensor | None) -> Tensor:
     return x.clone() if needs_gradient(x, *others) and not torch.compiler.is_compiling() else x
 
 
-def follow(found: Operands, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Any]:
+def follow(found: Operands, x: Tensor, residual: Tensor | None = None) -> Any:
     """The norm, and the sum."""
     weight, bias, settings, plan, _ = found
     if plan != "apart":
@@ -217,27 +223,6 @@ def follow(found: Operands, x: Tensor, residual: Tensor | None = None) -> tuple[
     if weight is not None:
         y = y * (weight + offset if offset else weight)
     return y if bias is None else y + bias, total
-
-
-def keywords(found: Operands) -> dict[str, Any]:
-    """For `rms_norm` and `layer_norm`."""
-    _, _, eps, weight_offset, is_llama, batch_invariant, sm_margin = found.settings
-    return {
-        "weight": found.weight,
-        "bias": found.bias,
-        "eps": eps,
-        "weight_offset": weight_offset,
-        "rounding": "llama" if is_llama else "single",
-        "batch_invariant": batch_invariant,
-        "sm_margin": sm_margin,
-    }
-
-
-def _gated(found: Operands, site: Site, x: Tensor, gate: Tensor) -> Tensor:
-    gating = {"gate_first": site.formula.gate == "first", "groups": site.formula.groups}
-    with torch._C._DisableAutocast():
-        y: Tensor = kernel.rms_norm(x, x.shape[-1:], gate=gate, **gating, **keywords(found))
-    return y
 
 
 def memory_order(x: Tensor) -> list[int] | None:

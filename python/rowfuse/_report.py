@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
-BLOCKS: Final = "residual", "rope", "mlp", "modulation", "linears"
+BLOCKS: Final[tuple[str, ...]] = "residual", "rope", "mlp", "modulation", "linears", "masks"
 
 
 class Entry(NamedTuple):
@@ -31,7 +31,11 @@ class Report(dict[str, str]):
         super().__init__({each.name: each.original for each in self._own() if each.is_swapped})
 
     def _own(self) -> Iterator[Entry]:
-        return (each for each in self.entries if (each.part in BLOCKS) == self._of_blocks)
+        return self._of(self._of_blocks)
+
+    def _of(self, blocks: bool) -> Iterator[Entry]:
+        """A model's mask is no module, and has no place in either dict."""
+        return (it for it in self.entries if (it.part in BLOCKS) == blocks and it.part != "masks")
 
     @property
     def left_alone(self) -> dict[str, str]:
@@ -59,7 +63,7 @@ class Report(dict[str, str]):
 
     def __str__(self) -> str:
         lines = self._lines(False, "Swapped", "Left alone")
-        if any(each.part in BLOCKS for each in self.entries):
+        if any(self._of(True)):
             lines += self._lines(True, "Blocks fused", "Blocks left alone")
         return "\n".join(lines)
 
@@ -67,8 +71,8 @@ class Report(dict[str, str]):
         lines, has_run = [], any(each.fused or each.unfused for each in self.entries)
         for title, is_swapped in zip(titles, (True, False), strict=True):
             groups: dict[tuple[str, str], list[Entry]] = {}
-            for each in self.entries:
-                if (each.part in BLOCKS, each.is_swapped) == (of_blocks, is_swapped):
+            for each in self._of(of_blocks):
+                if each.is_swapped == is_swapped:
                     groups.setdefault((each.original, each.detail), []).append(each)
             lines.append(f"{title}: {sum(map(len, groups.values()))}")
             for (original, detail), group in groups.items():

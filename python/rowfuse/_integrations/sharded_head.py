@@ -125,7 +125,7 @@ def _through(head: nn.Linear, input: Tensor, function: Callable[..., Tensor]) ->
     if result.dtype is mode.result.dtype:
         return result
     # FSDP's `output_dtype` has rounded the loss. It gets no gradient, but its hooks must still run.
-    exact = (
+    exact: Tensor = (
         mode.result if is_dtensor(result) or not is_dtensor(mode.result) else mode.result.to_local()
     )
     return exact.where(torch.ones_like(exact, dtype=torch.bool), result)

@@ -1,0 +1,154 @@
+"""Whether anyone expects to see a call that we would rather not make. This runs at each call."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Final
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+
+from .._native import directness
+from .autograd import checkpoints_pack
+from .routing import SIMULATE, is_watched, route
+
+NO_KERNELS: Final = "its tensors are not for the kernels"
+REPLACED: Final = "a function of PyTorch's is replaced, or a mode watches it"
+_KINDS: Final = "forward", "forward_pre", "backward", "backward_pre"
+_GLOBAL_HOOKS: Final = [getattr(torch_module, f"_global_{kind}_hooks") for kind in _KINDS]
+_CALL: Final = nn.Module._wrapped_call_impl
+
+
+def _functions() -> tuple[Any, ...]:
+    """Those whose work we do."""
+    return (
+        *(F.linear, F.silu, F.gelu, F.dropout, F.layer_norm, F.rms_norm),
+        *(nn.Linear.forward, nn.Dropout.forward, nn.LayerNorm.forward, nn.RMSNorm.forward),
+    )
+
+
+def is_pytorchs(function: Any) -> bool:
+    """A wrapper may borrow a function's name, but not its globals."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return inspect.isbuiltin(function) or home.startswith("torch.nn.")
+
+
+_PYTORCHS: Final[list[tuple[Any, ...]]] = []
+
+
+def is_pytorch_intact() -> bool:
+    if is_dynamo_compiling():
+        return F.linear is torch._C._nn.linear
+    if (functions := _functions()) not in _PYTORCHS:
+        if not all(map(is_pytorchs, functions)):
+            return False
+        _PYTORCHS.append(functions)
+    return not has_foreign_mode()
+
+
+_CROSS_ENTROPY: Final = F.cross_entropy if is_pytorchs(F.cross_entropy) else None
+
+
+def is_loss_replaced() -> bool:
+    if is_dynamo_compiling():
+        return F.cross_entropy is not _CROSS_ENTROPY
+    return not is_pytorchs(F.cross_entropy) or has_foreign_mode()
+
+
+def has_foreign_mode() -> bool:
+    return bool(torch._C._len_torch_function_stack()) and not all(
+        type(mode).__module__.startswith("torch.") for mode in _get_current_function_mode_stack()
+    )
+
+
+def obstacle(module: Any, is_idle: Callable[[object], bool] = lambda hook: False) -> str:
+    """Why calling it would do more than run its class's forward. It is empty if it would not."""
+    own = module.__dict__
+    if any(_GLOBAL_HOOKS):
+        return "there is a global hook"
+    if (
+        own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or (own["_forward_hooks"] and not all(map(is_idle, own["_forward_hooks"].values())))
+    ):
+        return f"a {type(module).__name__} has a hook"
+    if (
+        "forward" in own
+        or type(module).__call__ is not _CALL
+        or module._compiled_call_impl is not None
+    ):
+        return f"a {type(module).__name__} is called in a way of its own"
+    return ""
+
+
+def _runs_only_a_linear(module: nn.Module) -> bool:
+    """Whether it is a linear layer of any kind, with no code of the user's hooked to it."""
+    if not hasattr(module, "in_features") or any(_GLOBAL_HOOKS):
+        return False
+    for each in module.modules():
+        own_forward = [vars(each)["forward"]] if "forward" in vars(each) else []
+        for hook in (
+            *each._forward_pre_hooks.values(),
+            *each._forward_hooks.values(),
+            *own_forward,
+        ):
+            home = getattr(getattr(hook, "func", hook), "__globals__", {}).get("__name__", "")
+            if not home.startswith(("torch.distributed.", "transformers.")):
+                return False
+    return True
+
+
+# The obstacles that each block met in the first forward of each checkpoint.
+_MET: Final[WeakKeyDictionary[Any, dict[object, dict[int, str]]]] = WeakKeyDictionary()
+
+
+class Obstacles:
+    """What stands in the way during one call of a block.
+
+    Both forwards of a checkpoint must save the same tensors. So the second gets the first one's
+    answers, even if a hook has come or gone in between.
+    """
+
+    has_nodes = is_checkpointed = is_second = False
+
+    def __init__(self, block: object, is_idle: Callable[[object], bool]) -> None:
+        self._met: dict[int, str] = {}
+        self._is_idle = is_idle
+        if is_dynamo_compiling():
+            return
+        if pack := checkpoints_pack():
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+            if "frame" in cells:
+                blocks = _MET.setdefault(cells["frame"].cell_contents, {})
+                self._met = blocks.setdefault(block, self._met)
+                self.is_checkpointed = True
+            elif "target_frame_ref" in cells:
+                met = _MET.get(cells["target_frame_ref"].cell_contents(), {}).get(block)
+                if met is not None:
+                    self._met, self.is_second, self.is_checkpointed = met, True, True
+        if is_watched() and not self.is_second:
+            self._met[0] = "a mode or a transform watches"
+        self.has_nodes = 0 not in self._met
+
+    def obstacle(self, module: nn.Module) -> str:
+        if self.is_second:
+            return self._met.get(id(module), "")
+        if (reason := obstacle(module, self._is_idle)) and self.is_checkpointed:
+            self._met[id(module)] = reason
+        return reason
+
+    def runs_only_a_linear(self, module: nn.Module) -> bool:
+        if not self.is_second and _runs_only_a_linear(module):
+            self._met[-id(module)] = "a linear"
+        return -id(module) in self._met
+
+    def allows_a_node(self, tensors: tuple[Any, ...]) -> bool:
+        """Whether these can go straight to the kernels, and to the products between them."""
+        if directness(tensors, SIMULATE):
+            return self.has_nodes
+        return self.has_nodes and self.is_second and is_watched() and route(*tensors) != "torch"
