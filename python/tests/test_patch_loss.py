@@ -208,21 +208,25 @@ print("bad", run().item())
 def test_good_labels_never_wait_for_the_gpu(is_counted):
     logits, labels = normal(2, 7, 64, grad=True), indices(64, 2, 7)
     count = torch.tensor(12, device=DEVICE) if is_counted else None
-    optimiser, slept = torch.optim.SGD([logits], lr=0.1), torch.cuda.Event()
+    slept = torch.cuda.Event()
 
     def steps():
         for _ in range(3):
-            optimiser.zero_grad()
             causal_lm_loss(logits, labels, 64, count).backward()
-            optimiser.step()
 
     # The first calls load kernels and allocate, which may wait.
     steps()
+    torch.optim.SGD([logits], lr=0.1).step()
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
     torch.cuda._sleep(2_000_000_000)
     slept.record()
     steps()
+    assert not slept.query()
+    # An optimiser waits for the loss, and not for what follows it.
+    torch.cuda._sleep(2_000_000_000)
+    slept.record()
+    torch.optim.SGD([logits], lr=0.1).step()
     assert not slept.query()
     torch.cuda.synchronize()
 

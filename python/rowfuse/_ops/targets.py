@@ -9,7 +9,8 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeVar
 
 import torch
@@ -60,7 +61,7 @@ def stopping_at_bad(
     if target.is_cuda and not torch.cuda.is_current_stream_capturing():
         _ALARM.check()
         result = launch(_ALARM.address())
-        _ALARM.note(target.get_device(), classes, ignore_index)
+        _ALARM.note(target, classes, ignore_index)
         return result
     flag = torch.zeros((), dtype=torch.int32, device=target.device)
     result = launch(flag)
@@ -68,13 +69,16 @@ def stopping_at_bad(
         # No Python runs when a graph is replayed. So the device stops itself, as in PyTorch.
         torch._assert_async(flag == 0, "a target is out of bounds for the number of classes")
     elif flag.item():
-        bad = target[is_bad(target, classes, ignore_index)][0].item()
-        raise IndexError(f"Target {bad} is out of bounds: {_bounds(classes, ignore_index)}")
+        raise _error([(target, classes, ignore_index)])
     return result
 
 
-def _bounds(classes: int, ignore_index: int) -> str:
-    return f"there are {classes} classes, and the ignored index is {ignore_index}"
+def _error(losses: Iterable[tuple[Tensor, int, int]]) -> IndexError:
+    for target, classes, ignore_index in losses:
+        for bad in target[is_bad(target, classes, ignore_index)][:1].tolist():
+            bounds = f"there are {classes} classes, and the ignored index is {ignore_index}"
+            return IndexError(f"Target {bad} is out of bounds: {bounds}")
+    return IndexError("A target of a recent loss is out of bounds, so its gradients are NaN")
 
 
 class Alarm:
@@ -86,7 +90,9 @@ class Alarm:
         self._creating = threading.Lock()
         # For each device and stream, an event after its latest loss.
         self._events: dict[tuple[int, int], tuple[Any, Any]] = {}
-        self._latest, self._process = (0, 0), 0
+        # The error looks among these for the target to name.
+        self._recent: deque[tuple[Tensor, int, int]] = deque(maxlen=4)
+        self._process = 0
 
     def address(self) -> int:
         if self._memory is None:
@@ -98,23 +104,21 @@ class Alarm:
                     register_optimizer_step_pre_hook(_before_step)
         return ctypes.addressof(self._flag)
 
-    def note(self, device: int, classes: int, ignore_index: int) -> None:
+    def note(self, target: Tensor, classes: int, ignore_index: int) -> None:
+        device = target.get_device()
         key = device, torch._C._cuda_getCurrentRawStream(device)
         if key not in self._events:
             self._events[key] = torch.cuda.Event(), torch.cuda.current_stream(device)
         event, stream = self._events[key]
         event.record(stream)
-        self._latest = classes, ignore_index
+        self._recent.append((target, classes, ignore_index))
 
     def check(self) -> None:
         if self._flag.value:
             # Kernels that are still queued would raise the flag again, for the same error.
             self._wait()
             self._flag.value = 0
-            raise IndexError(
-                "A target of a recent loss is out of bounds, so its gradients are NaN. In the "
-                f"latest loss {_bounds(*self._latest)}"
-            )
+            raise _error(reversed(self._recent.copy()))
 
     def settle(self) -> None:
         """Waits for the losses so far, and checks them."""
@@ -122,6 +126,7 @@ class Alarm:
         if self._process == os.getpid() and not torch.cuda.is_current_stream_capturing():
             self._wait()
             self.check()
+            self._recent.clear()
 
     def _wait(self) -> None:
         for event, _ in list(self._events.values()):
