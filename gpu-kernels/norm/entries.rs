@@ -31,6 +31,7 @@ entries! {
         rms_tiled_transposing_x2: [F16, Bf16] = plain().one_turn().batch(2).fp8().transposing();
         rms_tiled_transposing: [F16, Bf16] = any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native);
+        rms_tiled_wide_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Wide).residual(Wide);
         rms_tiled_slabs_x2: [F16, Bf16] = bare().aligned().one_turn().batch(2).weight(Native);
         rms_tiled_aligned: [F32, F16, Bf16] = any().aligned().one_turn();
         rms_tiled_narrow: [F16, Bf16] registers [40, 40] = ragged().narrow().usual_weight(Native);

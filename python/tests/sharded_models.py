@@ -9,7 +9,7 @@ import torch
 from models import VOCABULARY, tiny_model
 from ranks import R, S, collectives
 from support import assert_near, assert_near_in_norm, indices, normal
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -93,6 +93,15 @@ def data_parallel(pair):
             after,
         ):
             assert_trains_alike(model, "qwen3", not fused_head, pair)
+
+    start, tokens, _ = reference("qwen3")
+    model, policy = fresh("qwen3"), MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    rowfuse.patch(model, fused_head=True)
+    fully_shard(model.lm_head, mesh=pair, mp_policy=policy)
+    output = with_fsdp(model, pair)(tokens, labels=tokens)
+    assert output.logits is None
+    assert_near_in_norm(output.loss, start(tokens, labels=tokens).loss, 1e-5)
 
 
 def with_sequence_parallelism(model, mesh, is_local=True, **head):

@@ -263,8 +263,8 @@ def test_a_layer_keeps_neither_a_norms_result_nor_the_product():
     # The input of each norm, and the gate's two.
     assert kept_widths(model) == [(32, 4), (32, 4), (48, 4), (48, 4)]
     with torch.autocast(DEVICE, torch.bfloat16):
-        # The input of the output projection is now among them.
-        assert kept_widths(model) == [(32, 4), (32, 2), (32, 4), (48, 2), (48, 2)]
+        # Beside f32 inputs, the 16-bit results are kept, as is the output projection's input.
+        assert sorted(kept_widths(model)) == [*[(32, 2)] * 3, *[(32, 4)] * 2, *[(48, 2)] * 2]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -433,6 +433,7 @@ def test_a_compiled_layer_is_the_graph_of_an_unpatched_one():
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch cannot trace")
+@pytest.mark.fallback
 def test_jit_trace():
     original, patched = pair()
     x, tables = normal(2, 7, 32), (normal(1, 7, 16), normal(1, 7, 16))

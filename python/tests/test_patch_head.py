@@ -10,6 +10,7 @@ import torch
 import transformers
 from models import (
     VOCABULARY,
+    assert_all_ran,
     assert_same_results,
     assert_same_run,
     optional,
@@ -24,6 +25,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
 import rowfuse
+from rowfuse._ops.head import loss_operator, products
 
 FUSED = "linear_cross_entropy"
 
@@ -92,6 +94,19 @@ def test_autocast_with_the_other_parts(dtype):
     assert {"lm_head", "loss_function", "model.norm"} < set(rowfuse.patch(patched, fused_head=True))
     with torch.autocast(DEVICE, dtype):
         assert_same_but_for_logits(original, patched, 4e-2)
+    assert_all_ran(patched)
+
+
+def test_a_model_that_checkpoints_has_smaller_chunks(monkeypatch):
+    original, asked, own = tiny_model("llama").train(), [], products.sweep
+    monkeypatch.setattr(
+        loss_operator, "sweep", lambda head, *rest: asked.append(head.settings) or own(head, *rest)
+    )
+    patched = fused_copy(original)
+    assert_same_but_for_logits(original, patched)
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same_but_for_logits(original, patched)
+    assert [each.chunk_rows for each in asked] == [None, 2048]
 
 
 def test_when_there_are_logits():

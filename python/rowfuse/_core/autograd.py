@@ -9,6 +9,7 @@ from torch._C._autograd import (
     _get_current_graph_task_keep_graph,
     _top_saved_tensors_default_hooks,
 )
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
 _NO_MEMORY: Final = torch.empty(0, device="cpu")
@@ -121,9 +122,23 @@ def may_share_a_node(one: Tensor, other: Tensor) -> bool:
     return False
 
 
+def has_custom_backward(result: Tensor) -> bool:
+    """Without one, and with nothing detached, the same values imply the same gradients."""
+    pending, seen = [result.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return False
+
+
 def wanted_now(ctx: Any) -> list[bool]:
     """`needs_input_grad`, less what the backward that is running has no use for."""
-    if is_compiling():
+    # Only a backward that was given `inputs` leaves out a node.
+    if is_compiling() or torch.autograd._is_checkpoint_valid():
         return list(ctx.needs_input_grad)
     nodes = iter([node for node, _ in ctx.next_functions if node is not None])
     return [needed and _is_wanted(next(nodes)) for needed in ctx.needs_input_grad]

@@ -33,7 +33,7 @@ class Site:
     became: tuple[type[nn.Module], tuple[str, ...]] | None = None
     # Of a block: the other functions that are rewritten when its forward calls them.
     follows: frozenset[str] = frozenset()
-    # Of a language model: the path to its head, and the settings of `serving`.
+    # Of a language model: the path to its head, and what a trainer has set for this call.
     head: str = ""
     wants_head: bool = False
     label_smoothing: float = 0.0

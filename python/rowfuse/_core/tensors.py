@@ -130,3 +130,17 @@ def brief(value: Any) -> str:
     if getattr(value, "ndim", 0):
         return f"a tensor of shape {list(value.shape)}"
     return textwrap.shorten(reprlib.repr(value), 60, placeholder=" ...")
+
+
+def memory_order(x: Tensor) -> list[int] | None:
+    """The dimensions from the widest stride to the last dimension, or None if they are in order."""
+    order: list[int] = []
+    # Compiled code cannot call `sorted` on symbolic strides.
+    for dim in range(x.dim() - 1):
+        order.insert(len([each for each in order if x.stride(each) >= x.stride(dim)]), dim)
+    return None if order == list(range(len(order))) else [*order, len(order)]
+
+
+def is_in_rows(x: Tensor) -> bool:
+    """Whether PyTorch's elementwise result for it would be contiguous, as a kernel's is."""
+    return x.is_contiguous() or (x.stride(-1) == 1 and memory_order(x) is None)

@@ -3,13 +3,16 @@
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Final
 
 import torch
 from torch import nn
 
+from .._core.sites import site_of
 from . import trl
+from .next_token_loss import own_function
 from .seams import Seams, comes_from, overriding
 
 # On a trainer: its `Seams`, and what `fuse_loss` answered.
@@ -27,9 +30,6 @@ def models_of(trainer: Any) -> dict[str, nn.Module]:
 
 
 def _why_no_models(trainer: Any) -> str:
-    # That package imports this one.
-    from .._patch.sites import site_of
-
     is_scored = getattr(trainer, "precompute_ref_logps", False)
     if is_scored and not any(map(site_of, trainer.model.modules())):
         return "it scored its reference when it was made, so its models must be patched before then"
@@ -196,8 +196,19 @@ def _smoothing_obstacle(trainer: Any, model: Any) -> str:
     return ""
 
 
-def _serving(model: nn.Module, **options: Any) -> Any:
-    # That package imports this one.
-    from .._patch.head import serving
-
-    return serving(model, **options)
+@contextmanager
+def _serving(
+    model: nn.Module, *, label_smoothing: float = 0.0, keeps_logits: bool | None = None
+) -> Iterator[bool]:
+    """The model's loss has this smoothing, and `keeps_logits` decides whether a call
+    with labels returns them. It gives whether the loss is ours, and so follows the smoothing."""
+    is_ours = False
+    with ExitStack() as stack:
+        for module in model.modules():
+            site = site_of(module)
+            if site and (site.head or "loss" in site.parts) and not site.became:
+                stack.callback(vars(site).update, label_smoothing=site.label_smoothing)
+                stack.callback(vars(site).update, keeps_logits=site.keeps_logits)
+                site.label_smoothing, site.keeps_logits = label_smoothing, keeps_logits
+                is_ours = is_ours or module.loss_function is not own_function(module.loss_function)
+        yield is_ours

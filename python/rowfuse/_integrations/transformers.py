@@ -43,6 +43,10 @@ def reads_config(function: Any) -> bool:
     return _is(own, "transformers.configuration_utils", "get_text_config")
 
 
+def is_checkpointed(model: nn.Module) -> bool:
+    return any(vars(each).get("gradient_checkpointing") is True for each in model.children())
+
+
 def is_idle_hook(hook: Any) -> bool:
     """One call with `output_hidden_states` leaves hooks, which do nothing in the other calls."""
     if not _is(hook, "transformers.utils.output_capturing", "output_capturing_hook"):

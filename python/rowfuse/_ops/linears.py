@@ -111,7 +111,7 @@ def _forward(
     lead, dtype, needed = plan.lead, plan.dtype, ctx.needs_input_grad
     passed: Any = ()
     ctx.plan, ctx.parameters, ctx.shape, ctx.dtype = plan, others, x.shape[:-1], x.dtype
-    ctx.set_materialize_grads(False)
+    ctx.materialize_grads = False
     first, needs_x = x, True in needed[1 + _INPUTS :]
     if type(lead) is NormSettings:
         x, total, mean, rstd = norm.forward(lead, x, weight, bias, second, True in needed, dtype)
@@ -119,8 +119,10 @@ def _forward(
         if plan.copies_input and total is None and rstd is not None:
             # As a result, the copy has the history that a second derivative needs.
             passed = first, first.clone()
-        # Under checkpointing, the norm's result lives only for one layer's backward.
-        kept = passed[-1], weight, bias, mean, rstd, x if plan.is_checkpointed and needs_x else None
+        # Under checkpointing the result lives only for one layer's backward. Beside an f32 sum it
+        # is small, and slow to make again.
+        is_kept = needs_x and (plan.is_checkpointed or passed[0].dtype is not dtype)
+        kept = passed[-1], weight, bias, mean, rstd, x if is_kept else None
     elif lead is not None:
         x = glu.forward(lead, x, second) if plan.bundles else None
         kept = first, second, None, None, None, None

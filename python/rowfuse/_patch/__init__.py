@@ -6,13 +6,14 @@ from typing import Any, Final
 
 from torch import nn
 
+from .._core import sites
+from .._core.sites import Site, site_of
 from .._core.tensors import check_sm_margin
 from .._integrations import diffusers, trainer
 from .._modules import LaunchOptions
 from .._report import BLOCKS, Entry, Report
-from . import finding, sites
+from . import finding
 from .norms.registry import register_norm
-from .sites import Site, site_of
 
 __all__ = ["patch", "register_norm", "report", "unpatch"]
 

@@ -12,14 +12,16 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from .._core.interception import NO_KERNELS
 from .._core.sharding import has_kernels
+from .._core.tensors import is_in_rows
 from .._ops import glu, linears, norm
 from .._ops.glu import GluSettings
 from .lazy import ADDED, LAZY, Halves, Lazy, View, force, peek
 from .norms import forward as norms
-from .norms.forward import is_in_rows
+from .norms.forward import Operands
 
 _SHARED: Final = "something else reads a value on the way"
 
@@ -63,7 +65,7 @@ class Normed(Lazy):
 
     def compute(self) -> Any:
         source, module = self.operands
-        if found := self.inputs(may_narrow=False):
+        if found := self.inputs():
             x, residual, operands = found
             # A later add of x may leave its gradient to a node that passes x on.
             is_passed = residual is None and x.requires_grad and not self.owns_input
@@ -83,10 +85,10 @@ class Normed(Lazy):
             return self.get()
         return x
 
-    def inputs(self, may_narrow: bool, adds: bool = True) -> tuple[Any, Any, Any] | None:
+    def inputs(self, read_as: Any = None, adds: bool = True) -> tuple[Any, Any, Any] | None:
         """The kernel's x, a residual if it absorbs an add, and its other operands.
 
-        With `may_narrow`, the result may have x's dtype though the sum is wider.
+        `read_as` is the dtype to which autocast would round the result for all its readers.
         """
         source, module = self.operands
         if adds and type(source) is Sum:
@@ -96,16 +98,14 @@ class Normed(Lazy):
                 residual, x = source.terms()
                 if x.dtype is torch.float32:
                     x, residual = residual, x
-                found = norms.operands(module, residual, residual.dtype)
+                found: Any = norms.operands(module, residual, residual.dtype)
                 is_alike = x.dtype is residual.dtype or residual.dtype is torch.float32
                 reason = "the terms of its sum differ in shape or dtype"
                 if is_alike and x.shape == residual.shape:
-                    if (
-                        not isinstance(found, str)
-                        and found.is_one_call()
-                        and found.fits(x, residual)
-                    ):
-                        return x if may_narrow else x.to(residual.dtype), residual, found
+                    takes = type(found) is Operands and found.is_one_call(read_as is x.dtype)
+                    if takes and found.fits(x, residual):
+                        is_ready = x.dtype in (read_as, residual.dtype)
+                        return x if is_ready else x.to(residual.dtype), residual, found
                     reason = NO_KERNELS
             source.scope.site.note("residual", reason)
         x = force(source)
@@ -140,7 +140,7 @@ class Scaled(Lazy):
 
     def shifted(self, shift: Tensor) -> Any:
         (normed, factor), site = self.operands, self.scope.site
-        found = self.is_only_for(1) and normed.is_only_for(1) and normed.inputs(False, adds=False)
+        found = self.is_only_for(1) and normed.is_only_for(1) and normed.inputs(adds=False)
         if not found or found[2].result_dtype(found[0].dtype) is not found[0].dtype:
             site.note("modulation", _SHARED)
         elif not all(_is_a_modulation(each, found[0]) for each in (factor, shift)):
@@ -246,9 +246,9 @@ class Linear(Lazy):
     def _as_one_node(self, source: Any, projections: list[Any]) -> Any:
         run, (weight, _, adapters) = self.scope.run, projections[0]
         dtype = linears.product_dtype(weight)
-        is_cast = dtype is not weight.dtype
+        is_cast, read_as = dtype is not weight.dtype, _is_any_autocast_enabled() and dtype
         if type(source) in LAZY and source.is_only_for(len(projections)):
-            if type(source) is Normed and (found := source.inputs(may_narrow=is_cast)):
+            if type(source) is Normed and (found := source.inputs(read_as)):
                 is_taken = found[0].dtype in (dtype, torch.float32) and found[2].plan != "apart"
                 if is_taken and (results := source.lead(projections, dtype, *found)):
                     return results

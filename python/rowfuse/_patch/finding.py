@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from .._core import sites
 from .._core.interception import Obstacles
+from .._core.sites import Site, Unproven, own_class, site_of
 from .._integrations import next_token_loss, transformers
 from .._integrations.next_token_loss import ATTRIBUTE
 from .._report import BLOCKS, Entry
-from . import head, loss, norms, sites, variants
+from . import head, loss, norms, variants
 from .norms.forward import is_ours as is_our_norm
-from .sites import Site, Unproven, own_class, site_of
 from .survey import Survey
 
 

@@ -2,8 +2,6 @@
 
 import math
 import operator
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Final, NamedTuple
 
@@ -11,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._core.interception import Obstacles
+from .._core.sites import Site
 from .._integrations import next_token_loss, peft, sharded_head, trainer, transformers
 from .._integrations.next_token_loss import Terms, own_function
 from .._ops.head import checked_head, head_loss, product_dtype
 from .lazy import RETURNED, Lazy, force
 from .observing import is_number
-from .sites import Site, site_of
 
+_FEWER_ROWS: Final = 2048
 _STEPS: Final[dict[str, Any]] = {
     **{"mul": operator.mul, "div": operator.truediv},
     **{"tanh": Tensor.tanh, "float": Tensor.float, "contiguous": Tensor.contiguous},
@@ -74,27 +73,6 @@ def of(model: nn.Module, site: Site) -> Any:
     return head
 
 
-@contextmanager
-def serving(
-    model: nn.Module, *, label_smoothing: float = 0.0, keeps_logits: bool | None = None
-) -> Iterator[bool]:
-    """For a trainer: the model's loss has this smoothing, and `keeps_logits` decides whether a call
-    with labels returns them. It gives whether the loss is ours, and so follows the smoothing."""
-    is_ours = False
-    with ExitStack() as stack:
-        for module in model.modules():
-            if (
-                (site := site_of(module))
-                and (site.head or "loss" in site.parts)
-                and not site.became
-            ):
-                stack.callback(vars(site).update, label_smoothing=site.label_smoothing)
-                stack.callback(vars(site).update, keeps_logits=site.keeps_logits)
-                site.label_smoothing, site.keeps_logits = label_smoothing, keeps_logits
-                is_ours = is_ours or module.loss_function is not own_function(module.loss_function)
-        yield is_ours
-
-
 def obstacle(head: Any, obstacles: Obstacles) -> str:
     """Why the head must be called as it is now. It is empty if it need not."""
     is_sharded = sharded_head.is_sharded(head)
@@ -140,10 +118,8 @@ class Logits(Lazy):
 
     def chain(self) -> list["Logits"]:
         """These logits, and those from which they come."""
-        source = self.operands[0]
-        return (
-            [self, *source.chain()] if type(source) is Logits and source.value is None else [self]
-        )
+        is_last = type(source := self.operands[0]) is not Logits or source.value is not None
+        return [self] if is_last else [self, *source.chain()]
 
     def like(self, with_dtype: bool) -> Any:
         chain = self.chain()
@@ -182,28 +158,26 @@ class Loss(Lazy):
         if not chain or not all(each.is_only_for(1) for each in chain[1:]):
             return function(force(logits), *args, **kwargs)
         (input, head, *_), terms = chain[-1].operands, Terms(run.site, *args, **kwargs)
-        if (
-            type(head) is str
-            or len(head.weight) != terms.classes
-            or not next_token_loss.is_intact()
-        ):
+        is_whole = type(head) is not str and len(head.weight) == terms.classes
+        if not is_whole or not next_token_loss.is_intact():
             return function(force(logits), *args, **kwargs)
         for each in chain:
             each.is_absorbed = True
         run.site.note("head")
         run.site.note("loss")
-        loss_of = partial(_fused_loss, logits.transform, terms)
+        # A model that checkpoints has chosen memory over time.
+        rows = _FEWER_ROWS if transformers.is_checkpointed(self.scope.module) else None
+        loss_of = partial(_fused_loss, logits.transform, terms, rows)
         if sharded_head.is_sharded(head):
             return terms.finished(sharded_head.call_as(head, input, loss_of).float())
         projection: Any = peft.projection(head, run.obstacle)
         return terms.finished(loss_of(input, *projection).float())
 
 
-def _fused_loss(
-    transform: Transform, terms: Terms, input: Tensor, weight: Tensor, bias: Any, adapters: Any = ()
-) -> Tensor:
+def _fused_loss(transform: Transform, terms: Terms, rows: Any, input: Tensor, *own: Any) -> Tensor:
+    weight, bias, adapters = (*own, ())[:3]
     low_rank, bias = peft.low_rank(input, bias, adapters) if adapters else (None, bias)
-    head = checked_head(input, weight, bias, transform.logit_scale(), None, low_rank)
+    head = checked_head(input, weight, bias, transform.logit_scale(), rows, low_rank)
     target = terms.target.to(input.device)
     if target.numel() == input.shape[:-1].numel():
         target = target.reshape(input.shape[:-1])

@@ -6,13 +6,13 @@ from typing import Final
 from torch import Tensor, nn
 
 from .. import _modules
+from .._core import sites
 from .._core.interception import NO_KERNELS, REPLACED, is_loss_replaced
 from .._core.sharding import has_kernels
+from .._core.sites import SITE, Site, Unproven
 from .._integrations import next_token_loss
 from .._integrations.next_token_loss import ATTRIBUTE
 from .._ops.cross_entropy import LossSettings, in_pytorchs_dtype, stand_in_loss
-from . import sites
-from .sites import SITE, Site, Unproven
 
 _FORWARD: Final = nn.CrossEntropyLoss.forward
 
@@ -46,9 +46,8 @@ def find(module: nn.Module) -> str | None:
 
 
 def swap_module(module: nn.Module) -> Site:
-    return sites.become(
-        module, CrossEntropyLoss, {"z_loss": 0.0, "softcap": None, "inplace": False}
-    )
+    defaults = {"z_loss": 0.0, "softcap": None, "inplace": False}
+    return sites.become(module, CrossEntropyLoss, defaults)
 
 
 class CrossEntropyLoss(_modules.CrossEntropyLoss):

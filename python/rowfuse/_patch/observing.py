@@ -7,16 +7,8 @@ the forward may use only plain arithmetic, and is stopped before anything else r
 import dis
 import inspect
 import threading
-from collections.abc import (
-    Callable,
-    Collection,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    MutableSequence,
-    MutableSet,
-    Sequence,
-)
+from collections import abc
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -26,15 +18,15 @@ from typing import Any, Final, NamedTuple, TypeGuard
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from .sites import Unproven
+from .._core.autograd import has_custom_backward
+from .._core.sites import Unproven
 
 # The value of an attribute that does not exist. Unlike a fresh object, it survives pickling.
 MISSING: Final = ...
 
-_CONTAINERS: Final = MutableMapping, MutableSequence, MutableSet
+_CONTAINERS: Final = abc.MutableMapping, abc.MutableSequence, abc.MutableSet
 _QUERIES: Final = {"dtype", "is_floating_point", "dim", "ndim", "shape", "size"}
 # Autocast has no rule for these.
 _ELEMENTWISE: Final = {
@@ -89,9 +81,8 @@ def globals_of(function: Any, kind: type = object) -> list[Global]:
         seen.add(each)
         used = dict(inspect.getclosurevars(each).nonlocals)
         for step in _instructions(each.__code__):
-            if step.opname == "STORE_GLOBAL" or (
-                step.opname == "STORE_DEREF" and step.argval in used
-            ):
+            sets_a_cell = step.opname == "STORE_DEREF" and step.argval in used
+            if sets_a_cell or step.opname == "STORE_GLOBAL":
                 raise Unproven(f"its forward sets `{step.argval}`")
             if step.opname == "LOAD_GLOBAL" and step.argval in each.__globals__:
                 value = used[step.argval] = each.__globals__[step.argval]
@@ -164,13 +155,7 @@ class Recorder(TorchFunctionMode):
         self.refusal = self.refusal or reason
         return Unproven(reason)
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
         kwargs = kwargs or {}
         if name in _QUERIES:
@@ -243,19 +228,6 @@ def observe(
         raise Unproven("it has a gradient of its own")
     settings = {name: comparable(value) for name, value in reads.items()}
     return Observation(result.detach(), recorder.steps, settings, recorder.asks)
-
-
-def has_custom_backward(result: Tensor) -> bool:
-    """Without one, and with nothing detached, the same values imply the same gradients."""
-    pending, seen = [result.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if isinstance(node, BackwardCFunction):
-            return True
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-    return False
 
 
 @contextmanager

@@ -198,12 +198,10 @@ class _Rewriter:
         arguments = [self._lazy(each) for each in reversed(node.args)][::-1]
         owner, name = getattr(function, "value", None), getattr(function, "attr", "__")
         is_plain = name not in _METADATA and not name.startswith("__")
-        has_one_input = len(arguments) == 1 and type(arguments[0]) is not ast.Starred
+        is_unary = len(arguments) == 1 and type(arguments[0]) is not ast.Starred
         if is_plain and self._may_be_lazy(owner):
             call = _scope("method", self._lazy(owner), name, *arguments)
-        elif (
-            is_plain and getattr(owner, "id", "") == "self" and has_one_input and not node.keywords
-        ):
+        elif is_plain and getattr(owner, "id", "") == "self" and is_unary and not node.keywords:
             call = _scope("child", owner, name, *arguments)
         else:
             call = _scope("call", self._eager(function), *arguments)
@@ -221,10 +219,8 @@ class _Rewriter:
             case ast.Name(name) if self._is_variable(node):
                 self._note(name, READ)
                 return _if_lazy(node, _scope("force", node))
-            case ast.Attribute(owner, name, ast.Load()) if name in _METADATA and self._is_variable(
-                owner
-            ):
-                node.value = _scope("peek", owner, name == "dtype")
+            case ast.Attribute(it, name, ast.Load()) if name in _METADATA and self._is_variable(it):
+                node.value = _scope("peek", it, name == "dtype")
                 return node
             case ast.Compare(ast.Name(), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
                 return node

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core.routing import DTYPES
 from .._core.sharding import has_kernels
+from .._core.sites import Unproven
 from .._ops import linears, rope
 from .._ops.rope import RopeSettings
 from .chains import Linear, Normed
@@ -16,7 +17,6 @@ from .lazy import LAZY, Lazy, Several, View, force
 from .norms import forward as norms
 from .observing import globals_hold, globals_of, in_fresh_thread, is_constant
 from .rotary_probe import PAIR, TENSOR, Call, Rotation, prove
-from .sites import Unproven
 
 # A nested function is made anew at each call, so its code is the key. The value keeps that alive.
 _PROOFS: Final[dict[tuple[int, Any], tuple[Any, ...]]] = {}

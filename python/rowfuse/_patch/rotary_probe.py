@@ -7,9 +7,10 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from .._core.autograd import has_custom_backward
 from .._core.routing import DTYPES
-from .observing import Recorder, autocast_flags, has_custom_backward
-from .sites import Unproven
+from .._core.sites import Unproven
+from .observing import Recorder, autocast_flags
 
 # Which columns turn together. Regrouped ones are neighbours in the input, and halves in the result.
 Pairs = Literal["halves", "neighbours", "regrouped"]
@@ -77,16 +78,10 @@ class Rotation(NamedTuple):
             return False
         (batches, _, tokens, size), (table_batches, table_tokens, width) = q.shape, table.shape
         is_whole = width == size or (self.may_be_partial and 0 < width < size)
-        is_alike = (
-            k.shape[2:] == (table_tokens, size) and k.shape[0] == batches and table_tokens == tokens
-        )
-        return (
-            is_whole
-            and is_alike
-            and table_batches in (1, batches)
-            and not width % 2
-            and k.numel() > 0
-        )
+        k_batches, k_heads, *k_sizes = k.shape
+        is_alike = (k_batches, *k_sizes, table_tokens) == (batches, tokens, size, tokens)
+        has_work = k_heads * batches * tokens * size > 0 and not width % 2
+        return is_whole and is_alike and has_work and table_batches in (1, batches)
 
     def standard_table(self, table: Tensor, is_sin: bool) -> Tensor:
         """As `[B or 1, S, R]`, unless it has one for each head."""

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core.interception import Obstacles
+from .._core.sites import SITE, Site
 from .._integrations import peft, transformers
 from . import activations, head, rotary, variants
 from .chains import Activated, Gated, Linear, Normed, Scaled, Sum
 from .lazy import ADDED, LAZY, Halves, Several, View, force, peek
 from .norms.forward import is_ours as is_our_norm
 from .rewriting import SCOPE
-from .sites import SITE, Site
 
 _VIEWS: Final = {"view", "reshape", "transpose", "unflatten"}
 _HARMLESS: Final = isinstance, len, getattr, hasattr, int, float, bool, min, max, type
@@ -37,7 +37,7 @@ class Run(Obstacles):
 
     def __init__(self, site: Site, own_head: nn.Module | None) -> None:
         super().__init__(site, transformers.is_idle_hook)
-        self.site, self.head = site, own_head
+        self.site, self.head, self.is_compiled = site, own_head, is_compiling()
         self.pending: list[Any] = []
 
 
@@ -47,7 +47,7 @@ class Scope:
     def __init__(self, module: Any, site: Site, run: Run) -> None:
         self.module, self.site, self.run, self.pending = module, site, run, run.pending
         # The compiler fuses all but the head itself.
-        self.parts = () if is_compiling() else site.blocks()
+        self.parts = () if run.is_compiled else site.blocks()
         if self.parts and not run.is_second:
             site.calls += 1
 
@@ -154,10 +154,10 @@ class Scope:
         module = owner._modules.get(name) if owner is self.module and self.parts else None
         if module is None or module is self.run.head or hasattr(type(owner), name):
             return self.call(getattr(owner, name), x)
-        if type(module) is nn.Linear and _is_a_value(x) and not self.run.obstacle(module):
-            lazy = self._of_one_input(module, x)
-            return module(force(x)) if lazy is NotImplemented else lazy
-        return self.call(module, x)
+        is_a_value = type(x) in LAZY or isinstance(x, Tensor)
+        is_leaf = is_a_value and not module._modules and not self.run.obstacle(module)
+        lazy = self._of_one_input(module, x) if is_leaf else NotImplemented
+        return self.call(module, x) if lazy is NotImplemented else lazy
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(function, nn.Module):

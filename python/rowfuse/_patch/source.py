@@ -11,7 +11,7 @@ from functools import lru_cache, update_wrapper
 from types import CellType, CodeType, FunctionType
 from typing import Any, Final
 
-from .sites import Unproven
+from .._core.sites import Unproven
 
 # These show the frame that calls them, or belong to a function that is suspended.
 _NEED_THE_FRAME: Final = {"locals", "globals", "vars", "dir", "eval", "exec", "_getframe"}
@@ -129,7 +129,6 @@ def _instructions(code: CodeType) -> list[object]:
         elif each.opname not in _INCIDENTAL:
             # A nested function's qualified name is a constant in Python 3.10.
             is_placed = each.opcode in dis.hasjrel + dis.hasjabs or "<locals>" in str(each.argval)
-            found.append(
-                (each.opname.replace("METHOD", "ATTR"), None if is_placed else each.argval)
-            )
+            name = each.opname.replace("METHOD", "ATTR")
+            found.append((name, None if is_placed else each.argval))
     return found

@@ -16,6 +16,7 @@ from typing import Any, Final
 import torch
 from torch import nn
 
+from .._core.sites import Unproven, own_class
 from .._integrations import peft, transformers
 from . import activations, rotary
 from .head import Transform, is_a_factor, step_of_method
@@ -23,7 +24,6 @@ from .norms.forward import is_ours as is_our_norm
 from .observing import MISSING, is_constant
 from .rewriting import is_super
 from .rotary_probe import PAIR, TENSOR, Call, Rotation
-from .sites import Unproven, own_class
 from .source import layers_of, tree_of
 
 _PASSING: Final = "view", "reshape", "transpose", "unflatten", "chunk"
@@ -105,9 +105,7 @@ class Survey:
             if isinstance(each, ast.Name):
                 # A variable also has, among its kinds, the name of the one that it was set to.
                 self._kinds = {name: it - {each.id} for name, it in self._kinds.items()}
-                self._kinds[each.id] = kinds | (
-                    {value.id} if isinstance(value, ast.Name) else set()
-                )
+                self._kinds[each.id] = kinds | {value.id} if isinstance(value, ast.Name) else kinds
                 if each.id != "labels":
                     self._values[each.id] = known if each is target else MISSING
 
@@ -143,9 +141,8 @@ class Survey:
                 if owner is not MISSING and not (is_computed and isinstance(owner, nn.Module)):
                     return getattr(owner, name, MISSING)
             case ast.Compare(left, [sign], [ast.Constant(other)]) if type(sign) in _TESTS:
-                if (value := self._value(left)) is not MISSING and (
-                    other is None or is_constant(value)
-                ):
+                value = self._value(left)
+                if value is not MISSING and (other is None or is_constant(value)):
                     with suppress(TypeError):
                         return _TESTS[type(sign)](value, other)
         return MISSING

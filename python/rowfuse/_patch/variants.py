@@ -9,10 +9,10 @@ from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core.interception import REPLACED, is_pytorch_intact
+from .._core.sites import SITE, Site, Unproven
 from .._integrations import next_token_loss, transformers
 from . import head, scope
 from .rewriting import SCOPE, rewritten
-from .sites import SITE, Site, Unproven
 from .source import layers_of, rewrapped
 
 # On the forward of a block's class: its variants, and a test of whether they still hold.

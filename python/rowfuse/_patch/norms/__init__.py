@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from ..._core import sites
 from ..._core.routing import DTYPES
+from ..._core.sites import Site, Unproven
 from ..._modules import LayerNorm, RMSNorm
-from .. import sites
 from ..observing import comparable, in_fresh_thread, is_constant
-from ..sites import Site, Unproven
 from .formula import Formula
 from .forward import is_left_to_pytorch, members
 from .recognising import recognise, tensors_of
@@ -73,11 +73,7 @@ def _formula(module: nn.Module) -> Formula:
     verdicts = _VERDICTS.setdefault(kind, {})
     if state not in verdicts:
         try:
-            verdicts[state] = (
-                in_fresh_thread(confirm, module, REGISTERED[kind])
-                if kind in REGISTERED
-                else in_fresh_thread(recognise, module)
-            )
+            verdicts[state] = in_fresh_thread(confirm if kind in REGISTERED else recognise, module)
         except Unproven as reason:
             verdicts[state] = str(reason)
     formula = verdicts[state]

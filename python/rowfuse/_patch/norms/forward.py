@@ -11,19 +11,23 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..._core.interception import NO_KERNELS, REPLACED, is_pytorch_intact
-from ..._core.routing import cannot_be_saved, needs_gradient
+from ..._core.routing import SIMULATE, cannot_be_saved, needs_gradient
 from ..._core.sharding import has_kernels
+from ..._core.sites import SITE, Site, Unproven
+from ..._core.tensors import is_in_rows, memory_order
 from ..._modules import LayerNorm, RMSNorm
+from ..._native import directness
 from ..._ops import norm as kernel
 from ..._ops.norm import NormSettings
 from ..observing import Global, conditions_hold, globals_hold, globals_of
-from ..sites import SITE, Site, Unproven
 from .formula import Plan
 from .probe import argument_names
 
 # On a swapped class: whether the code that was probed is still the class's.
 _HOLDS: Final = "_rowfuse_holds"
 _OUR_FORWARDS: Final = RMSNorm.forward, LayerNorm.forward
+# Twice as quick as a named tuple's constructor.
+_new: Final = tuple.__new__
 
 
 class Operands(NamedTuple):
@@ -41,18 +45,17 @@ class Operands(NamedTuple):
             return torch.promote_types(dtype, self.weight.dtype)
         return torch.float32 if self.plan == "widened" else dtype
 
-    def is_one_call(self) -> bool:
-        return self.plan == "single" or self.plan == "llama"
+    def is_one_call(self, is_narrowed: bool = False) -> bool:
+        return self.plan != "apart" and (is_narrowed or self.plan != "widened")
 
     def fits(self, x: Tensor, residual: Tensor | None = None) -> bool:
         """Whether the kernel takes them by their last dimension, and lays out the result alike."""
-        if not has_kernels(x, residual, self.weight, self.bias) or cannot_be_saved(x):
+        tensors = x, residual, self.weight, self.bias
+        if not (directness(tensors, SIMULATE) or has_kernels(*tensors)):
             return False
-        return (
-            self.settings.row_dims == 1
-            and is_in_rows(x)
-            and is_in_rows(x if residual is None else residual)
-        )
+        is_laid_out = is_in_rows(x) and (residual is None or is_in_rows(residual))
+        is_refused = x.is_inference() and cannot_be_saved(x)
+        return is_laid_out and self.settings.row_dims == 1 and not is_refused
 
 
 def is_ours(module: nn.Module) -> bool:
@@ -72,10 +75,8 @@ def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Oper
     if site is None or site.formula is None:
         return _of_our_module(norm, x, dtype)
     centred, weight_name, bias_name, eps, offset, _, _, row, _, conditions, plans = site.formula
-    held = norm._parameters
-    weight = (
-        held[weight_name] if weight_name in held else weight_name and getattr(norm, weight_name)
-    )
+    if (weight := norm._parameters.get(weight_name)) is None and weight_name:
+        weight = getattr(norm, weight_name)
     bias = bias_name and getattr(norm, bias_name)
     eps = getattr(norm, eps) if type(eps) is str else eps
     if (
@@ -89,18 +90,15 @@ def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Oper
     ):
         return "its code or a setting has changed"
     shape = row or x.shape[-1:]
-    if (
-        not shape
-        or x.shape[-len(shape) :] != shape
-        or (weight is not None and weight.shape != shape)
-    ):
+    is_like = shape and (not row or x.shape[-len(row) :] == row)
+    if not is_like or (weight is not None and weight.shape != shape):
         return "its input has another shape than the probes had"
     case = dtype, None if weight is None else weight.dtype, gate, _is_any_autocast_enabled()
     if (plan := plans.get(case)) is None:
         return "in these dtypes it rounds as no kernel does"
     options = plan == "llama" or plan == "apart", site.batch_invariant, site.sm_margin
-    settings = NormSettings(centred, len(shape), eps, offset, *options)
-    found = Operands(weight, bias, settings, plan, True)
+    settings = _new(NormSettings, (centred, len(shape), eps, offset, *options))
+    found = _new(Operands, (weight, bias, settings, plan, True))
     return found if case[1] is dtype and plan != "widened" else _in_kernel_types(found, dtype)
 
 
@@ -122,9 +120,7 @@ def _of_our_module(norm: Any, x: Tensor, dtype: torch.dtype) -> Operands | str:
     is_widened = dtype is not torch.float32 and kernel.is_widened_by_autocast(centred, x)
     plan: Plan = "widened" if is_widened else "llama" if is_llama else "single"
     found = Operands(norm.weight, norm.bias, NormSettings(centred, 1, eps, *options), plan, False)
-    if found.bias is not None and (
-        found.weight is None or found.bias.dtype is not found.weight.dtype
-    ):
+    if found.bias is not None and found.bias.dtype is not getattr(found.weight, "dtype", None):
         return "its weight and bias differ in dtype"
     return _in_kernel_types(found, dtype)
 
@@ -146,10 +142,8 @@ def _why_not(x: Any, options: Any) -> str:
 def is_left_to_pytorch(norm: Any, x: Any) -> bool:
     """For a norm that was one of PyTorch's, and whose further settings may since have been used."""
     has_bias = isinstance(norm, RMSNorm) and norm.bias is not None
-    reason = (
-        "" if has_bias or norm.weight_offset or norm.rounding != "single" else _why_not(x, norm)
-    )
-    note(norm, reason)
+    is_extended = has_bias or norm.weight_offset or norm.rounding != "single"
+    note(norm, reason := "" if is_extended else _why_not(x, norm))
     return bool(reason)
 
 
@@ -162,9 +156,7 @@ def members(original: Any) -> dict[str, object]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         site: Site | None = self.__dict__.get(SITE)
         if site is not None:
-            tensors = (
-                [*args, *(kwargs.get(name) for name in names[len(args) :])] if kwargs else args
-            )
+            tensors = [*args, *map(kwargs.get, names[len(args) :])] if kwargs else args
             is_whole = len(tensors) == len(names) == len(args) + len(kwargs)
             result = _by_kernel(self, site, *tensors) if is_whole else "an argument is left out"
             if not isinstance(result, str):
@@ -223,17 +215,3 @@ def follow(found: Operands, x: Tensor, residual: Tensor | None = None) -> Any:
     if weight is not None:
         y = y * (weight + offset if offset else weight)
     return y if bias is None else y + bias, total
-
-
-def memory_order(x: Tensor) -> list[int] | None:
-    """The dimensions from the widest stride to the last dimension, or None if they are in order."""
-    order: list[int] = []
-    # Compiled code cannot call `sorted` on symbolic strides.
-    for dim in range(x.dim() - 1):
-        order.insert(len([each for each in order if x.stride(each) >= x.stride(dim)]), dim)
-    return None if order == list(range(len(order))) else [*order, len(order)]
-
-
-def is_in_rows(x: Tensor) -> bool:
-    """Whether PyTorch's elementwise result for it would be contiguous, as a kernel's is."""
-    return x.is_contiguous() or (x.stride(-1) == 1 and memory_order(x) is None)

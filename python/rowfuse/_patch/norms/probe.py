@@ -8,8 +8,8 @@ from typing import Any, Final
 import torch
 from torch import Tensor, nn
 
+from ..._core.sites import Unproven
 from ..observing import Observation, observe
-from ..sites import Unproven
 from .formula import Formula, Plan
 
 # Small rows show eps and where it is added. Large ones show squares that are taken in f16.
@@ -23,9 +23,8 @@ _GATING: Final = ("silu", "sigmoid", "view", "reshape", "unflatten", "flatten")
 def argument_names(kind: Any) -> list[str]:
     """Of the input, and of the gate if there is one."""
     _, *parameters = inspect.signature(kind.forward).parameters.values()
-    if len(parameters) not in (1, 2) or any(
-        it.kind > it.POSITIONAL_OR_KEYWORD for it in parameters
-    ):
+    are_positional = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+    if len(parameters) not in (1, 2) or not are_positional:
         names = ", ".join(f"`{each.name}`" for each in parameters)
         raise Unproven(f"its forward takes {names or 'nothing'}, not one tensor")
     return [each.name for each in parameters]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.routing import DTYPES
+from ..._core.sites import Unproven
 from ..observing import Observation, autocast_flags, is_number
-from ..sites import Unproven
 from .formula import Case, Formula, Plan
 from .probe import Probe
 

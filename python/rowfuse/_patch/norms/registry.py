@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.routing import DTYPES
+from ..._core.sites import Unproven
 from ..._core.tensors import check_number
 from ..._ops.norm import Rounding
 from ..observing import is_number
-from ..sites import Unproven
 from .formula import Case, Formula, Plan
 from .probe import Probe, argument_names
 from .recognising import row_shapes, tensors_of
@@ -63,8 +63,9 @@ def register_norm(
     REGISTERED[kind] = Formula(centred, weight, bias, eps, weight_offset, plans=plans)
 
 
-def confirm(module: nn.Module, formula: Formula) -> Formula:
+def confirm(module: nn.Module) -> Formula:
     """Checks what was registered, as far as the class can run on the CPU."""
+    formula = REGISTERED[type(module)]
     names = [name for name in (formula.weight, formula.bias) if name]
     for name in names:
         if name not in tensors_of(module):
