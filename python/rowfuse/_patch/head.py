@@ -175,7 +175,7 @@ class Loss(Lazy):
 
 
 def _fused_loss(transform: Transform, terms: Terms, rows: Any, input: Tensor, *own: Any) -> Tensor:
-    weight, bias, adapters = (*own, ())[:3]
+    weight, bias, adapters = own if own[2:] else (own[0], own[1], [])
     low_rank, bias = peft.low_rank(input, bias, adapters) if adapters else (None, bias)
     head = checked_head(input, weight, bias, transform.logit_scale(), rows, low_rank)
     target = terms.target.to(input.device)

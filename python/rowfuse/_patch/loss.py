@@ -46,7 +46,7 @@ def find(module: nn.Module) -> str | None:
 
 
 def swap_module(module: nn.Module) -> Site:
-    defaults = {"z_loss": 0.0, "softcap": None, "inplace": False}
+    defaults: dict[str, object] = {"z_loss": 0.0, "softcap": None, "inplace": False}
     return sites.become(module, CrossEntropyLoss, defaults)
 
 
