@@ -109,7 +109,8 @@ def test_f32_adapters_on_a_bf16_base(autocast, reentrant):
         for model in (original, patched):
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
             model.enable_input_require_grads()
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+    # PyTorch 2.10 would cache the casts of a first forward, which have no gradient.
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast, cache_enabled=False):
         compare(original, patched, 6e-2)
     assert_all_ran(patched)
 

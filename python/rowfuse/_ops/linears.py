@@ -52,7 +52,7 @@ class _Plan:
 
     def __init__(self, lead: Any, dtype: torch.dtype, size: int, *flags: bool) -> None:
         self.lead, self.dtype, self.size = lead, dtype, size
-        self.is_checkpointed, self.copies_input = flags
+        self.is_checkpointed, self.may_be_last, self.copies_input = flags
         self.bundles: list[_Bundle] = []
 
 
@@ -76,7 +76,8 @@ def project(
     with the residual, or else x itself, whose gradient the norm's backward adds in the same pass.
     With `copies_input`, the caller may overwrite a norm's x before the backward.
     """
-    plan = _Plan(lead, dtype, len(projections), obstacles.is_checkpointed, copies_input)
+    flags = obstacles.is_checkpointed, obstacles.is_second and type(lead) is not NormSettings
+    plan = _Plan(lead, dtype, len(projections), *flags, copies_input)
     tensors, bundles, x = [*inputs], plan.bundles, inputs[0]
     for each in projections:
         tensors += each[:2]
@@ -139,7 +140,7 @@ def _forward(
     save(ctx, *kept, *cast[::2], *low_ranks)
     if not plan.size:
         results = [x]
-    elif plan.is_checkpointed:
+    elif plan.may_be_last:
         # The graph must not hold the operands if the forward stops here.
         ctx.plan = copy(plan)
         plan.operands = x, kept, cast, low_ranks
