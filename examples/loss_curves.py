@@ -13,6 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import peft
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
@@ -47,7 +48,7 @@ def load(name: str | None, text: str) -> tuple[Any, Tensor]:
 
 def train(model: Any, tokens: Tensor, steps: int, rate: float) -> list[float]:
     """The optimiser works on an f32 copy, since bf16 would lose its small steps."""
-    parameters = list(model.to(DEVICE).train().parameters())
+    parameters = [each for each in model.to(DEVICE).train().parameters() if each.requires_grad]
     precise = [each.detach().float() for each in parameters]
     optimiser = torch.optim.AdamW(precise, rate, betas=(0.9, 0.95))
     # The rate rises for a tenth of the steps, and then falls to nothing.
@@ -76,12 +77,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help="a name on the Hub, or a folder, to fine-tune")
+    add("--lora", action="store_true", help="train only adapters of rank 16")
     add("--text", type=Path, help="a file in UTF-8")
     add("--steps", type=int, default=300)
-    add("--rate", type=float, help="the default is 1e-3 from scratch, and 5e-5 for a `--model`")
+    add("--rate", type=float, help="the default is 5e-5 for a whole `--model`, and else 1e-3")
     add("--tolerance", type=float, default=0.02, help="the share by which a line may differ")
     options = parser.parse_args()
-    steps, rate = options.steps, options.rate or (5e-5 if options.model else 1e-3)
+    steps = options.steps
+    rate = options.rate or (5e-5 if options.model and not options.lora else 1e-3)
     if steps < 1:
         parser.error("--steps must be at least 1")
     try:
@@ -92,9 +95,12 @@ def main() -> int:
     if len(tokens) < LENGTH:
         parser.error(f"the text has {len(tokens)} tokens, but a sequence needs {LENGTH}")
 
+    if options.lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
     patched = copy.deepcopy(model)
-    print(rowfuse.patch(patched, fused_head=True))
+    rowfuse.patch(patched, fused_head=True)
     curves = [train(each, tokens, steps, rate) for each in (model, patched)]
+    print(rowfuse.report(patched))
 
     print(f"\n{'mean loss of steps':20}{'unpatched':>12}{'patched':>12}{'difference':>12}")
     span, agree = -(-steps // LINES), True

@@ -1,6 +1,6 @@
 """The models, at their published sizes and with random weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 import torch
@@ -18,6 +18,8 @@ class Model:
     vocabulary: int
     batch: tuple[int, int] = (4, 2048)  # sequences and tokens
     is_tied: bool = True
+    # Any of "lora", "checkpoint" and "f32", which is for the weights. A recipe runs under autocast.
+    recipe: tuple[str, ...] = ()
 
     def build(self, device: str) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -36,8 +38,17 @@ class Model:
             use_cache=False,
         )
         torch.manual_seed(0)
+        dtype = torch.float32 if "f32" in self.recipe else torch.bfloat16
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if "checkpoint" in self.recipe:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if "lora" in self.recipe:
+            from peft import LoraConfig, get_peft_model
+
+            # The adapters go into the model itself.
+            get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        return model
 
 
 # A "quarter" has that share of the model's layers.
@@ -49,3 +60,12 @@ MODELS: Final = {
     "phi3-mini-quarter": Model("phi3", 3072, 8192, 8, 32, 32, 96, 32064, is_tied=False),
     "olmo2-1b": Model("olmo2", 2048, 8192, 16, 16, 16, 128, 100352, is_tied=False),
 }
+_RECIPES: Final = (
+    ("qwen3-8b-quarter", "lora", "checkpoint"),
+    ("llama-3.2-1b", "lora"),
+    ("qwen3-0.6b", "checkpoint"),
+    ("llama-3.2-1b", "f32"),
+    ("gemma3-1b", "lora"),
+    ("phi3-mini-quarter", "checkpoint"),
+)
+MODELS.update({"+".join(it): replace(MODELS[it[0]], recipe=it[1:]) for it in _RECIPES})

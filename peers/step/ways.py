@@ -44,7 +44,7 @@ def _rowfuse(model: Any, fused_head: bool = True) -> None:
 
 
 def _rowfuse_compiled(model: Any) -> None:
-    _rowfuse(model, fused_head=False)
+    _rowfuse(model)
     _compile_layers(model)
 
 

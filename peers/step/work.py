@@ -35,7 +35,8 @@ def training_step(model: Any, size: Model) -> Callable[[], torch.Tensor]:
 
     def step() -> torch.Tensor:
         model.zero_grad()
-        loss: torch.Tensor = model(tokens, labels=tokens, num_items_in_batch=items).loss
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=bool(size.recipe)):
+            loss: torch.Tensor = model(tokens, labels=tokens, num_items_in_batch=items).loss
         loss.backward()
         return loss.detach()
 

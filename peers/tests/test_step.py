@@ -13,15 +13,16 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 os.environ.setdefault("ROWFUSE_SIM", "0" if DEVICE == "cuda" else "1")
 
 
-def test_the_ways_do_the_same_work():
+@pytest.mark.parametrize("recipe", [(), ("lora", "checkpoint", "f32")])
+def test_the_ways_do_the_same_work(recipe):
     sizes = {"width": 32, "inner_width": 48, "head_size": 8, "vocabulary": 64, "batch": (2, 5)}
-    size = replace(MODELS["qwen3-0.6b"], layers=1, heads=2, kv_heads=1, **sizes)
+    size = replace(MODELS["qwen3-0.6b"], layers=1, heads=2, kv_heads=1, recipe=recipe, **sizes)
     losses = []
     for way in ("eager", "rowfuse", "rowfuse-logits"):
         model = size.build(DEVICE)
         WAYS[way](model)
         losses.append(training_step(model, size)().item())
-        assert all(each.grad is not None for each in model.parameters())
+        assert all((each.grad is not None) == each.requires_grad for each in model.parameters())
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-2)
     assert generation(model, size, new_tokens=2)().shape == (1, PROMPT_TOKENS + 2)
 
