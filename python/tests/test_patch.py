@@ -10,8 +10,15 @@ from pathlib import Path
 import pickled
 import pytest
 import torch
-from models import assert_all_ran, assert_same_run, patched_copy, tiny_model
-from support import DEVICE, assert_near, nodes, normal
+from models import (
+    VOCABULARY,
+    assert_all_ran,
+    assert_same_run,
+    fused_parts,
+    patched_copy,
+    tiny_model,
+)
+from support import DEVICE, assert_near, indices, nodes, normal
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -60,6 +67,28 @@ def test_the_report_says_what_has_run():
     assert (report.fused["lm_head"], report.fused["model.layers.0.mlp"]) == (2, 2)
     assert report.unfused.keys() == {"lm_head", "model.layers.0.mlp"}
     assert "fused in 2 calls\n    not fused in 1: a SiLUActivation has a hook" in str(report)
+
+
+def test_the_report_counts_each_call_of_this_copy_once():
+    model, tokens = patched_copy(tiny_model("llama")), indices(VOCABULARY, 2, 7)
+    model(tokens)
+    assert not rowfuse.report(copy.deepcopy(model)).fused
+    layer = model.model.layers[0]
+    for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+        norm.register_forward_hook(lambda *_: None)
+    model(tokens)
+    report = rowfuse.report(model)
+    assert report.fused["model.layers.0"] == 1
+    assert "has a hook" in report.unfused["model.layers.0"]
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_inference_mode(is_training):
+    original, tokens = tiny_model("qwen3").train(is_training), indices(VOCABULARY, 2, 7)
+    patched = patched_copy(original, fused_head=True)
+    with torch.inference_mode():
+        assert_near(*(each(tokens, labels=tokens).loss for each in (patched, original)))
+    assert fused_parts(patched).keys() >= {"norms", "loss", "mlp", "rope", "residual"}
 
 
 def test_a_loss_that_is_left_alone_is_reported():

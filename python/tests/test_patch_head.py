@@ -1,6 +1,7 @@
 """A model with a fused head has its own loss and gradients, or else keeps its logits."""
 
 import copy
+import dataclasses
 import inspect
 import pickle
 from functools import partial
@@ -13,6 +14,8 @@ from models import (
     assert_all_ran,
     assert_same_results,
     assert_same_run,
+    fused_parts,
+    gradients,
     optional,
     randomised,
     run,
@@ -362,3 +365,54 @@ def test_the_trainer_trains_and_gets_logits_for_its_metrics(tmp_path):
         loss, found = trainer.train().training_loss, trainer.evaluate(data)
         results.append([loss, found["eval_loss"], found["eval_spread"]])
     assert results[0] == pytest.approx(results[1], rel=1e-4)
+
+
+def penalised(output):
+    return output.loss + output.logits.square().mean()
+
+
+@dataclasses.dataclass
+class Penalised:
+    loss: torch.Tensor
+    logits: torch.Tensor
+
+    def __post_init__(self):
+        self.loss = penalised(self)
+
+
+class GivesItsOutputAway(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        return CausalLMOutput(penalised(super().forward(input_ids, labels=labels)))
+
+
+class UnpacksItsOutput(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        loss, logits, _ = super().forward(input_ids, labels=labels, return_dict=False)
+        return CausalLMOutput(loss + logits.square().mean())
+
+
+class HasARecordThatReads(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        logits = self.lm_head(self.model(input_ids)[0])
+        return Penalised(self.loss_function(logits, labels, VOCABULARY), logits)
+
+
+class ReadsOnlyItsLoss(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        output = super().forward(input_ids, labels=labels)
+        output.loss = output.loss * output["loss"]
+        return output
+
+
+@pytest.mark.parametrize(
+    "kind", [GivesItsOutputAway, UnpacksItsOutput, HasARecordThatReads, ReadsOnlyItsLoss]
+)
+def test_a_forward_that_works_on_an_output(kind):
+    original, tokens = randomised(kind(tiny_config("llama"))), indices(VOCABULARY, 2, 7)
+    patched, results = copy.deepcopy(original), []
+    rowfuse.patch(patched, parts="head")
+    for model in (patched, original):
+        loss = model(tokens, tokens).loss
+        results.append((loss, gradients(model, loss)))
+    assert_same_results(*results, 2e-5)
+    assert fused_parts(patched)["head"] == (kind is ReadsOnlyItsLoss)

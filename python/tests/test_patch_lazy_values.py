@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from models import assert_same_results, fused_parts, randomised
+from models import assert_same_results, fused_parts, patched_copy, randomised
 from support import DEVICE, normal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -125,6 +125,30 @@ def changes_the_grad_mode(self, x, mode):
 
 
 @case()
+def adds_a_branch_that_has_no_gradient(self, x, mode):
+    y = self.c(self.m(x + self.a(x)))
+    with torch.no_grad():
+        frozen = self.b(self.n(y))
+    return y + frozen
+
+
+def mlp_of(h, block):
+    return block.c(block.act(block.a(h)) * block.b(h)) - h
+
+
+@case("mlp")
+def gives_them_first_to_a_helper(self, x, mode):
+    return mlp_of(self.n(x), self) * mlp_of(h=self.m(x), block=self)
+
+
+@case()
+def gives_tanh_a_place_to_write(self, x, mode):
+    h, out = self.b(self.n(x + self.a(x))), torch.empty_like(x)
+    torch.tanh(x.detach(), out=out)
+    return h + out
+
+
+@case()
 def enters_autocast(self, x, mode):
     wide = self.a(self.n(x))
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -203,3 +227,50 @@ def test_a_forward_that(name, is_checkpointed):
         results.append((y, torch.cat([each.flatten() for each in found])))
     assert_same_results(*results, 4e-2 if dtype is torch.bfloat16 else 2e-5)
     assert fused_parts(patched).keys() >= parts
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.n = nn.LayerNorm(WIDTH)
+
+    def forward(self, x):
+        h = self.n(x + self.c(x))
+        return F.silu(self.a(h)) * self.b(h)
+
+
+class TwoResults(Layer):
+    def forward(self, x):
+        h = self.a(self.n(x))
+        return h, x + self.b.bias
+
+
+class InPlace(Layer):
+    def forward(self, x):
+        x = x * 2
+        x += self.c(F.silu(self.a(x)) * self.b(x))
+        return [x]
+
+
+@pytest.mark.parametrize(("kind", "step"), [(TwoResults, 1), (TwoResults, -1), (InPlace, 1)])
+def test_a_backward_through_each_result_when_only_biases_learn(kind, step):
+    original, results = randomised(kind()), []
+    for name, each in original.named_parameters():
+        each.requires_grad_(name.endswith("bias"))
+    patched, x = patched_copy(original), normal(3, WIDTH)
+    for block in (patched, original):
+        leaf = x.clone().requires_grad_()
+        for each in block(leaf)[::step]:
+            each.sin().sum().backward()
+        results.append((leaf.grad, block.a.bias.grad))
+    assert_same_results(*results, 2e-5)
+    assert fused_parts(patched).keys() & {"residual", "mlp"}
+
+
+@pytest.mark.fallback
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor():
+    original = randomised(Layer())
+    x = torch.nested.nested_tensor([normal(3, WIDTH), normal(1, WIDTH)])
+    assert_same_results(patched_copy(original)(x).unbind(), original(x).unbind(), 2e-5)

@@ -12,9 +12,10 @@ from models import (
     gradients,
     optional,
     patched_copy,
+    randomised,
     tiny_model,
 )
-from support import DEVICE, indices, nodes
+from support import DEVICE, indices, nodes, normal
 from torch import nn
 
 import rowfuse
@@ -171,3 +172,25 @@ def test_a_hook_on_an_adapter():
         layer = model.base_model.model.model.layers[0].mlp.down_proj
         layer.lora_A["default"].register_forward_hook(lambda module, args, result: 2 * result)
     compare(original, patched)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.plain = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        y, z = x.sin(), x.cos()
+        first, between, last = self.a(x), self.plain(y), self.b(z)
+        return (last + between) * torch.randn_like(x) + first
+
+
+def test_dropout_draws_its_numbers_in_the_models_order():
+    original = adapted(randomised(Noisy()), target_modules=["a", "b"], lora_dropout=0.3)
+    patched, x, results = copy.deepcopy(original), normal(2, 3, 8).transpose(0, 1), []
+    rowfuse.patch(patched)
+    for model in (patched, original):
+        torch.manual_seed(1)
+        results.append([model(x)])
+    assert_same_results(*results, 2e-5)
+    assert nodes(results[0][0])["Linears"] == 2

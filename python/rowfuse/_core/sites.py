@@ -16,6 +16,7 @@ SITE: Final = "_rowfuse"
 _ORIGINAL: Final = "_rowfuse_original"
 # Where Accelerate keeps the forward that its hooks wrap.
 _WRAPPED_FORWARD: Final = "_old_forward"
+_NO_BLOCKS: Final = {"norms", "loss", "head"}
 
 
 class Unproven(Exception):
@@ -43,14 +44,33 @@ class Site:
     # The calls so far. The tally counts by part and by the reason not to fuse, which may be empty.
     calls: int = 0
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # For each key of the tally, the call of the block in which it was last counted.
+    counted: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has not run yet."""
+        return {**vars(self), "calls": 0, "tally": Counter(), "counted": {}}
 
     def blocks(self) -> set[str]:
         return self.parts.keys() - {"loss", "head"}
 
     def note(self, part: str, reason: str = "") -> None:
         # Compiled code would be traced again for each count.
+        if is_dynamo_compiling():
+            return
+        key = part, reason
+        if part in _NO_BLOCKS:
+            self.tally[key] += 1
+        elif self.counted.get(key) != self.calls:
+            # One call of a block may fuse in several places, and again in a checkpoint's backward.
+            self.counted[key] = self.calls
+            self.tally[key] += 1
+
+    def note_a_call_without(self, parts: set[str], reason: str) -> None:
         if not is_dynamo_compiling():
-            self.tally[part, reason] += 1
+            self.calls += 1
+        for part in parts:
+            self.note(part, reason)
 
 
 def site_of(module: object) -> Site | None:

@@ -4,6 +4,7 @@ The backward makes the norm's or the gate's result again. The products are PyTor
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any, Final, NamedTuple
 
@@ -113,7 +114,8 @@ def _forward(
     passed: Any = ()
     ctx.plan, ctx.parameters, ctx.shape, ctx.dtype = plan, others, x.shape[:-1], x.dtype
     ctx.materialize_grads = False
-    first, needs_x = x, True in needed[1 + _INPUTS :]
+    # Only the gradient of a weight reads x, and a bias's does not.
+    first, needs_x = x, True in needed[1 + _INPUTS :: 1 if plan.bundles else 2]
     if type(lead) is NormSettings:
         x, total, mean, rstd = norm.forward(lead, x, weight, bias, second, True in needed, dtype)
         passed = (first,) if total is None else (total,)
@@ -170,9 +172,10 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 def _first_products(bundle: _Bundle, x: Any, parameters: Sequence[Any], cast: list[Any]) -> Any:
     """The dropout's mask, all the `a` as one matrix, their scaled product, and then each `b`."""
-    x, mask, (scale, dropout, members) = _as_rows(x), None, bundle
-    if dropout:
-        x, mask = torch.native_dropout(x, dropout, True)
+    scale, dropout, members = bundle
+    # The numbers are drawn in the order in which x lies in memory.
+    x, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
+    x, mask = _as_rows(x), None if mask is None else _as_rows(mask)
     each_a = [parameters[place] for _, place in members]
     a = (torch.cat(each_a) if len(each_a) > 1 else each_a[0]).to(x.dtype)
     low_rank = x.new_empty(x.size(0), a.size(0)).addmm_(x, a.t(), beta=0, alpha=scale)
@@ -224,6 +227,10 @@ def _backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
     dys, dsums = upstream[:count], [each for each in upstream[count:] if each is not None]
     dsum = sum(dsums[1:], dsums[0]) if dsums else None
     if not (given := [each for each in dys if each is not None]):
+        if not keeps_graph() and not hasattr(ctx, "unpacked"):
+            # A backward through the residual alone would not free what the norm and linears saved.
+            with suppress(RuntimeError):
+                ctx.unpacked = saved(ctx)
         return None, dsum, dsum if needed[1] else None, *[None] * (len(needed) - 2)
     tensors = getattr(ctx, "unpacked", None) or saved(ctx)
     if len(given) < len(dys) and not keeps_graph():

@@ -107,9 +107,7 @@ def report(model: Any) -> Report:
 
 
 def _with_its_runs(entry: Entry, site: Site) -> Entry:
-    # One call of a block may fuse in several places.
-    most = site.calls if entry.part in BLOCKS and site.calls else sum(site.tally.values())
-    counts = {why: min(n, most) for (part, why), n in site.tally.items() if part == entry.part}
+    counts = {why: n for (part, why), n in site.tally.items() if part == entry.part}
     fused = counts.pop("", 0)
     if entry.part in BLOCKS and entry.part != "masks" and not counts and site.calls > fused:
         met = [why for part, why in site.tally if not part]

@@ -45,8 +45,7 @@ def of(function: object, options: dict[str, Any]) -> Activation | None:
 def of_module(module: nn.Module) -> Activation | None:
     if module._modules or module._parameters or module._buffers:
         return None
-    kind = type(module)
-    verdicts = _VERDICTS.get(kind) or _VERDICTS.setdefault(kind, [])
+    verdicts = _VERDICTS.get(kind := type(module)) or _VERDICTS.setdefault(kind, [])
     for activation, forward, conditions, read in verdicts:
         if forward is kind.forward and conditions_hold(module, conditions) and globals_hold(read):
             return activation

@@ -101,7 +101,7 @@ class Normed(Lazy):
                 found: Any = norms.operands(module, residual, residual.dtype)
                 is_alike = x.dtype is residual.dtype or residual.dtype is torch.float32
                 reason = "the terms of its sum differ in shape or dtype"
-                if is_alike and x.shape == residual.shape:
+                if is_alike and not x.is_nested and x.shape == residual.shape:
                     takes = type(found) is Operands and found.is_one_call(read_as is x.dtype)
                     if takes and found.fits(x, residual):
                         is_ready = x.dtype in (read_as, residual.dtype)
@@ -120,7 +120,7 @@ class Normed(Lazy):
         if results:
             passed = results[len(projections) or 1]
             self.ran(None if residual is None else passed)
-            if residual is None and x.requires_grad:
+            if residual is None and passed.requires_grad:
                 run.passed = x, x._version, passed
         return results
 
@@ -196,12 +196,12 @@ class Gated(Lazy):
             halves, _, (*index,) = gate.operands
             if type(halves) is Halves and halves is up.operands[0] and halves.value is None:
                 both = force(halves.operands[0])
-                if type(both) is Tensor and both.ndim and both.shape[-1] % 2 == 0:
+                if type(both) is Tensor and both.ndim and both.size(-1) % 2 == 0:
                     halves.is_absorbed = gate.is_absorbed = up.is_absorbed = True
                     gate, up, order = both, None, "up_first" if index[0] else "gate_first"
         gate, up = force(gate), force(up)
-        is_alike = up is None or (up.shape == gate.shape and up.dtype is gate.dtype)
-        if not (is_alike and gate.ndim and has_kernels(gate, up) and is_in_rows(gate)):
+        is_taken = has_kernels(gate, up) and gate.ndim and is_in_rows(gate)
+        if not is_taken or not (up is None or (up.shape == gate.shape and up.dtype is gate.dtype)):
             site.note("mlp", NO_KERNELS)
             return None
         return GluSettings(activation, 0.0, site.batch_invariant, site.sm_margin, order), gate, up
@@ -216,12 +216,14 @@ class Linear(Lazy):
 
     def __init__(self, scope: Any, source: Any, module: Any, projection: Any) -> None:
         # Those of one input that come in a row are computed together.
-        last = scope.run.last_linears
+        last = (run := scope.run).last_linears
         if not (last and last[0].value is None and last[0].operands[0] is source):
-            if last and projection[2]:
-                # Dropout draws its numbers in the model's order.
-                last[0].get()
-            last = scope.run.last_linears = []
+            last = run.last_linears = []
+        if projection[2]:
+            # Dropout draws its numbers in the model's order.
+            if run.last_adapted and run.last_adapted is not last:
+                run.last_adapted[0].get()
+            run.last_adapted = last
         self.group = last
         last.append(self)
         Lazy.__init__(self, scope, source, module, projection)

@@ -100,8 +100,7 @@ def _blocks(module: nn.Module, wanted: list[str], swaps: bool) -> Iterator[Entry
 
 
 def _is_a_model(module: nn.Module) -> bool:
-    kind = type(module)
-    has_head = hasattr(kind, "get_output_embeddings")
+    has_head = hasattr(kind := type(module), "get_output_embeddings")
     return has_head and "labels" in inspect.signature(kind.forward).parameters
 
 

@@ -241,7 +241,7 @@ class _Rewriter:
             setattr(node, field, [*map(rewrite, value[::-1])][::-1] if is_list else rewrite(value))
         return node
 
-    def _returned(self, node: Any, stays_lazy: bool = False, in_output: bool = False) -> ast.expr:
+    def _returned(self, node: Any, stays_lazy: bool = False, in_output: bool = False) -> Any:
         """An expression that only goes to the caller, where None may stand for spent logits."""
         parts: list[tuple[Any, Any]]
         match node:
@@ -267,11 +267,9 @@ class _Rewriter:
             holder[key] = self._returned(holder[key], False, in_output and type(node) is ast.Call)
         if isinstance(node, ast.IfExp):
             node.test = self._eager(node.test)
-        result: ast.expr = node
-        return result
+        return node
 
     def _is_record(self, name: str) -> bool:
         kind = self._globals.get(name, dict if name == "dict" else None)
-        return isinstance(kind, type) and (
-            issubclass(kind, dict | tuple) or dataclasses.is_dataclass(kind)
-        )
+        is_plain = dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__")
+        return isinstance(kind, type) and (issubclass(kind, dict | tuple) or is_plain)

@@ -22,8 +22,11 @@ from .rewriting import SCOPE
 
 _VIEWS: Final = {"view", "reshape", "transpose", "unflatten"}
 _HARMLESS: Final = isinstance, len, getattr, hasattr, int, float, bool, min, max, type
-# A tensor's methods that run a backward, or count on everything before them.
-_EFFECTS: Final = {"backward", "register_hook", "retain_grad"}
+# Methods and functions that run a backward, count on everything before them, or draw numbers.
+_EFFECTS: Final = {
+    *("backward", "register_hook", "retain_grad", "bernoulli", "multinomial", "normal", "poisson"),
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "dropout"),
+}
 
 
 class Run(Obstacles):
@@ -33,7 +36,9 @@ class Run(Obstacles):
     passed: tuple[Any, ...] = (None,)
     # Positions that are known to count up by one.
     consecutive: Any = None
+    # The last group of linears, and the last that has an adapter.
     last_linears: Any = None
+    last_adapted: Any = None
 
     def __init__(self, site: Site, own_head: nn.Module | None) -> None:
         super().__init__(site, transformers.is_idle_hook)
@@ -174,8 +179,8 @@ class Scope:
         run, parts = self.run, self.parts
         if run.head is not None and (loss := head.loss(self, function, args, kwargs)) is not None:
             return loss
-        if (function is torch.tanh or function is torch.chunk) and args and _is_a_value(args[0]):
-            name = "tanh" if function is torch.tanh else "chunk"
+        name = "tanh" if function is torch.tanh else "chunk" if function is torch.chunk else ""
+        if name and args and _is_a_value(args[0]) and "out" not in kwargs:
             return self.method(args[0], name, *args[1:], **kwargs)
         if "rope" in parts and type(function) is FunctionType:
             if rotary.is_hinted(function.__code__):
@@ -185,7 +190,8 @@ class Scope:
                 return _forced_call(function, rotary.as_they_lie(args), kwargs)
         if "mlp" in parts and len(args) == 1 and (gate := activations.of(function, kwargs)):
             return Activated(self, args[0], gate, partial(function, **kwargs))
-        if "masks" in parts:
+        # Inference mode keeps no version, by which to know that the positions are as counted.
+        if "masks" in parts and not torch.is_inference_mode_enabled():
             if function is torch.arange and {*map(type, args)} == {int} and len(args) < 3:
                 run.consecutive = function(*args, **kwargs)
                 return run.consecutive
@@ -205,7 +211,7 @@ class Scope:
         if not is_listed or isinstance(found := variants.of(function), str):
             return NotImplemented
         if found.inline is not None:
-            return self._inline(found, args, kwargs)
+            return self._inline(found, (*map(force, args[:1]), *args[1:]), kwargs)
         self.flush()
         is_own = args and args[0] is self.module
         return _forced_call(found.entry, args, kwargs) if is_own else NotImplemented
@@ -280,5 +286,5 @@ def _is_harmless(function: Any, kwargs: dict[str, Any]) -> bool:
     if type(function) is BuiltinFunctionType and not is_dynamo_compiling():
         name, of_torch = function.__name__, torch._C._VariableFunctions
         if isinstance(function.__self__, Tensor) or getattr(of_torch, name, None) is function:
-            return name[-1] != "_" and "out" not in kwargs
+            return name[-1] != "_" and name not in _EFFECTS and "out" not in kwargs
     return function in _HARMLESS or transformers.reads_config(function)

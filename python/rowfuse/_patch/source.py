@@ -6,7 +6,7 @@ import ast
 import copy
 import dis
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, update_wrapper
 from types import CellType, CodeType, FunctionType
 from typing import Any, Final
@@ -49,7 +49,7 @@ def tree_of(function: FunctionType) -> ast.FunctionDef:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     for node in _definitions(text).get(code.co_firstlineno, ()):
-        tree = _as_definition(copy.deepcopy(node))
+        tree: ast.FunctionDef = _as_definition(copy.deepcopy(node))
         if _instructions(_compile(tree, function)) == _instructions(code):
             break
     else:
@@ -89,15 +89,14 @@ def _definitions(text: str) -> dict[int, list[ast.FunctionDef | ast.Lambda]]:
     return found
 
 
-def _as_definition(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
+def _as_definition(node: ast.FunctionDef | ast.Lambda) -> Any:
     tree: Any = ast.copy_location(ast.parse("def forward(): ...").body[0], node)
     tree.name, tree.args = getattr(node, "name", tree.name), node.args
     tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
     is_lambda = isinstance(node, ast.Lambda)
     body: Any = node.body
     tree.body = [ast.copy_location(ast.Return(body), body)] if is_lambda else body
-    definition: ast.FunctionDef = tree
-    return definition
+    return tree
 
 
 def _compile(tree: ast.FunctionDef, own: FunctionType) -> CodeType:
@@ -113,12 +112,8 @@ def _compile(tree: ast.FunctionDef, own: FunctionType) -> CodeType:
     flags = code.co_flags & __future__.annotations.compiler_flag
     found: CodeType = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
     for name in ("outer", owner, tree.name):
-        found = next(each for each in _inner_code(found) if each.co_name == name)
+        found = next(it for it in found.co_consts if type(it) is CodeType and it.co_name == name)
     return found
-
-
-def _inner_code(code: CodeType) -> Iterator[CodeType]:
-    return (each for each in code.co_consts if isinstance(each, CodeType))
 
 
 def _instructions(code: CodeType) -> list[object]:

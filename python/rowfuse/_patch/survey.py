@@ -40,6 +40,8 @@ _tree_of: Final = cache(tree_of)
 # `Transform` of logits.
 Kinds = frozenset[object]
 _NOTHING: Final[Kinds] = frozenset()
+# The result of an inner forward that has left out its logits, which no reader can get back.
+_OUTPUT: Final[Kinds] = frozenset(["spent logits"])
 
 
 class Survey:
@@ -100,7 +102,8 @@ class Survey:
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
         kinds, known = self._of(value), self._value(value)
         if isinstance(target, ast.Subscript):
-            self._read(self._of(target.value), "setitem")
+            self._read(self._of(target.value) - _OUTPUT, "setitem")
+        self._read(kinds & _OUTPUT if not isinstance(target, ast.Name) else _NOTHING, "")
         for each in target.elts if isinstance(target, ast.Tuple) else [target]:
             if isinstance(each, ast.Name):
                 # A variable also has, among its kinds, the name of the one that it was set to.
@@ -158,15 +161,16 @@ class Survey:
             case ast.Call():
                 return self._call(node)
             case ast.Attribute(_, "logits") | ast.Subscript(_, ast.Constant("logits")):
-                if "head" in self.found:
-                    del self.found["head"]
-                    self.refused["head"] = "the model's forward reads the logits that it returns"
+                self._read(_OUTPUT, "")
         inner = [self._of(it) for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)]
         if isinstance(node, ast.Subscript):
-            self._read(inner[0], "getitem")
+            is_the_loss = getattr(node.slice, "value", "") in ("loss", 0)
+            self._read(inner[0] - _OUTPUT if is_the_loss else inner[0], "getitem")
         return _NOTHING.union(*inner) if isinstance(node, ast.Tuple) else _NOTHING
 
     def _read(self, kinds: Kinds, reader: str) -> None:
+        if kinds >= _OUTPUT and self.found.pop("head", ""):
+            self.refused["head"] = "the model's forward reads the logits that it returns"
         if any(_transforms(kinds)):
             self.refused.setdefault("head", f"the model's forward gives the logits to `{reader}`")
 
@@ -202,11 +206,12 @@ class Survey:
         function, name = self._value(node.func), getattr(node.func, "attr", "")
         given = [self._of(each) for each in (*node.args, *(it.value for it in node.keywords))]
         first = given[0] if given else _NOTHING
+        self._read(_NOTHING.union(*given) & _OUTPUT, "")
         options = {each.arg: self._value(each.value) for each in node.keywords if each.arg}
         if name == "loss_function":
             for transform in sorted(_transforms(first), key=str)[:1]:
                 self.found["head"] = transform.describe()
-            return _NOTHING
+            return frozenset(["a loss"])
         if isinstance(function, nn.Module):
             return self._module(node, function, given)
         if function is MISSING and isinstance(node.func, ast.Attribute):
@@ -309,7 +314,8 @@ class Survey:
             return _NOTHING
         if before != (self.found, len(self.holders)) or any(_transforms(kinds)):
             self.follows.add(callee.__qualname__)
-        return kinds
+        is_spent = "head" in self.found.keys() - before[0].keys() and kinds != {"a loss"}
+        return kinds | _OUTPUT if is_spent else kinds
 
 
 def _transforms(kinds: Kinds) -> Iterator[Transform]:

@@ -24,9 +24,9 @@ class Variants(NamedTuple):
     entry: Callable[..., Any]
     # It takes a scope and lazy arguments, if its wrappers are known to hand them on unread.
     inline: Any
-    # The parameters that are not `*args` or `**kwargs`.
+    # The parameters that are not `*args` or `**kwargs`. The first takes no lazy value.
     positions: int
-    keywords: frozenset[str]
+    keywords: set[str]
 
 
 @cache
@@ -39,9 +39,9 @@ def of(function: Any) -> Variants | str:
     except Unproven as reason:
         return str(reason)
     is_transparent = all(map(transformers.hands_on_unread, layers[:-1]))
-    names = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     inline = rewrapped(layers, body) if is_transparent else None
-    return Variants(entry, inline, code.co_argcount, frozenset(names))
+    return Variants(entry, inline, code.co_argcount, {*names[code.co_posonlyargcount or 1 :]})
 
 
 def _entry(own: Any, body: Any) -> Any:
@@ -71,8 +71,7 @@ def _is_worth_a_scope(site: Site, own_head: nn.Module | None) -> bool:
         return False
     if is_pytorch_intact() and (is_dynamo_compiling() or not torch._C._is_tracing()):
         return True
-    for part in site.parts.keys() - {"loss"}:
-        site.note(part, REPLACED)
+    site.note_a_call_without(site.parts.keys() - {"loss"}, REPLACED)
     return False
 
 

@@ -71,8 +71,9 @@ def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Oper
 
     Whatever can change after the patch is read at each call.
     """
-    site = norm.__dict__.get(SITE)
-    if site is None or site.formula is None:
+    if x.is_nested:
+        return NO_KERNELS
+    if (site := norm.__dict__.get(SITE)) is None or site.formula is None:
         return _of_our_module(norm, x, dtype)
     centred, weight_name, bias_name, eps, offset, _, _, row, _, conditions, plans = site.formula
     if (weight := norm._parameters.get(weight_name)) is None and weight_name:
