@@ -132,6 +132,14 @@ def adds_a_branch_that_has_no_gradient(self, x, mode):
     return y + frozen
 
 
+@case()
+def detaches_a_norms_input_in_place(self, x, mode):
+    y = self.c(self.m(x + self.a(x))) * 2
+    h = self.b(self.n(y)).sin()
+    y.detach_().requires_grad_()
+    return y + h
+
+
 def mlp_of(h, block):
     return block.c(block.act(block.a(h)) * block.b(h)) - h
 
@@ -215,7 +223,7 @@ def test_a_forward_that(name, is_checkpointed):
     original.a, original.b, original.c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
     original.n, original.m, original.act = LlamaRMSNorm(WIDTH), LlamaRMSNorm(WIDTH), nn.SiLU()
     # In 16 bits these norms keep a copy of their input, which a forward may then overwrite.
-    dtype = torch.bfloat16 if name == "adds_in_place" else torch.float32
+    dtype = torch.bfloat16 if name.endswith("_in_place") else torch.float32
     patched = copy.deepcopy(randomised(original).to(dtype))
     assert rowfuse.patch(patched).blocks
     x, results = normal(3, WIDTH, dtype=dtype, grad=True), []

@@ -149,6 +149,7 @@ class Scope:
             return Several(*[View(self, halves, "__getitem__", (index,)) for index in (0, 1)])
         if name[-1] == "_" or name in _EFFECTS:
             self.flush()
+            self.run.passed = (None,)  # `detach_` changes a history, and no version
         result = _forced_call(getattr(force(owner), name), args, kwargs)
         if owner is self.run.consecutive and (name, args) == ("unsqueeze", (0,)):
             self.run.consecutive = result
