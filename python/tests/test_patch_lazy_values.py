@@ -282,3 +282,30 @@ def test_a_nested_tensor():
     original = randomised(Layer())
     x = torch.nested.nested_tensor([normal(3, WIDTH), normal(1, WIDTH)])
     assert_same_results(patched_copy(original)(x).unbind(), original(x).unbind(), 2e-5)
+
+
+class Modulated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(32, elementwise_affine=False)
+
+    def forward(self, x, scale, shift, is_offset):
+        factor = scale
+        if is_offset:
+            factor = 1 + scale
+        return self.norm(x) * factor + shift
+
+
+@pytest.mark.parametrize("is_offset", [False, True])
+def test_a_tiny_factor_keeps_its_digits(is_offset):
+    original, patched = Modulated(), Modulated()
+    rowfuse.patch(patched)
+    x, scale, shift = normal(2, 5, 32, grad=True), 1e-7 * normal(2, 1, 32), normal(2, 1, 32)
+    results = [
+        torch.autograd.grad(model(x, scale, shift, is_offset).square().sum(), x)
+        for model in (patched, original)
+    ]
+    assert_same_results(*results, 2e-5)
+    assert [
+        each.fused for each in rowfuse.report(patched).blocks.entries if each.part == "modulation"
+    ] == [is_offset]

@@ -194,3 +194,28 @@ def test_dropout_draws_its_numbers_in_the_models_order():
         results.append([model(x)])
     assert_same_results(*results, 2e-5)
     assert nodes(results[0][0])["Linears"] == 2
+
+
+class Accumulating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = x.sin()
+        x += self.a(x)
+        return x
+
+
+@pytest.mark.parametrize(("dtype", "dropout"), [(torch.bfloat16, 0.0), (torch.float32, 0.3)])
+def test_an_input_that_peft_copies_may_be_overwritten(dtype, dropout):
+    base = randomised(Accumulating()).to(dtype)
+    original = adapted(base, target_modules=["a"], lora_dropout=dropout)
+    patched, x, results = copy.deepcopy(original), normal(6, 8, dtype=dtype), []
+    rowfuse.patch(patched)
+    for model in (patched, original):
+        torch.manual_seed(1)
+        learning = [each for each in model.parameters() if each.requires_grad]
+        results.append(torch.autograd.grad(model(x).square().sum(), learning))
+    assert_same_results(*results, 4e-2)
+    assert rowfuse.report(patched).fused

@@ -94,6 +94,8 @@ def project(
         if type(lead) is GluSettings or product_dtype(x) is not dtype:
             return None
         tensors[0] = x if lead else x.to(dtype)
+    elif lead is None and bundles and _peft_would_copy(x, projections) and not _is_attentions(x):
+        tensors[0] = x.clone()
     # Without autocast, PEFT takes an adapter's products in f32, whose range f16 lacks.
     if bundles and dtype is torch.float16 and product_dtype(tensors[-2]) is not dtype:
         return None
@@ -105,6 +107,17 @@ def project(
             for result, product in zip(results, _products(plan), strict=False):
                 result.data = product
     return results
+
+
+def _peft_would_copy(x: Tensor, projections: Sequence[Projection]) -> bool:
+    """Then the caller is free to overwrite x before the backward."""
+    adapters = (adapter for each in projections for adapter in each.adapters)
+    return torch.is_grad_enabled() and all(it.dropout or it.a.dtype != x.dtype for it in adapters)
+
+
+def _is_attentions(x: Tensor) -> bool:
+    """Attention's backward reads its result, so nobody overwrites that."""
+    return x._base is not None and "Attention" in type(x._base.grad_fn).__name__
 
 
 def _forward(

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from .._core.interception import NO_KERNELS
+from .._core.routing import DTYPES
 from .._core.sharding import has_kernels
 from .._core.tensors import is_in_rows
 from .._ops import glu, linears, norm
@@ -158,14 +159,10 @@ class Scaled(Lazy):
 
 def _is_a_modulation(tensor: Tensor, x: Tensor) -> bool:
     sizes = zip(tensor.shape[::-1], x.shape[::-1], strict=False)
-    return (
-        type(tensor) is type(x)
-        and tensor.dtype in (x.dtype, *[torch.bfloat16, torch.half] * (x.dtype is torch.float32))
-        and (tensor.shape[-1:], tensor.device) == (x.shape[-1:], x.device)
-        and tensor.ndim <= x.ndim
-        and tensor.numel() < x.numel()
-        and all(ours in (1, theirs) for ours, theirs in sizes)
-    )
+    is_alike = (type(tensor), tensor.shape[-1:], tensor.device) == (type(x), x.shape[-1:], x.device)
+    is_smaller = tensor.ndim <= x.ndim and tensor.numel() < x.numel()
+    dtypes = DTYPES if x.dtype is torch.float32 else [x.dtype]
+    return is_alike and is_smaller and tensor.dtype in dtypes and all(a in (1, b) for a, b in sizes)
 
 
 class Activated(Lazy):

@@ -1,7 +1,6 @@
 """A language model's logits as a lazy value. With its loss, they become `linear_cross_entropy`."""
 
 import math
-import operator
 from functools import partial
 from typing import Any, Final, NamedTuple
 
@@ -17,10 +16,6 @@ from .lazy import RETURNED, Lazy, force
 from .observing import is_number
 
 _FEWER_ROWS: Final = 2048
-_STEPS: Final[dict[str, Any]] = {
-    **{"mul": operator.mul, "div": operator.truediv},
-    **{"tanh": Tensor.tanh, "float": Tensor.float, "contiguous": Tensor.contiguous},
-}
 
 
 class Transform(NamedTuple):
@@ -99,7 +94,7 @@ class Logits(Lazy):
     def compute(self) -> Any:
         source, step, *number = self.operands
         if isinstance(step, str):
-            return _STEPS[step](force(source), *number)
+            return getattr(force(source), step)(*number)
         self.scope.run.site.note("head", "the call took no loss, or read the logits")
         return step(source)
 

@@ -36,9 +36,10 @@ class Run(Obstacles):
     passed: tuple[Any, ...] = (None,)
     # Positions that are known to count up by one.
     consecutive: Any = None
-    # The last group of linears, and the last that has an adapter.
+    # The last group of linears, the last that has an adapter, and the last `1 + tensor`.
     last_linears: Any = None
     last_adapted: Any = None
+    one_plus: Any = ()
 
     def __init__(self, site: Site, own_head: nn.Module | None) -> None:
         super().__init__(site, transformers.is_idle_hook)
@@ -117,6 +118,8 @@ class Scope:
         total = force(left) + force(right)
         if left is self.run.consecutive and type(right) is int and left._version == 0:
             self.run.consecutive = total
+        elif any(type(each) in (int, float) and each == 1 for each in (left, right)):
+            self.run.one_plus = total
         return total
 
     def mul(self, left: Any, right: Any) -> Any:
@@ -124,11 +127,15 @@ class Scope:
             if type(one) in LAZY and one.value is None:
                 if type(one) is Activated and _is_a_value(other):
                     return Gated(self, one, other)
-                if type(one) is Normed and "modulation" in self.parts and _is_a_value(other):
-                    return Scaled(self, one, force(other))
+                # The kernel adds 1 itself, and would lose the digits of any other small factor.
+                if type(one) is Normed and "modulation" in self.parts and self._is_one_plus(other):
+                    return Scaled(self, one, other)
                 if type(one) is head.Logits and head.is_a_factor(other):
                     return one.then("mul", other)
         return force(left) * force(right)
+
+    def _is_one_plus(self, it: Any) -> bool:
+        return isinstance(it, Tensor) and id(self.run.one_plus) in (id(it), id(it._base))
 
     def div(self, left: Any, right: Any) -> Any:
         if type(left) is head.Logits and left.value is None and head.is_a_factor(right):

@@ -189,12 +189,13 @@ class Survey:
     def _product(self, left: ast.expr, right: ast.expr, divides: bool) -> Kinds:
         pairs = [(self._of(left), right), (self._of(right), left)]
         for kinds, other in pairs[: 1 if divides else 2]:
+            has_a_sum = "sum" in pairs[0][0] | pairs[1][0] or "+" in ast.unparse(other)
             if any(_transforms(kinds)):
                 number = self._value(other)
                 if number is MISSING or is_a_factor(number):
                     return _then(kinds, "div" if divides else "mul", number)
                 self._read(kinds, "div" if divides else "mul")
-            elif not divides and "normed" in kinds and not is_a_factor(self._value(other)):
+            elif not divides and "normed" in kinds and has_a_sum:
                 return frozenset(["scaled"])
             elif not divides and (gates := kinds & {"silu", "gelu", "gelu_tanh"}):
                 self.found["mlp"] = f'glu, activation="{next(iter(gates))}"'
