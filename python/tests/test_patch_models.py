@@ -179,7 +179,12 @@ def test_autocast(family, dtype):
     patched = patched_copy(original)
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_same_run(original, patched, 4e-2)
-    assert_all_ran(patched)
+    if (family, dtype, DEVICE) == ("gpt2", torch.bfloat16, "cuda"):
+        # There LayerNorm gives f32, which no kernel writes beside a 16-bit sum.
+        entries = rowfuse.report(patched).entries
+        assert {each.part for each in entries if each.unfused} == {"residual"}
+    else:
+        assert_all_ran(patched)
 
 
 def test_a_last_norm_and_head_in_f32():
