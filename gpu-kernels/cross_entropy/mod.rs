@@ -6,6 +6,9 @@
 mod classes;
 mod definition;
 pub mod entries;
+mod logits;
+mod results;
+mod resuming;
 pub mod rows;
 mod shard;
 pub mod totals;

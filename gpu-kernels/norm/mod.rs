@@ -1,6 +1,7 @@
 //! RMSNorm and LayerNorm. They differ in two formulas, which `rms` and `layer` hold; the kernels
 //! around those are the same.
 
+mod adapters;
 pub mod backward;
 pub mod column_sums;
 pub mod entries;
