@@ -12,6 +12,7 @@ pub mod fp8;
 pub mod fused_backward;
 pub mod gated_norm;
 pub mod glu;
+pub mod linear;
 pub mod log_probs;
 pub mod modulated_norm;
 pub mod norm;

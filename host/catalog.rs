@@ -19,10 +19,18 @@ macro_rules! catalog {
 
         /// What `check` and `bench` know of each.
         #[cfg(feature = "cli")]
-        pub fn kinds() -> Vec<crate::spec::Kind> {
+        pub fn all_kinds() -> Vec<crate::spec::Kind> {
             [$(crate::ops::$folder::spec::KINDS),+].concat()
         }
     };
+}
+
+/// The kinds that work row by row, which take any type, width and plan of rows.
+#[cfg(feature = "cli")]
+pub fn kinds() -> Vec<crate::spec::Kind> {
+    let mut kinds = all_kinds();
+    kinds.retain(|kind| kind.is_by_rows());
+    kinds
 }
 
 /// The PTX of every entry. That of a folder with several operations comes several times.
@@ -41,7 +49,7 @@ pub fn is_built_for(architecture: crate::Architecture) -> bool {
 /// The kind of this name. It panics if there is none.
 #[cfg(feature = "cli")]
 pub fn kind(name: &str) -> crate::spec::Kind {
-    let found = kinds().into_iter().find(|kind| kind.name() == name);
+    let found = all_kinds().into_iter().find(|kind| kind.name() == name);
     found.expect(name)
 }
 
@@ -55,4 +63,5 @@ catalog! {
     gated_norm,
     modulated_norm,
     rescale,
+    linear,
 }

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use rowfuse_device::Module;
-use rowfuse_ops::{AnyOperation, Kernels, private::Settings};
+use rowfuse_ops::{AnyOperation, Operands, private::Settings};
 
 /// The PTX of some tables of entries.
 pub type Modules = &'static [&'static [&'static Module]];
@@ -19,7 +19,7 @@ pub struct Named {
 
 impl Named {
     /// That of `K`.
-    pub const fn of<K: Kernels>(modules: Modules) -> Self {
+    pub const fn of<K: Operands + AnyOperation>(modules: Modules) -> Self {
         Self {
             name: K::NAME,
             make: |settings| Ok(Box::new(K::from_settings(settings)?)),

@@ -40,7 +40,7 @@ check_package() {
     cargo package --workspace --no-verify --locked --manifest-path "$repository/Cargo.toml"
     local name
     mkdir -p crates/.cargo
-    for name in host {gpu,tool}-kernels rowfuse-{builder,device,ops,rows,runtime,simulator}; do
+    for name in host {gpu,tool}-kernels rowfuse-{builder,device,ops,rows,runtime,simulator,tiles}; do
         mkdir -p "crates/$name"
         tar -xmzf "$CARGO_TARGET_DIR/package/$name"-[0-9]*.crate -C "crates/$name" --strip-components 1
         # The crates are on no registry, so they are told where to find each other.

@@ -23,6 +23,8 @@ narrow() {
         sum_sections_bf16 | sum_sections_f16 | sum_sections_f32) ;;
         # The benchmark's plain baseline, and its copy of one column.
         bench_unfused_* | bench_column_*) ;;
+        # A product moves whole panels, or else the pairs of values that a lane has.
+        linear_*) ;;
         # The guide's steps before wide loads.
         guide_naive_* | guide_coalesced_* | guide_shuffles_*) ;;
         *) return 1 ;;
@@ -51,7 +53,9 @@ faults() {
     usage=$(grep -o '[0-9]* bytes stack frame.*' <<< "$report") || usage="no figures from ptxas"
     [[ $usage == "0 bytes stack frame"* ]] || fault "a stack frame ($usage)"
     [[ $usage == *", 0 bytes spill stores, 0 bytes spill loads"* ]] || fault "a spill ($usage)"
-    if grep -qw trap "$file"; then fault "a panic path"; fi
+    if [[ $report == *"Potential Performance Loss"* ]]; then fault "a wait after every wgmma, or an ignored setmaxnreg"; fi
+    # An engine checks its launch, and gives up on a stage that never comes.
+    if [[ $entry != linear_@(mma|wgmma)_* ]] && grep -qw trap "$file"; then fault "a panic path"; fi
     if grep -q '^\.func\|^\.visible \.func' "$file"; then fault "a call that is not inlined"; fi
 
     # The compiler must not copy a barrier into both arms of a branch, and these tempt it to. They have
@@ -92,6 +96,10 @@ jobs_for() {
     shift 3
     for file in "${files[@]}"; do
         [[ $file == */$architecture/*.ptx ]] || continue
+        if grep -q '^\.target sm_90a' "$file"; then
+            [[ $card != sm_90 ]] || printf '%s\0' "$assembler" sm_90a "$file"
+            continue
+        fi
         for type; do
             if [[ -s ${file%_*}_$type.ptx ]]; then break; fi
         done

@@ -108,9 +108,15 @@ fn every_suite_runs_and_its_figures_agree_with_each_other() {
     let sandbox = Sandbox::new();
     let (table, _) = sandbox.run("bench --suite all --shapes 5x264 --out all.json", 0);
     let rows = sandbox.rows("all.json");
-    assert_eq!(rows.len(), 8 + 1 + 18 + 1 + 2 + 2);
+    assert_eq!(rows.len(), 8 + 1 + 18 + 1 + 2 + 2 + 3);
     let close = |a: f64, b: f64| (a / b - 1.0).abs() < 1e-9;
     for row in &rows {
+        if row.suite == "products" {
+            let operations = row.gflops.unwrap() * row.ms.unwrap() * 1e6;
+            assert!(close(operations, f64::from(2 * 5 * 264 * 264)));
+            assert!(row.kind.ends_with("_k264") && table.contains(" TFLOP/s"));
+            continue;
+        }
         let (ms, ceiling) = (row.ms.expect(&row.note), row.ceiling_ms.unwrap());
         assert!(close(row.ceiling_percent.unwrap(), 100.0 * ceiling / ms));
         assert!(!row.plan.is_empty());
@@ -137,7 +143,8 @@ fn every_kind_runs_at_any_shape_and_type() {
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     let rows = json["rows"].as_array().unwrap();
     // Every kind and FP8 form, in three types and three shapes. Blocks suit only the last.
-    assert_eq!(rows.len(), 3 * (47 * 3 + 7));
+    // The three products have no f32.
+    assert_eq!(rows.len(), 3 * (47 * 3 + 7) + 2 * 3 * 3);
     for row in rows {
         assert!(row["ms"].is_f64(), "{row}");
     }

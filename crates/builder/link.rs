@@ -2,14 +2,19 @@
 //! uses. The driver compiles a whole module when it is loaded, so a first call pays for one entry.
 
 use crate::{Modules, Result};
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// What `rowfuse_device::hint` leaves in a body, for the place between its signature and its brace.
 const DIRECTIVE: &str = "directive: ";
 /// The one kind of comment that stays: an instruction that the runtime turns on for sm_89.
 const FOR_ADA: &str = " sm_89: ";
-/// Rust has no attribute for shared memory. `rowfuse_device::shared` takes this symbol's address.
-const SHARED_MEMORY: &str = ".extern .shared .align 128 .b8 SHARED[];\n";
+/// Comments that name the least target that has an instruction, declare a shared array, and ask for
+/// an alignment.
+const NEEDS: &str = "needs: ";
+const DECLARE: &str = "declare: ";
+const SHARED_ALIGNMENT: &str = "shared alignment: ";
+/// The last parameter of an entry that uses `rowfuse_device::tma`. rustc cannot align one so.
+const TENSOR_MAPS: &str = ".param .align 64 .b8 TENSOR_MAPS[1024]";
 
 /// A function or a variable, without its comments.
 #[derive(Default)]
@@ -17,6 +22,23 @@ struct Item {
     /// All of a variable or a declaration, and what comes before a function's brace.
     head: String,
     body: String,
+    needs: Needs,
+}
+
+/// What code asks of its module.
+#[derive(Clone, Default)]
+struct Needs {
+    /// The names of targets sort as the targets do.
+    target: String,
+    shared_alignment: u32,
+    declarations: BTreeSet<String>,
+}
+
+impl Needs {
+    fn add(&mut self, target: &str, shared_alignment: u32) {
+        self.target = target.max(&self.target).into();
+        self.shared_alignment = shared_alignment.max(self.shared_alignment);
+    }
 }
 
 /// The output of one unit of compilation.
@@ -37,11 +59,12 @@ pub fn modules(texts: &[String]) -> Result<Modules> {
                 units: &units,
                 taken: HashSet::new(),
                 parts: Default::default(),
+                needs: Needs::default(),
             };
             let name = entry.name();
             let blame = |error| format!("the kernel {name} {error}");
             let code = module.resolved(index, entry).map_err(blame)?;
-            let text = [&unit.header, SHARED_MEMORY, &module.parts.concat(), &code].concat();
+            let text = module.around(&unit.header, code);
             if modules.insert(name.into(), text).is_some() {
                 return Err(format!("two kernels have the name {name}").into());
             }
@@ -55,11 +78,31 @@ struct Module<'a> {
     taken: HashSet<String>,
     /// PTX has to declare a name before its use: the prototypes, the variables, the functions.
     parts: [String; 3],
+    needs: Needs,
 }
 
 impl Module<'_> {
+    /// The whole text, or none if the header's target cannot run the entry.
+    fn around(&self, header: &str, mut entry: String) -> String {
+        let header = match self.needs.target.as_str() {
+            "" => header.into(),
+            target if header.contains(".target sm_90") => header.replace("sm_90", target),
+            _ => return String::new(),
+        };
+        if entry.contains("TENSOR_MAPS") {
+            entry = entry.replacen("\n)\n", &format!(",\n{TENSOR_MAPS}\n)\n"), 1);
+        }
+        // Rust has no attribute for shared memory. `rowfuse_device::shared` takes this symbol's address.
+        let alignment = self.needs.shared_alignment.max(128);
+        let shared = format!(".extern .shared .align {alignment} .b8 SHARED[];\n");
+        let arrays = self.needs.declarations.iter().cloned().collect();
+        [header, shared, arrays, self.parts.concat(), entry].concat()
+    }
+
     /// The text of an item of unit `home`, once all that it names is in the module.
     fn resolved(&mut self, home: usize, item: &Item) -> Result<String> {
+        (self.needs).add(&item.needs.target, item.needs.shared_alignment);
+        (self.needs.declarations).extend(item.needs.declarations.iter().cloned());
         let (text, known) = (item.head.clone() + &item.body, &self.units[home].others);
         if known.is_empty() {
             return Ok(text);
@@ -78,6 +121,12 @@ impl Module<'_> {
     /// Adds what `name` means in unit `user`, and returns the name that it has in the module.
     fn take(&mut self, user: usize, name: &str) -> Result<String> {
         let units = self.units;
+        // The driver has this one.
+        if name == "vprintf" {
+            let item = &units[user].others[name];
+            self.needs.declarations.insert(item.head.clone());
+            return Ok(name.into());
+        }
         let defines = |home: &usize| {
             let item = units[*home].others.get(name);
             item.is_some_and(|it| !it.is_declaration() && (*home == user || it.is_public()))
@@ -111,9 +160,7 @@ impl Unit {
         let (mut unit, mut item, mut depth) = (Self::default(), Item::default(), 0);
         for line in text.lines() {
             let (code, comment) = line.split_once("//").unwrap_or((line, ""));
-            if let Some(directive) = comment.trim_start().strip_prefix(DIRECTIVE) {
-                item.head.extend([directive, "\n"]);
-            }
+            item.heed(comment.trim());
             let code = if comment.starts_with(FOR_ADA) {
                 line
             } else {
@@ -149,6 +196,20 @@ impl Unit {
 }
 
 impl Item {
+    fn heed(&mut self, comment: &str) {
+        if let Some(directive) = comment.strip_prefix(DIRECTIVE) {
+            if !self.head.lines().any(|line| line == directive) {
+                self.head.extend([directive, "\n"]);
+            }
+        } else if let Some(target) = comment.strip_prefix(NEEDS) {
+            self.needs.add(target, 0);
+        } else if let Some(line) = comment.strip_prefix(DECLARE) {
+            self.needs.declarations.insert(format!("{line}\n"));
+        } else if let Some(bytes) = comment.strip_prefix(SHARED_ALIGNMENT) {
+            self.needs.add("", bytes.parse().unwrap_or(0));
+        }
+    }
+
     /// The first word that is not a directive or a number, after a function's result.
     fn name(&self) -> &str {
         let after_result = match self.head.split_once(".func ") {
@@ -223,6 +284,25 @@ mod tests {
             rest = rest.split_once(piece).expect(piece).1;
         }
         assert!(!modules["recall"].contains("unused") && !modules["plain"].contains("table"));
+    }
+
+    #[test]
+    fn an_entry_gets_the_target_alignment_and_maps_that_it_needs() {
+        let unit = ".target sm_90
+            .visible .entry hopper(
+                .param .u32 count
+            )
+            {
+                // needs: sm_90a
+                // needs: sm_90
+                // shared alignment: 1024
+                mov.u64 %rd1, TENSOR_MAPS;
+            }";
+        let text = &modules(&[unit.into()]).unwrap()["hopper"];
+        assert!(text.starts_with(".target sm_90a\n.extern .shared .align 1024 "));
+        assert!(text.contains("count,\n.param .align 64 .b8 TENSOR_MAPS[1024]\n)"));
+        let older = unit.replace(".target sm_90", ".target sm_80");
+        assert_eq!(modules(&[older]).unwrap()["hopper"], "");
     }
 
     #[test]

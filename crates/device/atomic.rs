@@ -5,7 +5,7 @@ use crate::machine::{Space, machine};
 use crate::{SharedSlice, SliceMut};
 use bytemuck::{Pod, must_cast};
 
-/// A live, aligned word. Only the slices make one.
+/// A live, aligned word of 4 or 8 bytes. Only the slices make one.
 #[derive(Clone, Copy)]
 pub struct Word {
     address: u64,
@@ -27,29 +27,30 @@ impl Word {
     }
 }
 
-/// One `atom` instruction, which replaces `old` by the value of `$new` and returns it.
+/// One `atom` instruction on registers of `$class`, which replaces `old` by the value of `$new` and
+/// returns it.
 macro_rules! atom {
-    ($word:expr, $operation:expr, [$($operand:ident),+], |$old:pat_param| $new:expr) => {
-        must_cast::<u32, _>(either!(
+    ($class:ident $bits:ty, $word:expr, $operation:expr, [$($operand:ident),+], |$old:pat_param| $new:expr) => {
+        must_cast::<$bits, _>(either!(
             // SAFETY: the word is live and aligned.
             gpu: unsafe {
                 let old;
                 core::arch::asm!(
                     concat!("atom.", $operation, " {}, [{}]", $(atom!(@place $operand),)+ ";"),
-                    lateout(reg32) old, in(reg64) $word.address, $(in(reg32) $operand),+
+                    lateout($class) old, in(reg64) $word.address, $(in($class) $operand),+
                 );
                 old
             },
-            host: machine().update($word.space, $word.address, &|bits| {
-                let $old: Self = must_cast(bits);
-                must_cast::<Self, u32>($new)
-            }),
+            host: machine().update($word.space, $word.address, size_of::<Self>(), &|bits| {
+                let $old: Self = must_cast(bits as $bits);
+                must_cast::<Self, $bits>($new).into()
+            }) as $bits,
         ))
     };
     (@place $operand:ident) => { ", {}" };
 }
 
-/// A type that can be added to and swapped atomically: `u32`, `i32` and `f32`.
+/// A type that can be added to and swapped atomically: an integer or a float of 32 or 64 bits.
 pub trait AtomicAdd: Pod {
     #[doc(hidden)]
     fn fetch_add(word: Word, value: Self) -> Self;
@@ -57,7 +58,7 @@ pub trait AtomicAdd: Pod {
     fn swap(word: Word, value: Self) -> Self;
 }
 
-/// A type that has every atomic operation: `u32` and `i32`.
+/// A type that has every atomic operation: an integer of 32 or 64 bits.
 #[allow(missing_docs)]
 pub trait AtomicInteger: AtomicAdd {
     #[doc(hidden)]
@@ -76,46 +77,54 @@ pub enum Operation {
 }
 
 macro_rules! addable {
-    ($($rust:ty: $ptx:literal, $add:expr;)*) => {$(
+    ($($rust:ty: $ptx:literal in $class:ident $bits:ty, $width:literal, $add:expr;)*) => {$(
         impl AtomicAdd for $rust {
             fn fetch_add(word: Word, value: Self) -> Self {
-                atom!(word, concat!("add.", $ptx), [value], |old| $add(old, value))
+                atom!($class $bits, word, concat!("add.", $ptx), [value], |old| $add(old, value))
             }
 
             fn swap(word: Word, value: Self) -> Self {
-                atom!(word, "exch.b32", [value], |_| value)
+                atom!($class $bits, word, concat!("exch.b", $width), [value], |_| value)
             }
         }
     )*};
 }
 
 addable! {
-    u32: "u32", u32::wrapping_add;
-    i32: "s32", i32::wrapping_add;
-    f32: "f32", core::ops::Add::add;
+    u32: "u32" in reg32 u32, 32, u32::wrapping_add;
+    i32: "s32" in reg32 u32, 32, i32::wrapping_add;
+    f32: "f32" in reg32 u32, 32, core::ops::Add::add;
+    u64: "u64" in reg64 u64, 64, u64::wrapping_add;
+    i64: "u64" in reg64 u64, 64, i64::wrapping_add;
+    f64: "f64" in reg64 u64, 64, core::ops::Add::add;
 }
 
 macro_rules! integers {
-    ($($rust:ty: $ptx:literal),*) => {$(
+    ($($rust:ty: $ptx:literal in $class:ident $bits:ty, $width:literal;)*) => {$(
         impl AtomicInteger for $rust {
             fn fetch(word: Word, operation: Operation, value: Self) -> Self {
                 match operation {
-                    Operation::Min => atom!(word, concat!("min.", $ptx), [value], |old| old.min(value)),
-                    Operation::Max => atom!(word, concat!("max.", $ptx), [value], |old| old.max(value)),
-                    Operation::And => atom!(word, "and.b32", [value], |old| old & value),
-                    Operation::Or => atom!(word, "or.b32", [value], |old| old | value),
-                    Operation::Xor => atom!(word, "xor.b32", [value], |old| old ^ value),
+                    Operation::Min => atom!($class $bits, word, concat!("min.", $ptx), [value], |old| old.min(value)),
+                    Operation::Max => atom!($class $bits, word, concat!("max.", $ptx), [value], |old| old.max(value)),
+                    Operation::And => atom!($class $bits, word, concat!("and.b", $width), [value], |old| old & value),
+                    Operation::Or => atom!($class $bits, word, concat!("or.b", $width), [value], |old| old | value),
+                    Operation::Xor => atom!($class $bits, word, concat!("xor.b", $width), [value], |old| old ^ value),
                 }
             }
 
             fn compare_and_swap(word: Word, current: Self, new: Self) -> Self {
-                atom!(word, "cas.b32", [current, new], |old| if old == current { new } else { old })
+                atom!($class $bits, word, concat!("cas.b", $width), [current, new], |old| if old == current { new } else { old })
             }
         }
     )*};
 }
 
-integers!(u32: "u32", i32: "s32");
+integers! {
+    u32: "u32" in reg32 u32, 32;
+    i32: "s32" in reg32 u32, 32;
+    u64: "u64" in reg64 u64, 64;
+    i64: "s64" in reg64 u64, 64;
+}
 
 /// Gives both kinds of slice the same methods.
 macro_rules! methods {
@@ -124,12 +133,16 @@ macro_rules! methods {
         /// index is out of bounds.
         impl<T: AtomicAdd> $slice<T> {
             /// Adds `value`. Integers wrap, and a sum of floats depends on the threads' order.
+            #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
             pub fn fetch_add(self, index: usize, value: T) -> T {
+                blame_caller!();
                 T::fetch_add(self.word(index), value)
             }
 
             /// Stores `value`.
+            #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
             pub fn swap(self, index: usize, value: T) -> T {
+                blame_caller!();
                 T::swap(self.word(index), value)
             }
         }
@@ -138,14 +151,18 @@ macro_rules! methods {
             methods!(@each fetch_min Min, fetch_max Max, fetch_and And, fetch_or Or, fetch_xor Xor);
 
             /// Stores `new` if the element is `current`, atomically, and returns the old value.
+            #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
             pub fn compare_and_swap(self, index: usize, current: T, new: T) -> T {
+                blame_caller!();
                 T::compare_and_swap(self.word(index), current, new)
             }
         }
     )*};
     (@each $($method:ident $operation:ident),*) => {$(
         #[doc = concat!("As `AtomicU32::", stringify!($method), "`.")]
+        #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
         pub fn $method(self, index: usize, value: T) -> T {
+            blame_caller!();
             T::fetch(self.word(index), Operation::$operation, value)
         }
     )*};

@@ -4,7 +4,7 @@
 //! its owner has called [`expect`] and that many bytes have arrived.
 //!
 //! Before sm_90 every block is a cluster of one. A kernel for those GPUs must call nothing here but
-//! [`rank`] and [`index`], unless [`SUPPORTED`] is true.
+//! [`rank`], [`size`] and [`index`], unless [`SUPPORTED`] is true.
 //!
 //! # Safety
 //! For every unsafe function here: `mbarrier` is 8-byte aligned shared memory that serves nothing
@@ -36,6 +36,17 @@ pub fn rank() -> u32 {
             host: thread::block_idx_x() % machine().position().cluster_size,
         ),
         false => 0,
+    }
+}
+
+/// The number of blocks in a cluster.
+pub fn size() -> u32 {
+    match SUPPORTED {
+        true => either!(
+            gpu: compute!("mov.u32 {}, %cluster_nctarank;" -> reg32),
+            host: machine().position().cluster_size,
+        ),
+        false => 1,
     }
 }
 

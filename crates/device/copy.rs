@@ -48,6 +48,25 @@ pub unsafe fn start(slot: u32, source: u64, wanted: bool, route: Route) {
     )
 }
 
+/// The same past L1, with a predicate in place of a count of bytes. Where many copies differ in
+/// whether they are wanted, that takes fewer instructions.
+///
+/// # Safety
+/// As for [`start`].
+pub unsafe fn start_predicated(slot: u32, source: u64, wanted: bool) {
+    either!(
+        // SAFETY: the caller vouches for both addresses.
+        gpu: unsafe {
+            asm!(
+                "{{ .reg .pred p; setp.eq.u32 p, {}, 0; cp.async.cg.shared.global [{}], [{}], 16, p; }}",
+                in(reg32) u32::from(wanted), in(reg32) slot, in(reg64) source,
+            )
+        },
+        // SAFETY: as above.
+        host: unsafe { start(slot, source, wanted, Route::PastL1) },
+    )
+}
+
 /// The same for one word, through L1.
 ///
 /// # Safety

@@ -133,7 +133,7 @@ pub unsafe fn atomic_max(address: u64, value: i32) {
     either!(
         // SAFETY: see the module.
         gpu: unsafe { asm!("red.global.max.s32 [{}], {};", in(reg64) address, in(reg32) value) },
-        host: _ = machine().update(Space::Global, address, &|old| value.max(old as i32) as u32),
+        host: _ = machine().update(Space::Global, address, 4, &|old| value.max(old as i32) as u64),
     )
 }
 

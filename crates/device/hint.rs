@@ -17,6 +17,42 @@ pub fn limit_registers<const COUNT: u32>() {
     }
 }
 
+/// CUDA's `__launch_bounds__`: a block of this entry has at most `THREADS`, and the assembler should
+/// leave room for `BLOCKS` of them on a multiprocessor. Use this or [`limit_registers`], not both.
+pub fn launch_bounds<const THREADS: u32, const BLOCKS: u32>() {
+    #[cfg(target_arch = "nvptx64")]
+    // SAFETY: they are comments.
+    unsafe {
+        core::arch::asm!(
+            "// directive: .maxntid {}",
+            "// directive: .minnctapersm {}",
+            const THREADS,
+            const BLOCKS,
+            options(nomem, nostack),
+        );
+    }
+}
+
+/// Starts this entry's shared memory at a multiple of `BYTES`, a power of two, in place of 128.
+pub fn align_shared<const BYTES: u32>() {
+    const { assert!(BYTES.is_power_of_two() && BYTES <= 1024) }
+    #[cfg(target_arch = "nvptx64")]
+    // SAFETY: it is a comment.
+    unsafe {
+        core::arch::asm!("// shared alignment: {}", const BYTES, options(nomem, nostack));
+    }
+}
+
+/// Says that this entry is for sm_90a, which is Hopper alone. The builder leaves it out of the sm_80
+/// build. The instructions that need this say so themselves.
+pub fn needs_hopper() {
+    #[cfg(target_arch = "nvptx64")]
+    // SAFETY: it is a comment.
+    unsafe {
+        core::arch::asm!("// needs: sm_90a", options(nomem, nostack));
+    }
+}
+
 /// The place in `TARGETS` of the architecture that this is being compiled for.
 #[cfg(target_arch = "nvptx64")]
 pub const TARGET: usize = cfg!(target_feature = "sm_90") as usize;

@@ -19,8 +19,69 @@
 /// stream.launch(&fill, Grid::new(1, 1), (&mut floats, 7_u32))
 /// # }
 /// ```
+///
+/// A generic kernel has a `kernel!` to itself, and lists a name for each type that it is made for:
+///
+/// ```
+/// # use rowfuse_device::prelude::*;
+/// # use rowfuse_runtime::*;
+/// kernel! {
+///     fn fill<T>(out: SliceMut<T>, value: T) for [fill_f32: f32, fill_u64: u64] {
+///         out.set(thread::index_1d(), value);
+///     }
+/// }
+///
+/// let stream = Stream::new(&Device::simulator(Architecture::Sm90, 0))?;
+/// let mut out = Buffer::zeros(&stream, 2)?;
+/// stream.launch(&fill_u64, Grid::new(1, 2), (&mut out, 1 << 40))?;
+/// assert_eq!(out.to_vec(&stream)?, [1 << 40; 2]);
+/// # Ok::<(), Error>(())
+/// ```
 #[macro_export]
 macro_rules! kernel {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis fn $family:ident<$generic:ident> $parameters:tt for $instances:tt $body:block
+    ) => {
+        $crate::kernel!(@types $visibility $family $generic $parameters);
+        $crate::kernel!(@each [$(#[$attribute])*] $visibility $family $generic $parameters $instances $body);
+    };
+    (@types $visibility:vis $family:ident $generic:ident ($($parameter:ident: $type:ty),+ $(,)?)) => {
+        #[doc(hidden)]
+        #[allow(non_camel_case_types, dead_code)]
+        // An alias must use its parameter, which a kernel's parameters need not.
+        $visibility type $family<$generic> = <$generic as $crate::Ignored<($($type,)+)>>::Other;
+    };
+    (
+        @each $attributes:tt $visibility:vis $family:ident $generic:ident $parameters:tt
+        [$($name:ident: $element:ty),+ $(,)?] $body:block
+    ) => {$(
+        $crate::kernel!(@one $attributes $visibility $family $generic $parameters $name $element, $body);
+    )+};
+    (
+        @one [$($attribute:tt)*] $visibility:vis $family:ident $generic:ident
+        ($($parameter:ident: $type:ty),+ $(,)?) $name:ident $element:ty, $body:block
+    ) => {
+        #[cfg(target_arch = "nvptx64")]
+        const _: () = {
+            type $generic = $element;
+            $crate::kernel!($($attribute)* fn $name($($parameter: $type),+) $body);
+        };
+
+        #[cfg(not(target_arch = "nvptx64"))]
+        $($attribute)*
+        #[allow(non_upper_case_globals)]
+        $visibility static $name: $crate::Kernel<$family<$element>> = {
+            type $generic = $element;
+            $crate::kernel!(@host $name($($parameter: $type),+) $body)
+        };
+    };
+    (@host $name:ident($($parameter:ident: $type:ty),+) $body:block) => {{
+        fn body(&($($parameter,)+): &($($type,)+)) $body
+        let module = $crate::module!(stringify!($name), None);
+        // SAFETY: the entry has the same name, parameters and body.
+        unsafe { $crate::Kernel::new(module, $crate::if_simulated!(body)) }
+    }};
     ($(
         $(#[$attribute:meta])*
         $visibility:vis fn $name:ident($($parameter:ident: $type:ty),+ $(,)?) $body:block
@@ -33,12 +94,8 @@ macro_rules! kernel {
         #[cfg(not(target_arch = "nvptx64"))]
         $(#[$attribute])*
         #[allow(non_upper_case_globals)]
-        $visibility static $name: $crate::Kernel<($($type,)+)> = {
-            fn body(&($($parameter,)+): &($($type,)+)) $body
-            let module = $crate::module!(stringify!($name), None);
-            // SAFETY: the entry above has the same name, parameters and body.
-            unsafe { $crate::Kernel::new(module, $crate::if_simulated!(body)) }
-        };
+        $visibility static $name: $crate::Kernel<($($type,)+)> =
+            $crate::kernel!(@host $name($($parameter: $type),+) $body);
     )+};
 }
 
@@ -109,4 +166,14 @@ macro_rules! if_simulated {
     ($body:expr) => {
         if false { Some($body as _) } else { None }
     };
+}
+
+/// Gives `Other`, whatever the type.
+#[doc(hidden)]
+pub trait Ignored<Other> {
+    type Other;
+}
+
+impl<T, Other> Ignored<Other> for T {
+    type Other = Other;
 }

@@ -21,6 +21,14 @@ macro_rules! either {
     }};
 }
 
+/// Until the end of the block, the simulator's reports name the line that called this function.
+macro_rules! blame_caller {
+    () => {
+        #[cfg(not(target_arch = "nvptx64"))]
+        let _caller = crate::machine::Caller::enter();
+    };
+}
+
 /// Wraps an instruction that only computes: it touches no memory and is safe with any operands.
 #[cfg(target_arch = "nvptx64")]
 macro_rules! compute {
@@ -50,17 +58,32 @@ mod launch;
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod machine;
 pub mod math;
+pub mod mbarrier;
+pub mod mma;
+#[doc(hidden)]
+pub mod print;
 pub mod shared;
 mod slice;
 #[cfg(not(target_feature = "sm_89"))]
 mod soft_fp8;
 pub mod thread;
+pub mod tma;
 pub mod warp;
+pub mod wgmma;
 
 pub use atomic::{AtomicAdd, AtomicInteger};
+#[doc(hidden)]
+pub use kernel::Ignored;
 #[cfg(not(target_arch = "nvptx64"))]
 pub use launch::{Dim3, Grid, Kernel, Module, TARGETS};
 pub use slice::{SharedSlice, Slice, SliceMut};
+
+/// What most kernels use.
+pub mod prelude {
+    pub use crate::{
+        Slice, SliceMut, kernel, math::Real, print_line, shared, shared_array, thread, warp,
+    };
+}
 
 /// Sixteen bytes, the widest access that one thread can make.
 pub type Packet = [u32; 4];

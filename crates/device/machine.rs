@@ -1,7 +1,7 @@
 //! What a simulator provides, and how kernels find it.
 
-use crate::{Dim3, Packet};
-use core::{cell::Cell, ptr::NonNull};
+use crate::{Dim3, Packet, mma::Half};
+use core::{cell::Cell, panic::Location, ptr::NonNull};
 
 /// Where the running thread is in its launch.
 #[derive(Clone, Copy, Debug)]
@@ -30,22 +30,32 @@ pub enum Space {
 #[allow(missing_docs)]
 pub trait Machine {
     fn position(&self) -> Position;
+    /// The kernel's line whose call of a safe function the next instructions serve.
+    fn called_from(&self, line: Option<&'static Location<'static>>);
 
     fn sync_threads(&self);
     /// Offers `value` to the warp, and returns that of `lane`.
     fn shuffle(&self, value: u32, lane: u32) -> u32;
     fn ballot(&self, predicate: bool) -> u32;
+    /// Offers `words` to the warp, and shows `look` those of every lane.
+    fn gather(&self, words: Offer, look: &mut dyn FnMut(&[Offer; 32]));
+    fn sync_warp(&self);
     fn wait_for_producers(&self);
 
     /// The access is as wide as `bytes`, and must be aligned to that.
     fn load_global(&self, address: u64, bytes: &mut [u8]);
     fn store_global(&self, address: u64, bytes: &[u8]);
-    /// Changes a word atomically, and returns what it was.
-    fn update(&self, space: Space, address: u64, change: &dyn Fn(u32) -> u32) -> u32;
+    /// Changes 4 or 8 bytes atomically, and returns what they were.
+    fn update(&self, space: Space, address: u64, bytes: usize, change: &dyn Fn(u64) -> u64) -> u64;
 
     /// Shared memory starts at address 0. The access is as wide as `words`, and aligned to that.
     fn load_shared(&self, address: u32, words: &mut [u32]);
     fn store_shared(&self, address: u32, words: &[u32]);
+    /// The same for one byte or two.
+    fn load_shared_bytes(&self, address: u32, bytes: &mut [u8]);
+    fn store_shared_bytes(&self, address: u32, bytes: &[u8]);
+    /// The address of the block's array that has this name and size.
+    fn shared_array(&self, name: u64, bytes: u32) -> u32;
 
     /// Fills up to four `words`, with zeros if there is no source.
     fn start_copy(&self, slot: u32, words: usize, source: Option<u64>);
@@ -58,6 +68,51 @@ pub trait Machine {
     fn expect(&self, mbarrier: u32, bytes: u32);
     fn send(&self, rank: u32, mbarrier: u32, slot: u32, packet: Packet);
     fn receive(&self, mbarrier: u32, parity: u32);
+
+    fn pipelines(&self) -> &dyn Pipelines;
+}
+
+/// What a lane brings to an instruction of its whole warp.
+pub type Offer = [u32; 6];
+
+/// The instructions with which warps work at different things at once.
+#[allow(missing_docs)]
+pub trait Pipelines {
+    fn named_barrier(&self, name: u32, threads: u32, waits: bool);
+
+    fn init(&self, mbarrier: u32, count: u32);
+    fn arrive(&self, mbarrier: u32, rank: u32, expected_bytes: u32);
+    fn wait(&self, mbarrier: u32, parity: u32);
+
+    fn load_box(&self, map: u32, place: [u32; 2], tile: u32, mbarrier: u32, ranks: u16);
+    fn store_box(&self, map: u32, place: [u32; 2], tile: u32);
+    fn wait_for_stores(&self, pending: u32);
+    fn fence(&self);
+
+    /// Each factor is a descriptor, and whether it is transposed.
+    fn multiply_add(&self, half: Half, factors: [(u64, bool); 2], sums: &mut [f32]);
+    fn commit_products(&self);
+    fn wait_for_products(&self, pending: u32);
+}
+
+/// While it lives, the machine knows which line has called.
+pub(crate) struct Caller;
+
+impl Caller {
+    #[track_caller]
+    pub fn enter() -> Self {
+        machine().called_from(Some(Location::caller()));
+        Self
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        // The threads of a launch that has failed are unwound after it.
+        if !std::thread::panicking() {
+            machine().called_from(None);
+        }
+    }
 }
 
 std::thread_local! {

@@ -65,3 +65,43 @@ pub fn min_or_nan(one: f32, other: f32) -> f32 {
         host: if one.is_nan() || one < other { one } else { other },
     )
 }
+
+/// Gives `f32` the methods that `std` has and `core` lacks, by the functions here. On the host, and
+/// so on the simulator, `std`'s own are called.
+#[allow(missing_docs)]
+pub trait Real {
+    fn sqrt(self) -> Self;
+    /// Its relative error grows with the argument, to about `abs() * 2^-23`.
+    fn exp(self) -> Self;
+    fn exp2(self) -> Self;
+    fn ln(self) -> Self;
+    fn log2(self) -> Self;
+    /// Write this for an FMA: `a * b + c` rounds twice, as everywhere in Rust.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+}
+
+impl Real for f32 {
+    fn sqrt(self) -> f32 {
+        sqrt(self)
+    }
+
+    fn exp(self) -> f32 {
+        exp2(self * core::f32::consts::LOG2_E)
+    }
+
+    fn exp2(self) -> f32 {
+        exp2(self)
+    }
+
+    fn ln(self) -> f32 {
+        log2(self) * core::f32::consts::LN_2
+    }
+
+    fn log2(self) -> f32 {
+        log2(self)
+    }
+
+    fn mul_add(self, factor: f32, term: f32) -> f32 {
+        fma(self, factor, term)
+    }
+}

@@ -1,7 +1,8 @@
 //! Views of memory that check their bounds.
 //!
 //! Their accesses are instructions that the compiler cannot see into. So a race between threads
-//! gives a wrong value, and never undefined behaviour.
+//! gives a wrong value, and never undefined behaviour. That is also why there is no `x[i]`: it would
+//! be a reference, to memory that another thread or stream may be writing.
 
 use crate::{Packet, atomic::Word, global, shared};
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
@@ -40,7 +41,9 @@ impl<T: Pod> Slice<T> {
     }
 
     /// Reads an element. It panics if there is no such one, which on a GPU is a trap.
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn get(self, index: usize) -> T {
+        blame_caller!();
         let address = self.address_of(index);
         // SAFETY: the element is in bounds.
         unpacked(unsafe {
@@ -54,6 +57,7 @@ impl<T: Pod> Slice<T> {
         })
     }
 
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     fn address_of(self, index: usize) -> u64 {
         const { assert!(size_of::<T>().is_power_of_two() && size_of::<T>() <= 16) }
         check_bounds(index, self.len());
@@ -96,7 +100,9 @@ impl<T: Pod> SliceMut<T> {
     }
 
     /// Writes an element. It panics if there is no such one, which on a GPU is a trap.
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn set(self, index: usize, value: T) {
+        blame_caller!();
         let (address, packet) = (self.address_of(index), packed(value));
         // SAFETY: the element is in bounds.
         unsafe {
@@ -110,6 +116,7 @@ impl<T: Pod> SliceMut<T> {
         }
     }
 
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub(crate) fn word(self, index: usize) -> Word {
         Word::global(self.address_of(index))
     }
@@ -156,10 +163,14 @@ impl<T: Pod> SharedSlice<T> {
     const BYTES: u32 = size_of::<T>() as u32;
 
     pub(crate) fn whole() -> Self {
-        const { assert!(matches!(Self::BYTES, 4 | 8 | 16)) }
+        Self::at(shared::base(), shared::size() / Self::BYTES)
+    }
+
+    pub(crate) fn at(address: u32, len: u32) -> Self {
+        const { assert!(Self::BYTES.is_power_of_two() && Self::BYTES <= 16) }
         Self {
-            address: shared::base(),
-            len: shared::size() / Self::BYTES,
+            address,
+            len,
             element: PhantomData,
         }
     }
@@ -175,8 +186,11 @@ impl<T: Pod> SharedSlice<T> {
     }
 
     /// The first `len` elements, and the rest. It panics if there are fewer.
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn split_at(self, len: usize) -> (Self, Self) {
-        check_bounds(len, self.len() + 1);
+        if len > 0 {
+            self.address_of(len - 1);
+        }
         let len = len as u32;
         let rest = Self {
             address: self.address + len * Self::BYTES,
@@ -187,12 +201,16 @@ impl<T: Pod> SharedSlice<T> {
     }
 
     /// Reads an element. It panics if there is no such one.
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn get(self, index: usize) -> T {
+        blame_caller!();
         let address = self.address_of(index);
         // SAFETY: the element is in bounds.
         unpacked(unsafe {
             match Self::BYTES {
                 16 => shared::load(address),
+                1 => [shared::load_narrow::<1>(address), 0, 0, 0],
+                2 => [shared::load_narrow::<2>(address), 0, 0, 0],
                 bytes => array::from_fn(|word| match 4 * word as u32 {
                     offset if offset < bytes => shared::load_word(address + offset),
                     _ => 0,
@@ -202,28 +220,40 @@ impl<T: Pod> SharedSlice<T> {
     }
 
     /// Writes an element. It panics if there is no such one.
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn set(self, index: usize, value: T) {
+        blame_caller!();
         let (address, packet) = (self.address_of(index), packed(value));
         // SAFETY: the element is in bounds.
         unsafe {
             match Self::BYTES {
                 16 => shared::store(address, packet),
+                1 => shared::store_narrow::<1>(address, packet[0]),
+                2 => shared::store_narrow::<2>(address, packet[0]),
                 bytes => (0..bytes / 4)
                     .for_each(|word| shared::store_word(address + 4 * word, packet[word as usize])),
             }
         }
     }
 
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub(crate) fn word(self, index: usize) -> Word {
         Word::shared(self.address_of(index))
     }
 
-    fn address_of(self, index: usize) -> u32 {
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+    pub(crate) fn address_of(self, index: usize) -> u32 {
+        #[cfg(not(target_arch = "nvptx64"))]
+        assert!(
+            !self.is_empty() || shared::size() > 0,
+            "the launch has no shared memory: see `Grid::with_shared_bytes`"
+        );
         check_bounds(index, self.len());
         self.address + index as u32 * Self::BYTES
     }
 }
 
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 fn check_bounds(index: usize, len: usize) {
     assert!(index < len, "index {index} is not below {len}");
 }

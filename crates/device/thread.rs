@@ -60,7 +60,36 @@ pub unsafe fn assume_block_dim_x(threads: u32) {
 }
 
 /// Waits for every thread of the block, and makes their writes visible to each other.
+#[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn sync_threads() {
+    blame_caller!();
     // SAFETY: a barrier touches no memory. The simulator reports one that a thread misses.
     either!(gpu: unsafe { nvptx::_syncthreads() }, host: machine().sync_threads())
+}
+
+#[cfg(target_arch = "nvptx64")]
+unsafe extern "C" {
+    #[link_name = "llvm.nvvm.barrier.cta.sync.aligned.count"]
+    safe fn barrier_sync(name: u32, threads: u32);
+    #[link_name = "llvm.nvvm.barrier.cta.arrive.aligned.count"]
+    safe fn barrier_arrive(name: u32, threads: u32);
+}
+
+/// As [`sync_threads`] for some whole warps: waits until `threads` have come to the barrier `NAME`,
+/// which is from 1 to 15.
+pub fn sync_named<const NAME: u32>(threads: u32) {
+    const { assert!(matches!(NAME, 1..=15)) }
+    either!(
+        gpu: barrier_sync(NAME, threads),
+        host: machine().pipelines().named_barrier(NAME, threads, true),
+    )
+}
+
+/// Counts towards that barrier, and does not wait.
+pub fn arrive_named<const NAME: u32>(threads: u32) {
+    const { assert!(matches!(NAME, 1..=15)) }
+    either!(
+        gpu: barrier_arrive(NAME, threads),
+        host: machine().pipelines().named_barrier(NAME, threads, false),
+    )
 }

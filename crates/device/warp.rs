@@ -44,11 +44,36 @@ unsafe extern "C" {
     safe fn down(members: u32, value: f32, distance: u32, last_lane: u32) -> f32;
     #[link_name = "llvm.nvvm.vote.ballot.sync"]
     safe fn ballot(members: u32, predicate: bool) -> u32;
+    #[link_name = "llvm.nvvm.bar.warp.sync"]
+    safe fn barrier(members: u32);
 }
 
 /// This thread's place in its warp.
 pub fn lane_id() -> u32 {
     either!(gpu: compute!("mov.u32 {}, %laneid;" -> reg32), host: machine().position().lane)
+}
+
+/// Waits for every lane of the warp, and makes their writes visible to each other.
+pub fn sync_warp() {
+    either!(gpu: barrier(u32::MAX), host: machine().sync_warp())
+}
+
+/// Whether this is the one lane that the warp picks. The assembler then knows that the branch has a
+/// single thread, and uses the warp's uniform registers there. It needs sm_90.
+pub fn elect() -> bool {
+    either!(
+        // SAFETY: it only computes.
+        gpu: unsafe {
+            let is_elected: u32;
+            core::arch::asm!(
+                "// needs: sm_90",
+                "{{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 {}, 1, 0, p; }}",
+                out(reg32) is_elected,
+            );
+            is_elected != 0
+        },
+        host: lane_id() == 0,
+    )
 }
 
 /// The `value` of lane `lane_id() ^ lane_mask`.

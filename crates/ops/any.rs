@@ -1,8 +1,28 @@
 //! An operation whose type is known only at run time.
 
-use crate::{Kernels, LaunchOptions, Operand, Operation, Plan, operation, plan};
+use crate::{Kernels, LaunchOptions, Operand, Operands, Operation, Plan, operation, plan};
 use rowfuse_runtime::{Device, Matrix, Result};
 use std::{any::Any, fmt::Debug};
+
+/// What the tuner needs of an operation, whether it works on rows or is a product.
+pub trait Planned {
+    /// See [`AnyOperation::candidates`].
+    fn candidates(&self, device: &Device) -> Result<Vec<Plan>>;
+
+    /// See [`AnyOperation::tuning_key`].
+    fn tuning_key(&self) -> Result<(&'static str, String)>;
+}
+
+impl<K: Kernels> Planned for K {
+    fn candidates(&self, device: &Device) -> Result<Vec<Plan>> {
+        let problem = operation::with_profile(self, &operation::problem(self)?, device);
+        plan::candidates(&problem, device.info())
+    }
+
+    fn tuning_key(&self) -> Result<(&'static str, String)> {
+        Ok((K::BUILD, operation::problem(self)?.to_string()))
+    }
+}
 
 /// What the tuner, the tools and the bindings of other languages need of any operation.
 pub trait AnyOperation: Operation + Any + Debug + Send + Sync {
@@ -26,7 +46,7 @@ pub trait AnyOperation: Operation + Any + Debug + Send + Sync {
     fn boxed(&self) -> Box<dyn AnyOperation>;
 }
 
-impl<K: Kernels> AnyOperation for K {
+impl<K: Operands + Operation + Planned> AnyOperation for K {
     fn operands(&self) -> Vec<(Operand, Option<Matrix>)> {
         let mut all = Vec::new();
         let _ = self.each_operand(|operand, matrix| {
@@ -49,12 +69,11 @@ impl<K: Kernels> AnyOperation for K {
     }
 
     fn candidates(&self, device: &Device) -> Result<Vec<Plan>> {
-        let problem = operation::with_profile(self, &operation::problem(self)?, device);
-        plan::candidates(&problem, device.info())
+        Planned::candidates(self, device)
     }
 
     fn tuning_key(&self) -> Result<(&'static str, String)> {
-        Ok((K::BUILD, operation::problem(self)?.to_string()))
+        Planned::tuning_key(self)
     }
 
     fn boxed(&self) -> Box<dyn AnyOperation> {
@@ -71,12 +90,12 @@ impl dyn AnyOperation {
     }
 
     /// The operation itself. It panics if that is of another type.
-    pub fn as_concrete<K: Kernels>(&self) -> &K {
+    pub fn as_concrete<K: Operands>(&self) -> &K {
         (self as &dyn Any).downcast_ref().expect(K::NAME)
     }
 
     /// The same, to change it.
-    pub fn as_concrete_mut<K: Kernels>(&mut self) -> &mut K {
+    pub fn as_concrete_mut<K: Operands>(&mut self) -> &mut K {
         (self as &mut dyn Any).downcast_mut().expect(K::NAME)
     }
 }

@@ -1,6 +1,7 @@
 //! What an operation is given to launch its kernels with.
 
 use crate::{Placement, Problem, Views, operands::precision};
+use rowfuse_device::Kernel;
 use rowfuse_rows::{Entries, Tiling};
 use rowfuse_runtime::{DType, Error, Grid, Result, Stream};
 
@@ -78,8 +79,18 @@ pub unsafe fn launch_entry<Args: Copy>(
     args: Args,
 ) -> Result<()> {
     let parameters = (args,);
-    let entry = precision(dtype).and_then(|precision| entries.select(precision, &parameters.0));
-    let entry = entry.ok_or_else(|| Error::invalid("dtype", format!("no kernel for {dtype}")))?;
+    let kernel = select(entries, dtype, &parameters.0)?;
     // SAFETY: the entry was selected for these arguments, and the caller vouches for the rest.
-    unsafe { stream.launch_unchecked(&entry.kernel, grid, &parameters) }
+    unsafe { stream.launch_unchecked(kernel, grid, &parameters) }
+}
+
+#[inline(always)]
+pub(crate) fn select<Args>(
+    entries: &Entries<Args>,
+    dtype: DType,
+    args: &Args,
+) -> Result<&'static Kernel<(Args,)>> {
+    let entry = precision(dtype).and_then(|precision| entries.select(precision, args));
+    let entry = entry.ok_or_else(|| Error::invalid("dtype", format!("no kernel for {dtype}")))?;
+    Ok(&entry.kernel)
 }

@@ -7,6 +7,7 @@ mod operands;
 mod operation;
 mod options;
 pub mod plan;
+pub mod product;
 mod survey;
 pub mod tune;
 
@@ -22,6 +23,13 @@ pub use survey::Survey;
 
 #[doc(hidden)]
 pub mod private {
+    pub use crate::any::Planned;
     pub use crate::operands::{Read, Settings, Slot, Update, Write, setting};
-    pub use rowfuse_runtime::{Matrix, Result};
+    pub use rowfuse_runtime::{Device, Matrix, Result, Stream};
+
+    pub mod product {
+        pub use crate::product::operation::{
+            candidates, launch, plan, tuning_key, workspace_bytes,
+        };
+    }
 }

@@ -155,7 +155,7 @@ fn placed<T>(
 
 /// Checks the addresses, and returns that of the scratch: the workspace's first multiple of 16.
 #[inline(always)]
-fn check_memory(operation: &impl Operands, needed: usize) -> Result<u64> {
+pub(crate) fn check_memory(operation: &impl Operands, needed: usize) -> Result<u64> {
     let (mut regions, mut workspace) = (Regions::default(), None);
     // Inputs go first, so that an overlap is blamed on the output.
     operation.each_operand(
@@ -193,6 +193,6 @@ fn check_memory(operation: &impl Operands, needed: usize) -> Result<u64> {
 
 /// With room to round a 4-byte aligned address up to 16.
 #[inline]
-fn padded_bytes(values: usize) -> usize {
+pub(crate) fn padded_bytes(values: usize) -> usize {
     if values == 0 { 0 } else { 4 * values + 12 }
 }

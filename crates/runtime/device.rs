@@ -111,6 +111,12 @@ impl DeviceInfo {
     /// The shared memory that the driver keeps for itself in every block.
     pub const SHARED_RESERVED_PER_BLOCK: u32 = 1024;
 
+    /// Whether it runs kernels for sm_90a, which only Hopper does.
+    #[inline]
+    pub fn has_wgmma(&self) -> bool {
+        self.architecture == Architecture::Sm90 && self.compute_capability == (9, 0)
+    }
+
     /// The most shared memory that a launch may ask for.
     pub fn shared_per_block(&self) -> u32 {
         self.shared_per_multiprocessor - Self::SHARED_RESERVED_PER_BLOCK

@@ -12,6 +12,7 @@ mod error;
 pub mod graph;
 mod operand;
 mod stream;
+mod tensor_maps;
 pub mod timing;
 mod view;
 
@@ -24,4 +25,5 @@ pub use half::{bf16, f16};
 pub use operand::{Array, Matrix};
 pub use rowfuse_device::{Dim3, Grid};
 pub use stream::Stream;
+pub use tensor_maps::TensorMaps;
 pub use view::{Layout, View, ViewMut};

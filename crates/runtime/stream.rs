@@ -1,9 +1,11 @@
 //! A queue of work on a device.
 
-use crate::{Arguments, Device, Error, Parameters, Result, arguments::Binding, backend::dispatch};
+use crate::{
+    Arguments, Device, Error, Parameters, Result, TensorMaps, arguments::Binding, backend::dispatch,
+};
 use cust::sys::CUstream;
-use rowfuse_device::{Grid, Kernel};
-use std::{ffi::c_void, ptr};
+use rowfuse_device::{Grid, Kernel, tma::Mapped};
+use std::{cell::RefCell, ffi::c_void, ptr};
 
 /// A CUDA stream: its work runs in order, and calls return before it has run.
 #[derive(Debug)]
@@ -89,8 +91,10 @@ impl Stream {
         if let Some(rule) = grid.broken_rule() {
             return Err(Error::invalid("grid", rule));
         }
-        // SAFETY: each parameter is a plain value, or a slice of a buffer of this device.
-        unsafe { self.launch_unchecked(kernel, &grid, &arguments.bind_all(Binding(&self.device))?) }
+        let (device, maps) = (&self.device, &RefCell::default());
+        let parameters = arguments.bind_all(Binding { device, maps })?;
+        // SAFETY: each parameter is a plain value, or a part of a buffer of this device.
+        unsafe { self.launch_with_maps(kernel, &grid, &parameters, &maps.borrow()) }
     }
 
     /// Queues a kernel whose parameters hold addresses.
@@ -103,10 +107,37 @@ impl Stream {
         grid: &Grid,
         parameters: &P,
     ) -> Result<()> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.queue(kernel, grid, parameters, &[]) }
+    }
+
+    /// The same for a kernel that uses TMA.
+    ///
+    /// # Safety
+    /// As above, and every tensor map in the parameters is from `maps`.
+    pub unsafe fn launch_with_maps<P: Parameters>(
+        &self,
+        kernel: &'static Kernel<P>,
+        grid: &Grid,
+        parameters: &P,
+        maps: &TensorMaps,
+    ) -> Result<()> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.queue(kernel, grid, parameters, maps.as_slice()) }
+    }
+
+    #[inline(always)]
+    unsafe fn queue<P: Parameters>(
+        &self,
+        kernel: &'static Kernel<P>,
+        grid: &Grid,
+        parameters: &P,
+        maps: &[Mapped],
+    ) -> Result<()> {
         if self.only_loads {
             return self.device.preload(kernel.module());
         }
         // SAFETY: the stream is live, and the caller vouches for the rest.
-        dispatch!(self.device.backend(), gpu => unsafe { gpu.launch(self.handle, kernel, grid, parameters) })
+        dispatch!(self.device.backend(), gpu => unsafe { gpu.launch(self.handle, kernel, grid, parameters, maps) })
     }
 }

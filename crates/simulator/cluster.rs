@@ -3,7 +3,7 @@
 use crate::Fault;
 use crate::block::{Activity, Block, LANES, Thread};
 use crate::fault::{Checked, ThreadName, Violation, violation};
-use crate::mbarrier::{Phase, advance};
+use crate::mbarrier::{Origin, Phase, advance};
 use rowfuse_device::{Grid, Packet};
 
 /// The largest cluster that every GPU with clusters can run.
@@ -33,8 +33,8 @@ impl Cluster {
         (self.threads_arrived, self.barriers_passed) = (0, 0);
         self.blocks
             .resize_with(grid.cluster as usize, Block::default);
-        for block in &mut self.blocks {
-            block.reset(self.threads_per_block, grid.shared_bytes);
+        for (rank, block) in self.blocks.iter_mut().enumerate() {
+            block.reset(rank, self.threads_per_block, grid.shared_bytes);
         }
     }
 
@@ -62,6 +62,8 @@ impl Cluster {
             Activity::AtBarrier { epoch } => block.epoch != epoch,
             Activity::AtClusterBarrier { number } => self.barriers_passed != number,
             Activity::AtMbarrier { index, parity } => block.mbarriers[index].has_ended(parity),
+            Activity::AtCounting { index, parity } => block.counting[index].has_ended(parity),
+            Activity::AtNamedBarrier { name, passes } => block.named[name].passes != passes,
             Activity::Exited => false,
         }
     }
@@ -90,14 +92,17 @@ impl Cluster {
         Ok(Activity::AtClusterBarrier { number })
     }
 
+    /// Whether `user` can be sure that an mbarrier of the block `rank` has been made.
+    pub fn is_published(&self, origin: Origin, rank: usize, user: ThreadId) -> bool {
+        let seen_in_block = origin.thread == user.thread || origin.epoch != self.blocks[rank].epoch;
+        self.thread(user).cluster_waits > origin.arrivals || rank == user.rank && seen_in_block
+    }
+
     /// The index of the mbarrier at `address` in the block `rank`, if `user` can be sure it exists.
     pub fn find_mbarrier(&self, user: ThreadId, rank: usize, address: u32) -> Checked<usize> {
         let block = &self.blocks[rank];
         let found = block.mbarriers.iter().position(|mbarrier| {
-            let origin = mbarrier.origin;
-            let seen_in_block = origin.thread == user.thread || origin.epoch != block.epoch;
-            let published = self.thread(user).cluster_waits > origin.arrivals;
-            mbarrier.address == address && (published || rank == user.rank && seen_in_block)
+            mbarrier.address == address && self.is_published(mbarrier.origin, rank, user)
         });
         let Some(index) = found else {
             violation!(
@@ -158,9 +163,9 @@ impl Cluster {
             .ids()
             .min_by_key(|&id| match self.thread(id).activity {
                 Activity::AtShuffle { .. } => 0,
-                Activity::AtBarrier { .. } => 1,
+                Activity::AtBarrier { .. } | Activity::AtNamedBarrier { .. } => 1,
                 Activity::AtClusterBarrier { .. } => 2,
-                Activity::AtMbarrier { .. } => 3,
+                Activity::AtMbarrier { .. } | Activity::AtCounting { .. } => 3,
                 Activity::Running | Activity::Exited => 4,
             })?;
         let mut deed = self.describe(waiter);
@@ -169,6 +174,15 @@ impl Cluster {
         }
         let kind = Fault::Deadlock;
         Some(Violation { kind, deed }.by(Some(self.name(waiter))))
+    }
+
+    /// Whether some threads of a block wait at its barrier, and others of it have exited.
+    pub fn has_missed_barrier(&self) -> bool {
+        self.blocks.iter().any(|block| {
+            let any =
+                |is_it: fn(Activity) -> bool| block.threads.iter().any(|it| is_it(it.activity));
+            any(|it| it == Activity::Exited) && any(|it| matches!(it, Activity::AtBarrier { .. }))
+        })
     }
 
     fn holds_up(&self, other: ThreadId, waiter: ThreadId) -> bool {
@@ -188,11 +202,18 @@ impl Cluster {
         match self.thread(id).activity {
             Activity::Running => "is running".into(),
             Activity::AtShuffle { .. } => "waits at a shuffle".into(),
-            Activity::AtBarrier { .. } => "waits at `sync_threads`".into(),
+            Activity::AtBarrier { .. } => match self.thread(id).line {
+                Some(line) => format!("waits at `sync_threads` ({line})"),
+                None => "waits at `sync_threads`".into(),
+            },
             Activity::AtClusterBarrier { .. } => "waits at the cluster's barrier".into(),
             Activity::AtMbarrier { index, .. } => {
                 format!("waits at {}", self.blocks[id.rank].mbarriers[index])
             }
+            Activity::AtCounting { index, .. } => {
+                format!("waits at {}", self.blocks[id.rank].counting[index])
+            }
+            Activity::AtNamedBarrier { name, .. } => format!("waits at the named barrier {name}"),
             Activity::Exited => "has exited".into(),
         }
     }

@@ -1,7 +1,10 @@
 //! What can go wrong, and how it is told.
 
 use rowfuse_device::Grid;
-use std::fmt;
+use std::{fmt, panic::Location};
+
+/// A place in a kernel's source, if it is known.
+pub type Line = Option<&'static Location<'static>>;
 
 /// Why a launch or a copy stopped.
 #[derive(Debug, thiserror::Error)]
@@ -13,7 +16,7 @@ pub enum Fault {
     Misaligned(Report),
     #[error("uninitialised: {0}")]
     Uninitialised(Report),
-    /// Two threads touch the same shared memory, one writes it, and nothing orders them.
+    /// Two threads touch the same memory, one writes it, and nothing orders them.
     #[error("race: {0}")]
     Race(Report),
     /// A barrier, a shuffle or an mbarrier waits for a thread that never comes.
@@ -66,6 +69,7 @@ impl fmt::Display for ThreadName {
 }
 
 /// A fault as a detector sees it, without knowing who is running.
+#[derive(Clone)]
 pub struct Violation {
     pub kind: fn(Report) -> Fault,
     pub deed: String,
@@ -79,6 +83,14 @@ impl Violation {
     pub fn new(kind: fn(Report) -> Fault, deed: fmt::Arguments) -> Box<Self> {
         let deed = deed.to_string();
         Box::new(Self { kind, deed })
+    }
+
+    /// Adds the culprit's line.
+    pub fn at(mut self, line: Line) -> Self {
+        if let Some(line) = line {
+            self.deed += &format!(" ({line})");
+        }
+        self
     }
 
     pub fn by(self, culprit: Option<ThreadName>) -> Fault {

@@ -106,12 +106,17 @@ impl Memory {
         self.put(access, bytes)
     }
 
-    pub fn update(&mut self, address: u64, change: Change) -> Checked<u32> {
-        let mut old = [0; 4];
-        self.load(address, &mut old)?;
-        let old = u32::from_le_bytes(old);
-        self.store(address, &change(old).to_le_bytes())?;
+    pub fn update(&mut self, address: u64, bytes: usize, change: Change) -> Checked<u64> {
+        let mut old = [0; 8];
+        self.load(address, &mut old[..bytes])?;
+        let old = u64::from_le_bytes(old);
+        self.store(address, &change(old).to_le_bytes()[..bytes])?;
         Ok(old)
+    }
+
+    /// Whether this is the simulator's own memory, and not the process's.
+    pub fn is_checked(&self) -> bool {
+        self.host.is_none()
     }
 
     /// What an asynchronous copy of 4 or 16 bytes delivers.

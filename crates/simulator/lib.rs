@@ -1,19 +1,23 @@
 #![doc = include_str!("README.md")]
 
 mod block;
+mod clock;
 mod cluster;
+mod counting;
 mod fault;
 mod global;
 mod machine;
 mod mbarrier;
+mod pipelines;
 mod scheduler;
 mod shared;
 mod stacks;
+mod touches;
 
 pub use fault::{Fault, Report};
 
 use global::Memory;
-use rowfuse_device::Grid;
+use rowfuse_device::{Grid, tma::Mapped};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A GPU and its memory. Calls from several host threads take turns.
@@ -78,7 +82,17 @@ impl Simulator {
     /// Runs `body` once for every thread of `grid`, and stops at the first fault. The simulator
     /// stays usable after one. `body` must not call the simulator's own methods.
     pub fn launch(&self, grid: &Grid, body: &dyn Fn()) -> Result<(), Fault> {
-        scheduler::launch(grid, self.seed, &mut self.memory(), body)
+        self.launch_with_maps(grid, &[], body)
+    }
+
+    /// The same for a kernel that has tensor maps.
+    pub fn launch_with_maps(
+        &self,
+        grid: &Grid,
+        maps: &[Mapped],
+        body: &dyn Fn(),
+    ) -> Result<(), Fault> {
+        scheduler::launch(grid, maps, self.seed, &mut self.memory(), body)
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {

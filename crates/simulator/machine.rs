@@ -2,11 +2,12 @@
 
 use crate::block::{Activity, Block, Change, LANES};
 use crate::cluster::{Cluster, ThreadId};
-use crate::fault::{Checked, Violation, violation};
+use crate::fault::{Access, Checked, Fault, Line, Violation, violation};
 use crate::global::Memory;
+use crate::touches::{Kind, Touches};
 use corosensei::Yielder;
-use rowfuse_device::machine::{Machine, Position, Space};
-use rowfuse_device::{Dim3, Grid, Packet};
+use rowfuse_device::machine::{Machine, Offer, Pipelines, Position, Space};
+use rowfuse_device::{Dim3, Grid, Packet, tma::Mapped};
 use std::cell::{Cell, RefCell, RefMut};
 use std::ptr::NonNull;
 
@@ -15,18 +16,25 @@ pub type ThreadYielder = Yielder<(), Checked>;
 
 pub struct Gpu {
     pub grid: Grid,
+    pub maps: Vec<Mapped>,
     pub memory: RefCell<Memory>,
     pub cluster: RefCell<Cluster>,
+    /// The first faulty read of shared memory. Its cluster runs on, to show if a barrier was missed.
+    pub bad_read: RefCell<Option<Fault>>,
+    touches: RefCell<Touches>,
     pub running: Cell<ThreadId>,
     yielder: Cell<Option<NonNull<ThreadYielder>>>,
 }
 
 impl Gpu {
-    pub fn new(grid: Grid, memory: Memory) -> Self {
+    pub fn new(grid: Grid, maps: Vec<Mapped>, memory: Memory) -> Self {
         Self {
             grid,
+            maps,
             memory: memory.into(),
             cluster: RefCell::default(),
+            bad_read: RefCell::default(),
+            touches: RefCell::default(),
             running: Cell::default(),
             yielder: Cell::default(),
         }
@@ -57,12 +65,12 @@ impl Gpu {
     }
 
     #[inline]
-    fn or_stop<T>(&self, checked: Checked<T>) -> T {
+    pub fn or_stop<T>(&self, checked: Checked<T>) -> T {
         checked.unwrap_or_else(|violation| self.stop(violation))
     }
 
     #[inline]
-    fn wait(&self, activity: Activity) {
+    pub fn wait(&self, activity: Activity) {
         let is_over = self.in_cluster(|cluster, id| {
             cluster.thread_mut(id).activity = activity;
             cluster.can_run(id)
@@ -73,18 +81,18 @@ impl Gpu {
     }
 
     #[inline]
-    fn in_cluster<T>(&self, act: impl FnOnce(&mut Cluster, ThreadId) -> T) -> T {
+    pub fn in_cluster<T>(&self, act: impl FnOnce(&mut Cluster, ThreadId) -> T) -> T {
         act(&mut self.cluster.borrow_mut(), self.running.get())
     }
 
     #[inline]
-    fn in_block<T>(&self, act: impl FnOnce(&mut Block, usize) -> T) -> T {
+    pub fn in_block<T>(&self, act: impl FnOnce(&mut Block, usize) -> T) -> T {
         self.in_cluster(|cluster, id| act(&mut cluster.blocks[id.rank], id.thread))
     }
 
     /// Device memory, for an access to `address`, if the thread may touch it yet.
     #[inline]
-    fn global(&self, address: u64) -> Checked<RefMut<'_, Memory>> {
+    pub fn global(&self, address: u64) -> Checked<RefMut<'_, Memory>> {
         let has_waited = || self.in_cluster(|cluster, id| cluster.thread(id).waited_for_producers);
         if self.grid.dependent && !has_waited() {
             violation!(
@@ -93,6 +101,41 @@ impl Gpu {
             );
         }
         Ok(self.memory.borrow_mut())
+    }
+
+    /// Pins a violation on the thread that ran last.
+    pub fn blame(&self, violation: Violation) -> Fault {
+        self.in_cluster(|cluster, id| {
+            violation
+                .at(cluster.thread(id).line)
+                .by(Some(cluster.name(id)))
+        })
+    }
+
+    #[inline]
+    fn note_read(&self, checked: Checked) {
+        let Err(violation) = checked else { return };
+        match self.blame(Violation::clone(&violation)) {
+            fault @ (Fault::Race(_) | Fault::Uninitialised(_)) => {
+                self.bad_read.borrow_mut().get_or_insert(fault);
+            }
+            _ => self.stop(violation),
+        }
+    }
+
+    /// Looks for a race with an access to global memory that has passed its other checks. Its kind
+    /// may depend on whether a slice has made it.
+    #[inline]
+    fn touch(&self, access: Access, kind: impl FnOnce(bool) -> Option<Kind>) {
+        self.or_stop(self.in_cluster(|cluster, id| {
+            let Some(kind) = kind(cluster.thread(id).line.is_some()) else {
+                return Ok(());
+            };
+            let by = cluster.blocks[id.rank].accessor(id.thread);
+            self.touches
+                .borrow_mut()
+                .add(cluster.name(id).block, by, access, kind)
+        }));
     }
 
     /// Offers a value to the warp, and looks at those of all its lanes.
@@ -123,7 +166,8 @@ fn coordinates(index: u64, size: Dim3) -> Dim3 {
     } else {
         (rest / height, rest % height)
     };
-    [x, y, z].map(|place| place as u32).into()
+    let (x, y, z) = (x as u32, y as u32, z as u32);
+    Dim3 { x, y, z }
 }
 
 impl Machine for Gpu {
@@ -140,6 +184,10 @@ impl Machine for Gpu {
         }
     }
 
+    fn called_from(&self, line: Line) {
+        self.in_cluster(|cluster, id| cluster.thread_mut(id).line = line);
+    }
+
     fn sync_threads(&self) {
         self.wait(self.in_block(|block, _| block.arrive_at_barrier()));
     }
@@ -153,6 +201,21 @@ impl Machine for Gpu {
         self.exchange(predicate.into(), as_bits)
     }
 
+    fn gather(&self, words: Offer, look: &mut dyn FnMut(&[Offer; LANES])) {
+        let number = self.in_block(|block, thread| block.offer_words(thread, words));
+        self.wait(Activity::AtShuffle { number });
+        self.in_block(|block, thread| look(block.offered_words(thread, number)));
+    }
+
+    fn sync_warp(&self) {
+        let number = self.in_block(Block::arrive_at_warp_barrier);
+        self.wait(Activity::AtShuffle { number });
+    }
+
+    fn pipelines(&self) -> &dyn Pipelines {
+        self
+    }
+
     fn wait_for_producers(&self) {
         self.in_cluster(|cluster, id| cluster.thread_mut(id).waited_for_producers = true);
     }
@@ -160,22 +223,57 @@ impl Machine for Gpu {
     fn load_global(&self, address: u64, bytes: &mut [u8]) {
         let memory = self.global(address);
         self.or_stop(memory.and_then(|mut memory| memory.load(address, bytes)));
+        self.touch(Access::global("reads", address, bytes.len()), |by_slice| {
+            by_slice.then_some(Kind::Read)
+        });
     }
 
     fn store_global(&self, address: u64, bytes: &[u8]) {
         let memory = self.global(address);
         self.or_stop(memory.and_then(|mut memory| memory.store(address, bytes)));
+        let value = || {
+            bytes
+                .iter()
+                .fold(0, |value, &byte| value << 8 | u128::from(byte))
+        };
+        let is_checked = self.memory.borrow().is_checked();
+        self.touch(
+            Access::global("writes", address, bytes.len()),
+            |by_slice| match by_slice {
+                true => Some(Kind::Write),
+                false => is_checked.then(|| Kind::WriteOf(value())),
+            },
+        );
     }
 
-    fn update(&self, space: Space, address: u64, change: Change) -> u32 {
-        self.or_stop(match space {
-            Space::Global => (self.global(address)).and_then(|mut it| it.update(address, change)),
-            Space::Shared => self.in_block(|it, thread| it.update(thread, address as u32, change)),
-        })
+    fn update(&self, space: Space, address: u64, bytes: usize, change: Change) -> u64 {
+        if let Space::Shared = space {
+            return self.or_stop(
+                self.in_block(|it, thread| it.update(thread, address as u32, bytes, change)),
+            );
+        }
+        let old = self
+            .or_stop((self.global(address)).and_then(|mut it| it.update(address, bytes, change)));
+        self.touch(Access::global("updates", address, bytes), |_| {
+            Some(Kind::Update)
+        });
+        old
     }
 
     fn load_shared(&self, address: u32, words: &mut [u32]) {
-        self.or_stop(self.in_block(|block, thread| block.load(thread, address, words)));
+        self.note_read(self.in_block(|block, thread| block.load(thread, address, words)));
+    }
+
+    fn load_shared_bytes(&self, address: u32, bytes: &mut [u8]) {
+        self.note_read(self.in_block(|block, thread| block.load_bytes(thread, address, bytes)));
+    }
+
+    fn store_shared_bytes(&self, address: u32, bytes: &[u8]) {
+        self.or_stop(self.in_block(|block, thread| block.store_bytes(thread, address, bytes)));
+    }
+
+    fn shared_array(&self, name: u64, bytes: u32) -> u32 {
+        self.in_block(|block, _| block.shared.array(name, bytes))
     }
 
     fn store_shared(&self, address: u32, words: &[u32]) {

@@ -10,14 +10,20 @@ use crate::machine::Gpu;
 use crate::stacks::Loan;
 use corosensei::{Coroutine, CoroutineResult, stack::DefaultStack};
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
-use rowfuse_device::{Grid, machine::with_machine};
+use rowfuse_device::{Grid, machine::with_machine, tma::Mapped};
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// What an H100 gives one block.
 const MAX_SHARED_BYTES: u32 = 227 << 10;
 
-pub fn launch(grid: &Grid, seed: u64, memory: &mut Memory, body: &dyn Fn()) -> Result<(), Fault> {
+pub fn launch(
+    grid: &Grid,
+    maps: &[Mapped],
+    seed: u64,
+    memory: &mut Memory,
+    body: &dyn Fn(),
+) -> Result<(), Fault> {
     if let Some(rule) = broken_rule(grid) {
         return Err(Fault::IllegalGrid { grid: *grid, rule });
     }
@@ -26,7 +32,7 @@ pub fn launch(grid: &Grid, seed: u64, memory: &mut Memory, body: &dyn Fn()) -> R
     let mut loan = Loan::of(threads).map_err(Fault::NoStacks)?;
 
     // A machine may borrow nothing, so it owns the memory while it runs.
-    let gpu = Gpu::new(*grid, std::mem::take(memory));
+    let gpu = Gpu::new(*grid, maps.into(), std::mem::take(memory));
     let outcome = with_machine(&gpu, || {
         let mut scheduler = Scheduler {
             gpu: &gpu,
@@ -37,7 +43,14 @@ pub fn launch(grid: &Grid, seed: u64, memory: &mut Memory, body: &dyn Fn()) -> R
             coroutines: (0..threads).map(|_| None).collect(),
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| scheduler.run_grid()));
-        outcome.unwrap_or_else(|panic| Err(scheduler.blame(describe_panic(&*panic))))
+        let outcome = outcome.unwrap_or_else(|panic| Err(scheduler.blame(describe_panic(&*panic))));
+        // What came after a bad read may only follow from it. But a missed barrier is its cause.
+        let is_explained =
+            matches!(outcome, Err(Fault::Deadlock(_))) && gpu.cluster.borrow().has_missed_barrier();
+        gpu.bad_read
+            .take()
+            .filter(|_| !is_explained)
+            .map_or(outcome, Err)
     });
     *memory = gpu.memory.into_inner();
     outcome
@@ -91,6 +104,9 @@ impl Scheduler<'_> {
             ran.map_err(|violation| self.blame(*violation))?;
             if let Some(deadlock) = self.gpu.cluster.borrow().deadlock() {
                 return Err(deadlock);
+            }
+            if self.gpu.bad_read.borrow().is_some() {
+                break;
             }
         }
         Ok(())
@@ -151,7 +167,6 @@ impl Scheduler<'_> {
 
     /// Pins a violation on the thread that ran last.
     fn blame(&self, violation: Violation) -> Fault {
-        let culprit = self.gpu.cluster.borrow().name(self.gpu.running.get());
-        violation.by(Some(culprit))
+        self.gpu.blame(violation)
     }
 }

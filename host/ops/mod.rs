@@ -6,6 +6,7 @@ pub mod divergence;
 mod fused_backward;
 pub mod gated_norm;
 pub mod glu;
+pub mod linear;
 pub mod log_probs;
 pub mod modulated_norm;
 pub mod norm;

@@ -20,6 +20,8 @@ pub struct Benchmark {
     pub schedule: Option<Schedule>,
     /// The operations for a row of so many columns, where a count is defined.
     pub flops: Option<fn(usize) -> usize>,
+    /// Whether it has a K, and is measured in TFLOP/s and not against a copy.
+    pub is_product: bool,
     pub baseline: Option<&'static Unfused>,
 }
 
@@ -37,6 +39,7 @@ impl Benchmark {
             calls,
             schedule: None,
             flops: None,
+            is_product: false,
             baseline: None,
         }
     }
@@ -53,12 +56,20 @@ impl Benchmark {
         }
     }
 
+    pub const fn product(self) -> Self {
+        Self {
+            is_product: true,
+            ..self
+        }
+    }
+
     /// Whether it writes FP8 when it is asked for `quant`.
     pub fn has_form(&self, quant: Quant, recipe: Recipe) -> bool {
         let calls = (self.calls)(&Setting {
             dtype: DType::Bf16,
             rows: 1,
             columns: BLOCK_COLUMNS,
+            depth: 1,
             quant,
             recipe,
         });
@@ -107,6 +118,8 @@ pub struct Setting {
     pub dtype: DType,
     pub rows: usize,
     pub columns: usize,
+    /// The K of a product.
+    pub depth: usize,
     pub quant: Quant,
     pub recipe: Recipe,
 }

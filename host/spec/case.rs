@@ -4,7 +4,7 @@ use super::{
     Call, Kind, PlanChoice, Routes,
     operand::{Operand, Role, Stated, Strides, Values},
 };
-use rowfuse_ops::{Extent, Kernels, LaunchOptions, Schedule};
+use rowfuse_ops::{Extent, LaunchOptions, Operands, Schedule};
 use rowfuse_runtime::{Array, DType, Matrix};
 use std::{collections::BTreeMap, fmt, ops::Range};
 
@@ -80,13 +80,13 @@ impl Case {
     }
 
     /// Changes the operation's settings.
-    pub fn setting<K: Kernels>(mut self, change: impl FnOnce(&mut K)) -> Self {
+    pub fn setting<K: Operands>(mut self, change: impl FnOnce(&mut K)) -> Self {
         change(self.template.as_concrete_mut());
         self
     }
 
     /// The operation, for its settings alone.
-    pub fn settings<K: Kernels>(&self) -> &K {
+    pub fn settings<K: Operands>(&self) -> &K {
         self.template.as_concrete()
     }
 

@@ -45,6 +45,11 @@ pub trait Spec: Sync {
     /// on the other columns only through inputs that have one value for each row.
     fn expect(&self, case: &Case, inputs: &Inputs) -> Expected;
 
+    /// A product is not: it gets only its own cases, and the proofs of graphs and threads.
+    fn is_by_rows(&self) -> bool {
+        true
+    }
+
     fn roles(&self) -> Roles {
         Roles::default()
     }

@@ -28,7 +28,7 @@ pub use profile::{Keeps, Profile, SideWork, Work};
 pub(crate) use recent::with_placement;
 pub use strips::StripGrid;
 
-use crate::Schedule;
+use crate::{Schedule, product::TilePlan};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -59,10 +59,21 @@ pub struct Plan {
     pub dependent_launch: bool,
     /// Leaves sums down the columns, or a transposed copy, to a second kernel.
     pub second_pass: bool,
+    /// The plan of a matrix product. The fields above follow from it, all but `dependent_launch`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tiles: Option<TilePlan>,
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(tiles) = self.tiles {
+            let dependent = if self.dependent_launch {
+                " dependent"
+            } else {
+                ""
+            };
+            return write!(formatter, "{tiles}{dependent}");
+        }
         let schedule = format!("{:?}", self.schedule).to_lowercase();
         write!(formatter, "{schedule} {}x{}", self.teams, self.threads)?;
         if self.cluster > 1 {

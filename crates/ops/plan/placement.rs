@@ -53,6 +53,9 @@ impl Placement {
         plan: Plan,
         device: &DeviceInfo,
     ) -> Result<Self, &'static str> {
+        if plan.tiles.is_some() {
+            return Err("it is that of a matrix product");
+        }
         check_team(plan, device)?;
         check_schedule(problem, plan)?;
         let mut plan = widened(plan, problem.least_threads());

@@ -77,6 +77,7 @@ impl Recipe {
             blocks_per_multiprocessor: self.blocks_per_multiprocessor,
             dependent_launch: true,
             second_pass: self.second_pass && problem.profile.side_work != SideWork::None,
+            tiles: None,
         }
     }
 }

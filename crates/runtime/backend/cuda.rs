@@ -8,7 +8,7 @@ use cust::{
     stream::{Stream, StreamFlags},
     sys::{CUcontext, CUfunction, CUstream},
 };
-use rowfuse_device::{Grid, Kernel, Module};
+use rowfuse_device::{Grid, Kernel, Module, tma::Mapped};
 use std::{
     collections::BTreeMap,
     ptr,
@@ -26,6 +26,7 @@ pub struct Gpu {
     loaded: RwLock<BTreeMap<usize, (&'static str, Loaded)>>,
     architecture: Architecture,
     is_ada: bool,
+    has_wgmma: bool,
     shared_per_block: u32,
     context: Context,
 }
@@ -70,6 +71,7 @@ impl Gpu {
             loaded: RwLock::default(),
             architecture: info.architecture,
             is_ada: info.compute_capability == (8, 9),
+            has_wgmma: info.has_wgmma(),
             shared_per_block: info.shared_per_block(),
             context: check_cust(Context::new(device), "open the primary context")?,
         };
@@ -166,9 +168,16 @@ impl Gpu {
         kernel: &'static Kernel<P>,
         grid: &Grid,
         parameters: &P,
+        maps: &[Mapped],
     ) -> Result<()> {
         let _context = self.enter()?;
-        let (function, addresses) = (self.function(kernel.module())?, parameters.addresses());
+        let (function, mut encoded) = (self.function(kernel.module())?, None);
+        // The driver reads this last parameter only for a kernel that has it.
+        let last = match maps {
+            [] => &EncodedMaps::NONE,
+            _ => encoded.insert(EncodedMaps::NONE).fill(maps)?,
+        };
+        let addresses = parameters.addresses(ptr::from_ref(last).cast());
         let status = with_config(grid, stream, |config| {
             // SAFETY: the kernel takes these parameters, whose contents the caller vouches for.
             unsafe { cuLaunchKernelEx(config, function, addresses.as_ref().as_ptr(), ptr::null()) }
@@ -206,16 +215,24 @@ impl Gpu {
         if ptx.is_empty() {
             let reason = format!(
                 "{name} has no PTX for {}: build with ROWFUSE_PTX=all. A crate of kernels must also \
-                 call `rowfuse_builder::build` in its build script",
+                 call `rowfuse_builder::build` in its build script, and a kernel with instructions of sm_90 \
+                 has none for sm_80",
                 self.architecture
             );
             return Err(Error::invalid("kernel", reason));
+        }
+        if !self.has_wgmma && ptx.contains(".target sm_90a") {
+            return Err(Error::invalid(
+                "kernel",
+                format!("{name} runs only on Hopper"),
+            ));
         }
         let loaded = match self.is_ada {
             true => Loaded::new(name, &for_ada(ptx))?,
             false => Loaded::new(name, ptx)?,
         };
-        loaded.set(FUNCTION_MAX_SHARED_BYTES, self.shared_per_block)?;
+        let arrays = loaded.get(FUNCTION_ARRAY_BYTES)?;
+        loaded.set(FUNCTION_MAX_SHARED_BYTES, self.shared_per_block - arrays)?;
         if self.architecture == Architecture::Sm90 {
             loaded.set(FUNCTION_ALLOW_LARGE_CLUSTERS, 1)?;
         }

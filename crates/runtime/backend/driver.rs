@@ -2,6 +2,7 @@
 
 use crate::{Error, Result};
 use cust::sys::{CUcontext, CUevent, CUfunction, CUgraph, CUgraphExec, CUmodule, CUstream};
+use rowfuse_device::tma::{MAX_MAPS, Mapped, ROW_BYTES};
 use std::ffi::{CStr, c_char, c_void};
 
 pub type Status = u32;
@@ -11,6 +12,7 @@ pub const STUB_LIBRARY: Status = 34;
 pub const INVALID_CLUSTER_SIZE: Status = 912;
 pub const CAPTURE_THREAD_LOCAL: u32 = 1;
 pub const CAPTURE_RELAXED: u32 = 2;
+pub const FUNCTION_ARRAY_BYTES: u32 = 1;
 pub const FUNCTION_MAX_SHARED_BYTES: u32 = 8;
 pub const FUNCTION_ALLOW_LARGE_CLUSTERS: u32 = 14;
 pub const JIT_ERROR_LOG: u32 = 5;
@@ -50,6 +52,42 @@ pub struct LaunchConfig {
     pub attribute_count: u32,
 }
 
+/// An array of `CUtensorMap`, as the builder declares it.
+#[repr(C, align(64))]
+pub struct EncodedMaps([[u64; 16]; MAX_MAPS]);
+
+impl EncodedMaps {
+    pub const NONE: Self = Self([[0; _]; _]);
+
+    pub fn fill(&mut self, maps: &[Mapped]) -> Result<&Self> {
+        const UINT16: u32 = 1;
+        const SWIZZLE_128B: u32 = 3;
+        const L2_PROMOTION_256B: u32 = 3;
+        for (encoded, map) in self.0.iter_mut().zip(maps) {
+            // SAFETY: the map is aligned, and the arrays have the lengths for a rank of 2. The zeros
+            // ask for no interleaving, and for zeros beyond the edges.
+            let status = unsafe {
+                cuTensorMapEncodeTiled(
+                    encoded,
+                    UINT16,
+                    2,
+                    map.address,
+                    &[map.columns.into(), map.rows.into()],
+                    &map.stride_bytes,
+                    &[ROW_BYTES / 2, map.box_rows],
+                    &[1, 1],
+                    0,
+                    SWIZZLE_128B,
+                    L2_PROMOTION_256B,
+                    0,
+                )
+            };
+            check(status, "make a tensor map")?;
+        }
+        Ok(self)
+    }
+}
+
 unsafe extern "C" {
     pub safe fn cuInit(flags: u32) -> Status;
     safe fn cuGetErrorString(status: Status, message: &mut *const c_char) -> Status;
@@ -77,11 +115,26 @@ unsafe extern "C" {
         name: *const c_char,
     ) -> Status;
     pub fn cuModuleUnload(module: CUmodule) -> Status;
+    pub fn cuFuncGetAttribute(value: &mut u32, attribute: u32, function: CUfunction) -> Status;
     pub fn cuFuncSetAttribute(function: CUfunction, attribute: u32, value: u32) -> Status;
     pub fn cuOccupancyMaxActiveClusters(
         clusters: &mut u32,
         function: CUfunction,
         config: &LaunchConfig,
+    ) -> Status;
+    fn cuTensorMapEncodeTiled(
+        map: &mut [u64; 16],
+        element: u32,
+        rank: u32,
+        address: u64,
+        sizes: &[u64; 2],
+        stride_bytes: &u64,
+        box_sizes: &[u32; 2],
+        element_strides: &[u32; 2],
+        interleave: u32,
+        swizzle: u32,
+        l2_promotion: u32,
+        fill: u32,
     ) -> Status;
     pub fn cuLaunchKernelEx(
         config: &LaunchConfig,

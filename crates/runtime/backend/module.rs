@@ -62,6 +62,13 @@ impl Loaded {
         check(status, "find a kernel").map(|()| loaded)
     }
 
+    pub fn get(&self, attribute: u32) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: `self` keeps the function alive.
+        let status = unsafe { cuFuncGetAttribute(&mut value, attribute, self.function) };
+        check(status, "describe a kernel").map(|()| value)
+    }
+
     pub fn set(&self, attribute: u32, value: u32) -> Result<()> {
         // SAFETY: `self` keeps the function alive.
         check(

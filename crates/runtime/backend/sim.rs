@@ -3,7 +3,7 @@
 use super::driver::INVALID_CLUSTER_SIZE;
 use crate::{Architecture, DeviceInfo, Error, Result};
 use cust::{stream::Stream, sys::CUstream};
-use rowfuse_device::{Grid, Kernel, Module};
+use rowfuse_device::{Grid, Kernel, Module, tma::Mapped};
 use rowfuse_simulator::{Fault, Simulator};
 use std::{
     collections::BTreeSet,
@@ -100,6 +100,7 @@ impl SimulatedGpu {
         kernel: &'static Kernel<P>,
         grid: &Grid,
         parameters: &P,
+        maps: &[Mapped],
     ) -> Result<()> {
         let module = kernel.module();
         self.preload(module)?;
@@ -121,7 +122,9 @@ impl SimulatedGpu {
             });
         }
         let body = kernel.body().expect("the simulator turns on the bodies");
-        let launched = self.simulator.launch(grid, &|| body(parameters));
+        let launched = self
+            .simulator
+            .launch_with_maps(grid, maps, &|| body(parameters));
         launched.map_err(stopped(module.name))
     }
 

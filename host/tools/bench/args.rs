@@ -19,7 +19,7 @@ const LONGEST_MILLISECONDS: f64 = 3_600_000.0;
 /// Lists stay text here, because a shell splits `8192 x 4096, 29x17389` into several arguments.
 #[derive(clap::Args)]
 pub struct Args {
-    /// training (the default), widths, schedules, layernorm, llama, decode, or all
+    /// training (the default), widths, schedules, layernorm, llama, decode, products, or all
     #[arg(long, alias = "suites", value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
     pub(super) suite: Vec<String>,
     #[arg(help = listing(benchmarks().iter().map(|kind| kind.family[0]), ""))]
@@ -31,6 +31,9 @@ pub struct Args {
     /// Shapes in place of the suite's, such as 8192x4096,2048x16384
     #[arg(long, alias = "shape", value_name = "MxN", num_args = 1.., help_heading = "Cells")]
     pub(super) shapes: Vec<String>,
+    /// The K of a product, whose weight is N x K [default: the suite's, or else N]
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=1 << 24), help_heading = "Cells")]
+    pub(super) depth: Option<u32>,
     /// Types in place of the suite's: bf16, fp16, fp32
     #[arg(long, alias = "dtype", value_name = "NAMES", num_args = 1.., help_heading = "Cells")]
     pub(super) dtypes: Vec<String>,

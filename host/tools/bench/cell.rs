@@ -3,7 +3,7 @@
 use super::{data::Data, shape::Shape, stopwatch::Method, suite::Suite};
 use crate::{
     DType, Schedule,
-    catalog::kinds,
+    catalog::all_kinds,
     spec::{
         benchmark::{Benchmark, Calls, Quant, Recipe, Setting},
         unfused::Unfused,
@@ -18,7 +18,10 @@ pub type Kind = &'static Benchmark;
 
 /// Those of every operation.
 pub fn benchmarks() -> Vec<Kind> {
-    kinds().iter().flat_map(|kind| kind.benchmarks()).collect()
+    all_kinds()
+        .iter()
+        .flat_map(|kind| kind.benchmarks())
+        .collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +31,8 @@ pub struct Cell {
     pub quant: Quant,
     pub dtype: DType,
     pub shape: Shape,
+    /// The K of a product.
+    pub depth: usize,
     /// For the matrices. Weights are always normal.
     pub data: Data,
     pub recipe: Recipe,
@@ -57,6 +62,7 @@ impl Cell {
             dtype: self.dtype,
             rows: self.shape.rows,
             columns: self.shape.columns,
+            depth: self.depth,
             quant: self.quant,
             recipe: self.recipe,
         });
@@ -93,14 +99,25 @@ impl Cell {
         traffic
     }
 
+    /// Its kind in a table or a file, which have no column for K.
+    pub fn kind_name(&self) -> String {
+        match self.kind.is_product {
+            true => format!("{}_k{}", self.kind.name, self.depth),
+            false => self.kind.name.into(),
+        }
+    }
+
     pub fn flops(&self) -> Option<usize> {
+        if self.kind.is_product {
+            return Some(self.shape.elements().saturating_mul(2 * self.depth));
+        }
         Some(self.shape.rows * self.kind.flops?(self.shape.columns))
     }
 }
 
 impl fmt::Display for Cell {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, quant) = (self.kind.name, name(&self.quant));
+        let (kind, quant) = (self.kind_name(), name(&self.quant));
         write!(formatter, "{kind} {} {quant} {}", self.dtype, self.shape)
     }
 }

@@ -23,6 +23,9 @@ use std::collections::HashMap;
 /// Beyond this, the simulator would spend minutes on a cell.
 const MAX_SIMULATED_ELEMENTS: usize = 1 << 22;
 
+/// A product's reference reads both whole, into four times as many bytes.
+const MAX_FACTOR_BYTES: usize = 1 << 30;
+
 pub struct Bench<'a> {
     stream: &'a Stream,
     stopwatch: Stopwatch<'a>,
@@ -63,12 +66,22 @@ impl<'a> Bench<'a> {
 
     fn admit(&self, cell: &Cell) -> Result<(), Failure> {
         let (device, shape, traffic) = (self.stream.device(), cell.shape, cell.traffic());
-        let reason = if device.is_simulator() && shape.elements() > MAX_SIMULATED_ELEMENTS {
+        // A product's step along K costs the simulator about what a row kernel's element does.
+        let steps = if cell.kind.is_product {
+            cell.depth.div_ceil(64)
+        } else {
+            1
+        };
+        let reason = if device.is_simulator()
+            && shape.elements().saturating_mul(steps) > MAX_SIMULATED_ELEMENTS
+        {
             format!("too large for the simulator, which takes {MAX_SIMULATED_ELEMENTS} elements")
         } else if traffic.read > device.info().memory_bytes {
             "too large for the device's memory".into()
         } else if traffic.read.max(traffic.written) > MAX_BUFFER_BYTES {
             "too large for the benchmark, which reads and writes under 64 GiB each".into()
+        } else if cell.kind.is_product && traffic.read > MAX_FACTOR_BYTES {
+            "too large to check on the host, which takes 1 GiB of factors".into()
         } else if shape.rows.max(shape.columns) > MAX_LINE {
             format!("too long to check on the host, which takes {MAX_LINE} rows or columns")
         } else {
@@ -129,6 +142,9 @@ impl<'a> Bench<'a> {
         row.ms = Some(1e3 * seconds);
         row.gbs = Some(billions_a_second(cell.traffic().total()));
         row.gflops = cell.flops().map(billions_a_second);
+        if cell.kind.is_product {
+            return;
+        }
         match self.ceiling(cell) {
             Ok(ceiling) => {
                 row.ceiling_ms = Some(1e3 * ceiling);
@@ -207,7 +223,7 @@ fn identify(cell: &Cell, is_simulated: bool) -> Row {
     };
     Row {
         suite: name(&cell.suite),
-        kind: cell.kind.name.into(),
+        kind: cell.kind_name(),
         dtype: dtype_name(cell.dtype),
         quant: name(&cell.quant),
         m: cell.shape.rows as u64,

@@ -5,7 +5,7 @@ use super::{
     cell::{Cell, Kind, benchmarks},
     shape::{Shape, parse_shapes},
     stopwatch::Method,
-    suite::{Definition, SIMULATOR_SHAPES, Shapes, Suite},
+    suite::{Definition, SIMULATOR_SHAPES, Shapes, Suite, usual_depth},
 };
 use crate::{DType, Schedule, spec::benchmark::Quant};
 use anyhow::{Context, Result, ensure};
@@ -72,14 +72,22 @@ impl<'a> Selection<'a> {
             let definition = suite.definition();
             for &dtype in self.dtypes.as_deref().unwrap_or(definition.dtypes) {
                 for (kind, shapes) in self.kinds_of(suite) {
+                    // The tensor cores take no f32.
+                    if kind.is_product && dtype == DType::F32 {
+                        continue;
+                    }
                     let shapes = self.shapes_for(if small { SIMULATOR_SHAPES } else { shapes });
                     for quant in self.quants_of(&definition, kind) {
-                        let cell = |shape, tuned| Cell {
+                        let cell = |shape: Shape, tuned| Cell {
                             suite,
                             kind,
                             quant,
                             dtype,
                             shape,
+                            depth: self
+                                .args
+                                .depth
+                                .map_or(usual_depth(shape.rows, shape.columns), |it| it as usize),
                             tuned,
                             data: definition.data,
                             recipe: definition.recipe,
@@ -204,10 +212,11 @@ mod tests {
             "layernorm",
             "llama",
             "decode",
+            "products",
             "all",
         ];
         let counts = suites.map(|suite| cells_of(&format!("--suite {suite}")).len());
-        assert_eq!(counts, [80, 15, 90, 1, 8, 18, 212]);
+        assert_eq!(counts, [80, 15, 90, 1, 8, 18, 12, 224]);
         assert_eq!(cells_of(""), cells_of("--suite training"));
     }
 

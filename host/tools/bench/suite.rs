@@ -15,6 +15,7 @@ pub enum Suite {
     Layernorm,
     Llama,
     Decode,
+    Products,
 }
 
 /// Rows and columns.
@@ -107,6 +108,16 @@ const DECODE: Shapes = &[
     (4096, 128),
 ];
 
+/// The first product of four models' MLPs, and the K of each.
+const PRODUCTS: Shapes = &[(8192, 3072), (8192, 6912), (8192, 8192), (8192, 12288)];
+const DEPTHS: [usize; 4] = [1024, 1152, 2048, 4096];
+
+/// The K that goes with a shape.
+pub fn usual_depth(rows: usize, columns: usize) -> usize {
+    let place = PRODUCTS.iter().position(|shape| *shape == (rows, columns));
+    place.map_or(columns, |place| DEPTHS[place])
+}
+
 impl Suite {
     pub fn definition(self) -> Definition {
         match self {
@@ -167,6 +178,10 @@ impl Suite {
                     rounds_before_weight: true,
                     ..PLAIN.recipe
                 },
+                ..PLAIN
+            },
+            Self::Products => Definition {
+                groups: &[(&["linear", "linear_dx", "linear_dw"], PRODUCTS)],
                 ..PLAIN
             },
             Self::Decode => Definition {

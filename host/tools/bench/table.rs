@@ -19,7 +19,7 @@ impl Table {
     pub fn new(cells: &[Cell], device: &Device) -> Self {
         let widest = |text: fn(&Cell) -> String| cells.iter().map(|cell| text(cell).len()).max();
         Self {
-            kind_width: widest(|cell| cell.kind.name.into())
+            kind_width: widest(|cell| cell.kind_name())
                 .unwrap_or(0)
                 .max("kind".len()),
             shape_width: widest(|cell| cell.shape.to_string()).unwrap_or(0),
@@ -86,7 +86,13 @@ impl Table {
         } else {
             ""
         };
-        let mut text = format!("\npercent of the ceiling{device}");
+        let is_rated = rows.iter().any(|row| teraflops(row).is_some());
+        let figure = if is_rated {
+            "geometric means"
+        } else {
+            "percent of the ceiling"
+        };
+        let mut text = format!("\n{figure}{device}");
         let labels = distinct(rows.iter().map(label));
         let width = labels.iter().map(String::len).max().unwrap_or(0);
         for group in labels {
@@ -95,13 +101,19 @@ impl Table {
                 .clone()
                 .filter_map(|row| row.ceiling_percent)
                 .collect();
+            if let Some(rate) = geomean(members.clone().filter_map(teraflops)) {
+                text += &format!(
+                    "\n{group:width$}  {rate:.precision$} TFLOP/s",
+                    precision = decimals(rate)
+                );
+                continue;
+            }
             let count = format!("{} of {} cells", percents.len(), members.count());
             let Some(least) = percents.iter().copied().reduce(f64::min) else {
                 text += &format!("\n{group:width$}  {count}");
                 continue;
             };
-            let logarithms: f64 = percents.iter().map(|percent| percent.ln()).sum();
-            let geomean = (logarithms / percents.len() as f64).exp();
+            let geomean = geomean(percents.into_iter()).unwrap_or(least);
             text += &format!("\n{group:width$}  geomean {geomean:5.1}%  min {least:5.1}%  {count}");
         }
         text
@@ -129,6 +141,22 @@ impl Table {
     }
 }
 
+/// The figure of a product, which has a time and no ceiling.
+fn teraflops(row: &Row) -> Option<f64> {
+    Some(row.gflops? / 1e3).filter(|_| row.ceiling_ms.is_none())
+}
+
+/// The simulator's rates are tiny.
+fn decimals(teraflops: f64) -> usize {
+    if teraflops < 1.0 { 6 } else { 1 }
+}
+
+fn geomean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let logarithms: Vec<_> = values.map(f64::ln).collect();
+    (!logarithms.is_empty())
+        .then(|| (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp())
+}
+
 fn label(row: &Row) -> String {
     let quant = Some(row.quant.as_str()).filter(|quant| *quant != "none");
     let tuned = row.tuned.and_then(|tuned| tuned.then_some("tuned"));
@@ -144,6 +172,7 @@ fn remarks(row: &Row) -> String {
         ""
     };
     let mut remarks = Vec::new();
+    remarks.extend(teraflops(row).map(|rate| format!("{rate:.*} TFLOP/s", decimals(rate))));
     if !row.plan.is_empty() {
         remarks.push(format!("{tuned}{}", row.plan));
     }

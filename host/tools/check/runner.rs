@@ -80,7 +80,11 @@ impl Runner {
         whole
             .failures
             .sort_by(|one, other| one.name.cmp(&other.name));
-        let entries: BTreeSet<_> = library_modules().map(|module| module.name).collect();
+        let can_run = |name: &&str| device.info().has_wgmma() || !name.contains("_wgmma_");
+        let entries: BTreeSet<_> = library_modules()
+            .map(|module| module.name)
+            .filter(can_run)
+            .collect();
         whole.missed = entries.difference(&whole.reached).copied().collect();
         Ok(whole)
     }

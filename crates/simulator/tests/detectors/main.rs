@@ -10,7 +10,9 @@ mod copies;
 mod global_memory;
 mod launches;
 mod mbarriers;
+mod pipelines;
 mod shared_memory;
+mod slices;
 
 use rowfuse_device::{Grid, thread};
 use rowfuse_simulator::{Fault, Report, Simulator};

@@ -3,7 +3,7 @@
 use super::reopen;
 use crate::{
     Device, Stream,
-    catalog::kinds,
+    catalog::all_kinds,
     spec::{Call, Case},
     tools::check::{Tester, tester::launch},
 };
@@ -12,7 +12,7 @@ use rowfuse_runtime::graph::Graph;
 use std::{cell::OnceCell, time::Instant};
 
 fn operations() -> impl Iterator<Item = (&'static str, Case)> {
-    (kinds().into_iter()).flat_map(|kind| kind.every_kernel(64, 4096))
+    (all_kinds().into_iter()).flat_map(|kind| kind.every_kernel(64, 4096))
 }
 
 pub fn time(device: &Device, ordinal: u32) -> Result<String> {

@@ -9,7 +9,7 @@ mod shapes;
 
 use crate::{
     Device, Result,
-    catalog::kinds,
+    catalog::{all_kinds, kinds},
     spec::{Case, Size, Table},
 };
 
@@ -26,6 +26,9 @@ pub fn table(device: &Device, size: Size) -> Result<Vec<Case>> {
         options::add(&mut table, kind);
         layouts::add(&mut table, kind);
         shapes::add(&mut table, kind, place)?;
+        kind.cases(&mut table);
+    }
+    for kind in all_kinds().into_iter().filter(|kind| !kind.is_by_rows()) {
         kind.cases(&mut table);
     }
     Ok(table.cases)

@@ -1,0 +1,153 @@
+//! The tensor memory accelerator of sm_90, which moves a box of a matrix between global and shared
+//! memory for one instruction of one thread. It reads zeros beyond the matrix, and writes nothing there.
+//!
+//! In shared memory a box is rows of [`ROW_BYTES`], in the order that [`swizzled`] gives.
+//!
+//! # Safety
+//! For every unsafe function here: `tile` is a multiple of [`ALIGNMENT`], and the map's box fits in
+//! the launch's shared memory from there.
+#![allow(clippy::missing_safety_doc)]
+
+#[cfg(not(target_arch = "nvptx64"))]
+use crate::machine::machine;
+use crate::mbarrier::Mbarrier;
+#[cfg(target_arch = "nvptx64")]
+use core::arch::asm;
+
+/// The width of a box.
+pub const ROW_BYTES: u32 = 128;
+/// The swizzle repeats after eight rows.
+pub const ALIGNMENT: u32 = 8 * ROW_BYTES;
+/// The most tensor maps that a launch may have.
+pub const MAX_MAPS: usize = 8;
+
+/// Where packet `packet` of row `row` lies in a box. Eight rows have it in eight sets of banks.
+pub const fn swizzled(row: u32, packet: u32) -> u32 {
+    row * ROW_BYTES + (packet ^ (row % 8)) * 16
+}
+
+/// One of a launch's tensor maps, which the runtime's `TensorMaps` hands out.
+///
+/// The maps themselves are a last parameter that the builder adds to the entry. So a graph captures
+/// them with the launch, and none is ever stale.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct TensorMap(u32);
+
+impl TensorMap {
+    /// # Safety
+    /// It reaches only a launch that has a map at this place, whose matrix is live.
+    pub const unsafe fn new(index: usize) -> Self {
+        Self(index as u32)
+    }
+
+    #[cfg(target_arch = "nvptx64")]
+    fn address(self) -> u64 {
+        let first: u64 = compute!("{{ .reg .b64 at; mov.u64 at, TENSOR_MAPS; cvta.param.u64 {}, at; }}" -> reg64);
+        first + 128 * u64::from(self.0)
+    }
+
+    /// Fetches the map ahead of its first use.
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "nvptx64")]
+        // SAFETY: it is a hint.
+        unsafe {
+            asm!("// needs: sm_90", "prefetch.tensormap [{}];", in(reg64) self.address());
+        }
+    }
+}
+
+/// What a tensor map says: a matrix of 16-bit values whose rows start on multiples of 16 bytes.
+#[cfg(not(target_arch = "nvptx64"))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Mapped {
+    pub address: u64,
+    pub rows: u32,
+    pub columns: u32,
+    /// From one row to the next.
+    pub stride_bytes: u64,
+    /// Up to 256.
+    pub box_rows: u32,
+}
+
+/// Starts to fill `tile` with the box at `[row, column]`, and counts all its bytes in `arrival`.
+pub unsafe fn load(map: TensorMap, [row, column]: [u32; 2], tile: u32, arrival: Mbarrier) {
+    either!(
+        // SAFETY: see the module.
+        gpu: unsafe {
+            asm!(
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {{{}, {}}}], [{}];",
+                in(reg32) tile, in(reg64) map.address(), in(reg32) column, in(reg32) row,
+                in(reg32) arrival.0,
+            )
+        },
+        host: {
+            let own = 1 << crate::cluster::rank();
+            machine().pipelines().load_box(map.0, [row, column], tile, arrival.0, own)
+        },
+    )
+}
+
+/// The same for each block of the cluster that has its bit in `ranks`, with one read. None of them
+/// may have exited. It needs sm_90a.
+pub unsafe fn multicast(
+    map: TensorMap,
+    [row, column]: [u32; 2],
+    tile: u32,
+    arrival: Mbarrier,
+    ranks: u16,
+) {
+    either!(
+        // SAFETY: see the module.
+        gpu: unsafe {
+            asm!(
+                "// needs: sm_90a",
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [{}], [{}, {{{}, {}}}], [{}], {};",
+                in(reg32) tile, in(reg64) map.address(), in(reg32) column, in(reg32) row,
+                in(reg32) arrival.0, in(reg16) ranks,
+            )
+        },
+        host: machine().pipelines().load_box(map.0, [row, column], tile, arrival.0, ranks),
+    )
+}
+
+/// Starts to copy `tile` to the box at `[row, column]`, if that is `wanted`. The kernel must be
+/// allowed to write the matrix. The tile is in use until [`wait_for_stores`] has covered this.
+pub unsafe fn store(map: TensorMap, [row, column]: [u32; 2], tile: u32, wanted: bool) {
+    either!(
+        // SAFETY: see the module.
+        gpu: unsafe {
+            asm!(
+                "// needs: sm_90",
+                "{{ .reg .pred p; setp.ne.u32 p, {}, 0;",
+                "@p cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [{}, {{{}, {}}}], [{}];",
+                "cp.async.bulk.commit_group; }}",
+                in(reg32) u32::from(wanted), in(reg64) map.address(), in(reg32) column,
+                in(reg32) row, in(reg32) tile,
+            )
+        },
+        host: if wanted {
+            machine().pipelines().store_box(map.0, [row, column], tile)
+        },
+    )
+}
+
+/// Waits until all this thread's stores but the newest `PENDING` have read their tiles.
+pub fn wait_for_stores<const PENDING: u32>() {
+    either!(
+        // SAFETY: it only waits.
+        gpu: unsafe { asm!("// needs: sm_90", "cp.async.bulk.wait_group.read {};", const PENDING) },
+        host: machine().pipelines().wait_for_stores(PENDING),
+    )
+}
+
+/// Lets a [`store`] or a [`wgmma`](crate::wgmma) see what this thread has written to shared memory.
+/// A barrier must follow if another thread starts that.
+pub fn fence() {
+    either!(
+        // SAFETY: it only orders.
+        gpu: unsafe { asm!("// needs: sm_90", "fence.proxy.async.shared::cta;") },
+        host: machine().pipelines().fence(),
+    )
+}

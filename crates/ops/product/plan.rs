@@ -1,0 +1,310 @@
+//! Plans for matrix products: the engine, the tiles, and whether to cut K.
+
+use rowfuse_runtime::{Architecture, DeviceInfo, Error, Grid, Result};
+use rowfuse_tiles::{Mma, Raster, Sharing, Wgmma};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// The tensor cores that a kernel drives, and the columns of its tiles. Each needs a kernel of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EngineKind {
+    /// [`Mma`], with 128 columns.
+    Mma,
+    /// [`Wgmma<2>`].
+    Wgmma128,
+    /// [`Wgmma<3>`].
+    Wgmma192,
+    /// [`Wgmma<4>`].
+    Wgmma256,
+}
+
+/// Where the second block of a cluster has its tile. The two read the factor that they share once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pairing {
+    /// There are no clusters.
+    Alone,
+    /// They share `b`.
+    Below,
+    /// They share `a`.
+    Beside,
+}
+
+/// How a product is spread over the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TilePlan {
+    pub engine: EngineKind,
+    /// The rows of a tile: 128, or for `Wgmma128` also 192.
+    pub rows: u16,
+    pub pairing: Pairing,
+    /// The parts that K is cut into, up to 64, in the rows that are left after the last turn that
+    /// fills the GPU. Those rows have a launch of their own, and another that adds up the parts.
+    pub parts: u8,
+}
+
+impl TilePlan {
+    /// What every GPU runs.
+    pub const PORTABLE: Self = Self::of(EngineKind::Mma, 128, Pairing::Alone);
+    /// What suits a large product on Hopper.
+    pub const WIDE: Self = Self::of(EngineKind::Wgmma256, 128, Pairing::Below);
+
+    const MAX_PARTS: u8 = 64;
+
+    /// With K in one part.
+    pub const fn of(engine: EngineKind, rows: u16, pairing: Pairing) -> Self {
+        let parts = 1;
+        Self {
+            engine,
+            rows,
+            pairing,
+            parts,
+        }
+    }
+
+    /// The rows and the columns of a tile.
+    pub fn tile(&self) -> [u32; 2] {
+        let columns = match self.engine {
+            EngineKind::Mma | EngineKind::Wgmma128 => 128,
+            EngineKind::Wgmma192 => 192,
+            EngineKind::Wgmma256 => 256,
+        };
+        [self.rows.into(), columns]
+    }
+
+    fn cluster(&self) -> u32 {
+        1 + u32::from(self.pairing != Pairing::Alone)
+    }
+}
+
+impl fmt::Display for TilePlan {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([rows, columns], is_portable) = (self.tile(), self.engine == EngineKind::Mma);
+        let engine = if is_portable { "mma" } else { "wgmma" };
+        let pairing = match self.pairing {
+            Pairing::Alone => "",
+            Pairing::Below => " cluster=2x1",
+            Pairing::Beside => " cluster=1x2",
+        };
+        write!(formatter, "{engine} {rows}x{columns}{pairing}")?;
+        match self.parts {
+            1 => Ok(()),
+            parts => write!(formatter, " parts={parts}"),
+        }
+    }
+}
+
+/// All that a product's plan depends on, apart from the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Product {
+    /// M, N and K.
+    pub size: [usize; 3],
+    /// Whether TMA [can read](rowfuse_runtime::TensorMaps::can_map) both factors.
+    pub is_mapped: bool,
+    /// Whether K may be cut. That needs a workspace, and makes a row's bits depend on M.
+    pub may_cut: bool,
+    /// The multiprocessors to leave free.
+    pub sm_margin: u32,
+}
+
+impl Product {
+    /// One whose factors TMA can read, with K in one part.
+    pub fn new(m: usize, n: usize, k: usize) -> Self {
+        Self {
+            size: [m, n, k],
+            is_mapped: true,
+            may_cut: false,
+            sm_margin: 0,
+        }
+    }
+
+    /// The launch of a plan, and its scheduler. It fails if the plan does not suit.
+    pub fn place(&self, plan: TilePlan, device: &DeviceInfo) -> Result<(Grid, Raster)> {
+        if self.size.iter().any(|&len| len > 1 << 30) {
+            return Err(Error::invalid("size", "M, N and K must be at most 2^30"));
+        }
+        if self.sm_margin >= device.multiprocessors {
+            let reason = format!(
+                "it leaves none of the {} multiprocessors",
+                device.multiprocessors
+            );
+            return Err(Error::invalid("sm_margin", reason));
+        }
+        if let Some(rule) = self.broken_rule(plan, device) {
+            return Err(Error::invalid("plan", rule));
+        }
+        let (tiles, rows, most) = (
+            self.raster(plan),
+            plan.rows.into(),
+            device.shared_per_block(),
+        );
+        if tiles.turns() >= 1 << 31 {
+            return Err(Error::invalid("size", "the result has 2^31 tiles or more"));
+        }
+        let (threads, shared_bytes) = match plan.engine {
+            EngineKind::Mma => (Mma::THREADS, Mma::SHARED_BYTES),
+            EngineKind::Wgmma128 => (
+                Wgmma::<2>::threads(rows),
+                Wgmma::<2>::shared_bytes(rows, most),
+            ),
+            EngineKind::Wgmma192 => (
+                Wgmma::<3>::threads(rows),
+                Wgmma::<3>::shared_bytes(rows, most),
+            ),
+            EngineKind::Wgmma256 => (
+                Wgmma::<4>::threads(rows),
+                Wgmma::<4>::shared_bytes(rows, most),
+            ),
+        };
+        let clusters = tiles.turns().clamp(1, self.clusters(plan, device).into()) as u32;
+        let grid = Grid::new(clusters * plan.cluster(), threads)
+            .with_cluster(plan.cluster())
+            .with_shared_bytes(shared_bytes)
+            .with_dependent(device.architecture != Architecture::Sm80);
+        Ok((grid, tiles))
+    }
+
+    /// The plan that should be fastest.
+    pub fn default_plan(&self, device: &DeviceInfo) -> TilePlan {
+        let timed = self
+            .plans(device)
+            .map(|plan| (self.cost(plan, device), plan));
+        let best = timed.min_by(|one, other| one.0.total_cmp(&other.0));
+        best.map_or(TilePlan::PORTABLE, |(_, plan)| plan)
+    }
+
+    /// The plans that are worth timing.
+    pub fn plans(&self, device: &DeviceInfo) -> impl Iterator<Item = TilePlan> {
+        use {EngineKind::*, Pairing::*};
+        let shapes: &[_] = match self.takes_wgmma(device) {
+            true => &[
+                (Wgmma256, 128),
+                (Wgmma192, 128),
+                (Wgmma128, 192),
+                (Wgmma128, 128),
+            ],
+            false => &[(Mma, 128)],
+        };
+        let whole = shapes.iter().flat_map(|&(engine, rows)| {
+            [Below, Beside, Alone].map(|pairing| TilePlan::of(engine, rows, pairing))
+        });
+        let legal = whole.filter(|&plan| self.broken_rule(plan, device).is_none());
+        legal
+            .flat_map(|plan| [Some(plan), self.cut(plan, device)])
+            .flatten()
+    }
+
+    /// The rows that keep K whole and the rest, each as a product with its plan. Either may be empty.
+    pub(super) fn split(&self, plan: TilePlan, device: &DeviceInfo) -> [(Self, TilePlan); 2] {
+        let (whole, [m, n, k]) = (TilePlan { parts: 1, ..plan }, self.size);
+        let rows = match plan.parts {
+            1 => m,
+            _ => m.min(
+                self.raster(whole)
+                    .rows_in_whole_turns(self.clusters(plan, device)) as usize,
+            ),
+        };
+        let of = |m| Self {
+            size: [m, n, k],
+            ..*self
+        };
+        [(of(rows), whole), (of(m - rows), plan)]
+    }
+
+    /// The plan with its last turn in as many parts as fill the GPU, if that is several.
+    fn cut(&self, plan: TilePlan, device: &DeviceInfo) -> Option<TilePlan> {
+        const LEAST_STEPS: u32 = 4;
+        if !self.may_cut {
+            return None;
+        }
+        let [_, (rest, _)] = self.split(TilePlan { parts: 2, ..plan }, device);
+        let tiles = rest.raster(plan);
+        let parts = u64::from(self.clusters(plan, device)).checked_div(tiles.turns())?;
+        let most = (tiles.steps_per_tile() / LEAST_STEPS).min(TilePlan::MAX_PARTS.into());
+        let parts = parts.min(most.into()) as u8;
+        (parts > 1).then_some(TilePlan { parts, ..plan })
+    }
+
+    /// About the clock cycles of a multiprocessor.
+    fn cost(&self, plan: TilePlan, device: &DeviceInfo) -> f32 {
+        let pieces = self
+            .split(plan, device)
+            .into_iter()
+            .filter(|(it, _)| it.size[0] > 0);
+        pieces
+            .map(|(piece, plan)| piece.cost_of_piece(plan, device))
+            .sum()
+    }
+
+    fn cost_of_piece(&self, plan: TilePlan, device: &DeviceInfo) -> f32 {
+        const LAUNCH: f32 = 7000.0;
+        let (tiles, [rows, columns]) = (self.raster(plan), plan.tile().map(|side| side as f32));
+        let work = tiles.turns() as f32 / self.clusters(plan, device) as f32;
+        // Power bounds a long product, so what a last turn leaves idle is not all lost.
+        let turns = if work <= 1.0 {
+            1.0
+        } else {
+            0.6 * work.ceil() + 0.4 * work
+        };
+        // Two blocks that wait for each other gain a little by sharing, and only over several turns.
+        let pairing = match plan.pairing {
+            Pairing::Alone => 1.0,
+            _ if turns <= 1.0 => 1.01,
+            _ => 0.995,
+        };
+        let step = rows * columns / 32.0 + 0.2 * (rows + columns);
+        let tile = tiles.steps_per_tile() as f32 * step + rows * columns / 24.0;
+        let summed = f32::from(plan.parts) * self.size[0] as f32 * self.size[1] as f32;
+        let adding = LAUNCH + 0.5 * summed / device.multiprocessors as f32;
+        LAUNCH + pairing * turns * tile + if plan.parts > 1 { adding } else { 0.0 }
+    }
+
+    fn takes_wgmma(&self, device: &DeviceInfo) -> bool {
+        self.is_mapped && device.has_wgmma()
+    }
+
+    fn broken_rule(&self, plan: TilePlan, device: &DeviceInfo) -> Option<&'static str> {
+        let is_tall = plan.engine == EngineKind::Wgmma128 && plan.rows == 192;
+        if plan.engine != EngineKind::Mma && !self.takes_wgmma(device) {
+            Some("wgmma needs Hopper, and factors whose rows start on multiples of 16 bytes")
+        } else if plan.rows != 128 && !is_tall {
+            Some("its engine has no tiles of so many rows")
+        } else if plan.cluster() > 1
+            && (plan.engine == EngineKind::Mma || self.clusters(plan, device) == 0)
+        {
+            Some("it cannot have clusters")
+        } else if plan.parts != 1
+            && !(self.may_cut && (2..=TilePlan::MAX_PARTS).contains(&plan.parts))
+        {
+            Some("K cannot be cut into so many parts")
+        } else {
+            None
+        }
+    }
+
+    fn raster(&self, plan: TilePlan) -> Raster {
+        let sharing = match plan.pairing {
+            Pairing::Alone => Sharing::Neither,
+            Pairing::Below => Sharing::B,
+            Pairing::Beside => Sharing::A,
+        };
+        let size = self.size.map(|len| len.min(1 << 30) as u32);
+        Raster::new(size, plan.tile(), sharing, plan.parts.into())
+    }
+
+    /// Those that run at once. With a margin, no multiprocessor is counted on for two blocks: the
+    /// GPU would spread them over the free ones.
+    fn clusters(&self, plan: TilePlan, device: &DeviceInfo) -> u32 {
+        let usable = device.multiprocessors.saturating_sub(self.sm_margin);
+        let block_bytes = Mma::SHARED_BYTES + DeviceInfo::SHARED_RESERVED_PER_BLOCK;
+        match (plan.engine, plan.cluster()) {
+            (EngineKind::Mma, _) if self.sm_margin == 0 => {
+                usable * (device.shared_per_multiprocessor / block_bytes).clamp(1, 2)
+            }
+            (_, 1) => usable.max(1),
+            _ => device.resident_clusters[2].min(usable / 2),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+#![doc = include_str!("README.md")]
+#![no_std]
+#![warn(missing_docs)]
+
+mod epilogue;
+mod fragment;
+mod matrix;
+mod mma;
+mod parts;
+mod ring;
+mod schedule;
+mod source;
+mod wgmma;
+
+pub use epilogue::{Epilogue, Writer};
+pub use fragment::Fragment;
+pub use matrix::{Input, Output, Placed};
+pub use mma::Mma;
+pub use parts::sum_parts;
+pub use rowfuse_rows::element::{Bf16, F16, F32};
+pub use schedule::{Raster, Scheduler, Sharing, Tile};
+pub use source::{Factor, Factors, Panel, Source};
+pub use wgmma::Wgmma;
+
+/// The side of a panel, the columns of a fragment, and the length of a step along K.
+pub const PANEL: u32 = 64;
+
+/// A main loop, for one kind of tensor core.
+pub trait Engine {
+    /// Works out this block's tiles of the product, and hands each to the epilogue. It is the whole
+    /// of a kernel: every thread calls it once, and it has all the shared memory. It panics, which
+    /// on a GPU is a trap, if the launch does not suit the engine.
+    fn multiply(source: &impl Source, scheduler: &impl Scheduler, epilogue: &impl Epilogue);
+}

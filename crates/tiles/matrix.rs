@@ -1,0 +1,237 @@
+//! Matrices in global memory. They own their edges, their alignment and their 64-bit offsets.
+
+use crate::Fragment;
+use core::{array, marker::PhantomData};
+use rowfuse_device::{Packet, global, hint, tma::TensorMap, wgmma::Sums};
+use rowfuse_rows::Float;
+
+/// Where a matrix lies, whatever its type. The runtime's `TensorMaps` makes one.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Placed {
+    pub address: u64,
+    /// From one row to the next.
+    pub stride_bytes: i64,
+    pub rows: u32,
+    pub columns: u32,
+    /// A power of two, up to 16, that divides the address, the stride and the bytes of a row.
+    pub alignment: u32,
+    pub has_map: bool,
+    pub map: TensorMap,
+}
+
+/// A matrix that a kernel reads. A launch makes one of a `View`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Input<T>(pub(crate) Placed, PhantomData<T>);
+
+/// A matrix that a kernel writes, and may read. A launch makes one of a `ViewMut`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Output<T>(pub(crate) Placed, PhantomData<T>);
+
+impl<T: Float> Input<T> {
+    /// # Safety
+    /// While a kernel has it, `placed` is true of live elements of type `T`. Its map, if it has one,
+    /// is of that matrix, with boxes of 64 rows.
+    pub unsafe fn new(placed: Placed) -> Self {
+        Self(placed, PhantomData)
+    }
+
+    /// The fragment at `place`, with zeros beyond the edges.
+    #[inline(always)]
+    pub fn load(&self, place: [u32; 2]) -> Fragment {
+        self.0.load::<T>(place, false)
+    }
+
+    /// A fragment whose every row has the values of this matrix's first, as for a bias.
+    #[inline(always)]
+    pub fn load_first_row(&self, place: [u32; 2]) -> Fragment {
+        self.0.load::<T>(place, true)
+    }
+
+    /// Whether it has no element.
+    pub fn is_empty(&self) -> bool {
+        self.0.rows == 0 || self.0.columns == 0
+    }
+
+    /// Whether its rows start and end on multiples of 16 bytes.
+    pub fn is_aligned(&self) -> bool {
+        self.0.alignment == 16
+    }
+
+    /// The bits of a 16-bit value, or 0 beyond the edges.
+    #[inline(always)]
+    pub(crate) fn load_bits(&self, place: [u32; 2]) -> u32 {
+        match self.0.row_from::<T>(place).address_of::<T>(0) {
+            // SAFETY: the element is in bounds.
+            Some(address) => unsafe { global::load::<2>(address)[0] },
+            None => 0,
+        }
+    }
+}
+
+impl<T: Float> Output<T> {
+    /// # Safety
+    /// As for [`Input::new`] with boxes of 16 rows, and the kernel may write the elements.
+    pub unsafe fn new(placed: Placed) -> Self {
+        Self(placed, PhantomData)
+    }
+
+    /// What the fragment at `place` held before the kernel, with zeros beyond the edges.
+    #[inline(always)]
+    pub fn load(&self, place: [u32; 2]) -> Fragment {
+        self.0.load::<T>(place, false)
+    }
+
+    /// Stores from the registers.
+    #[inline(always)]
+    pub(crate) fn store(&self, fragment: &Fragment) {
+        let (rows, mut values) = (
+            self.0.lane_rows::<T>(fragment.place, false),
+            fragment.values,
+        );
+        if self.0.takes_pairs::<T>(fragment.place) {
+            for (index, pair) in values.as_chunks::<2>().0.iter().enumerate() {
+                if let Some(address) = rows[index % 2].address_of::<T>(index as u32 / 2 * 8) {
+                    let packet = [T::pack(pair), pair[1].to_bits(), 0, 0];
+                    // SAFETY: the pair is in bounds and aligned.
+                    unsafe { store(2 * T::BYTES, address, packet) };
+                }
+            }
+        } else {
+            one_by_one::<T>(rows, &mut values, |address, value| {
+                // SAFETY: the element is in bounds.
+                unsafe { store(T::BYTES, address, [T::pack(&[*value, 0.0]), 0, 0, 0]) };
+            });
+        }
+    }
+}
+
+/// One of a lane's two rows of a fragment, from the lane's first column on.
+#[derive(Clone, Copy)]
+struct LaneRow {
+    address: u64,
+    /// The elements that the matrix has from there on.
+    len: u32,
+}
+
+impl LaneRow {
+    #[inline(always)]
+    fn address_of<T: Float>(self, column: u32) -> Option<u64> {
+        let address = self
+            .address
+            .wrapping_add(u64::from(column) * T::BYTES as u64);
+        (column < self.len).then_some(address)
+    }
+}
+
+/// Visits a lane's values that are in the matrix. Unrolled, this rare way would be half of a kernel's
+/// code, and registers cannot be indexed. So it is a loop that takes four values, and rotates them all.
+#[inline(always)]
+fn one_by_one<T: Float>(rows: [LaneRow; 2], values: &mut Sums, visit: impl Fn(u64, &mut f32)) {
+    for block in 0..hint::unhoisted(8) {
+        for (index, value) in (0..4).zip(&mut *values) {
+            if let Some(address) = rows[index as usize / 2].address_of::<T>(8 * block + index % 2) {
+                visit(address, value);
+            }
+        }
+        *values = array::from_fn(|index| values[(index + 4) % values.len()]);
+    }
+}
+
+impl Placed {
+    #[inline(always)]
+    pub(crate) fn unchecked_address<T: Float>(&self, [row, column]: [u32; 2]) -> u64 {
+        let start = (self.address).wrapping_add_signed(self.stride_bytes.wrapping_mul(row.into()));
+        start.wrapping_add(u64::from(column) * T::BYTES as u64)
+    }
+
+    #[inline(always)]
+    fn row_from<T: Float>(&self, [row, column]: [u32; 2]) -> LaneRow {
+        LaneRow {
+            address: hint::settled(self.unchecked_address::<T>([row, column])),
+            len: if row < self.rows {
+                self.columns.saturating_sub(column)
+            } else {
+                0
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn lane_rows<T: Float>(&self, place: [u32; 2], repeats_first_row: bool) -> [LaneRow; 2] {
+        let [row, column] = Fragment::zeros(place).place_of(0);
+        let rows = if repeats_first_row {
+            [0; 2]
+        } else {
+            [row, row + 8]
+        };
+        rows.map(|row| self.row_from::<T>([row, column]))
+    }
+
+    /// Whether a lane's two neighbouring values can move in one access.
+    #[inline(always)]
+    fn takes_pairs<T: Float>(&self, [_, column]: [u32; 2]) -> bool {
+        self.alignment >= 2 * T::BYTES as u32 && column.is_multiple_of(2)
+    }
+
+    #[inline(always)]
+    fn load<T: Float>(&self, place: [u32; 2], repeats_first_row: bool) -> Fragment {
+        let (rows, mut fragment) = (
+            self.lane_rows::<T>(place, repeats_first_row),
+            Fragment::zeros(place),
+        );
+        if !self.takes_pairs::<T>(place) {
+            one_by_one::<T>(rows, &mut fragment.values, |address, value| {
+                // SAFETY: the element is in bounds.
+                *value = T::unpack(unsafe { load(T::BYTES, address) }[0], 0);
+            });
+            return fragment;
+        }
+        // Every load is under way before the first is unpacked.
+        let [mut low, mut high] = [[0; 16]; 2];
+        for index in 0..low.len() {
+            if repeats_first_row && index % 2 == 1 {
+                (low[index], high[index]) = (low[index - 1], high[index - 1]);
+            } else if let Some(address) = rows[index % 2].address_of::<T>(index as u32 / 2 * 8) {
+                // SAFETY: the pair is in bounds and aligned.
+                [low[index], high[index], _, _] = unsafe { load(2 * T::BYTES, address) };
+            }
+        }
+        fragment.values = array::from_fn(|index| match (T::PER_WORD, index % 2) {
+            (1, 1) => T::unpack(high[index / 2], 0),
+            (_, side) => T::unpack(low[index / 2], side),
+        });
+        fragment
+    }
+}
+
+/// # Safety
+/// As for [`global::load`].
+#[inline(always)]
+unsafe fn load(bytes: usize, address: u64) -> Packet {
+    // SAFETY: the caller makes the same promise.
+    unsafe {
+        match bytes {
+            2 => global::load::<2>(address),
+            4 => global::load::<4>(address),
+            _ => global::load::<8>(address),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`global::store`].
+#[inline(always)]
+unsafe fn store(bytes: usize, address: u64, packet: Packet) {
+    // SAFETY: the caller makes the same promise.
+    unsafe {
+        match bytes {
+            2 => global::store::<2>(address, packet),
+            4 => global::store::<4>(address, packet),
+            _ => global::store::<8>(address, packet),
+        }
+    }
+}

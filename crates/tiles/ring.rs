@@ -1,0 +1,171 @@
+//! The stages of shared memory that some warps fill while others multiply.
+
+use crate::Tile;
+use rowfuse_device::{WARP_SIZE, cluster, mbarrier::Mbarrier, shared, thread, warp};
+
+/// A stage's two barriers, and then room for eight words: whether there is a tile, and its fields.
+const HEADER_BYTES: u32 = 2 * Mbarrier::BYTES + 32;
+
+/// A thread's place in the ring. Each stage has a barrier that says it is full, and one that says
+/// that every consumer in the cluster is done with it. A tile's first stage also names the tile, so
+/// that the tensor cores never wait for a scheduler.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    first: u32,
+    stage_bytes: u32,
+    stages: u32,
+    headers: u32,
+    stage: u32,
+    /// The parity of the laps so far.
+    lap: u32,
+}
+
+impl Ring {
+    /// The threads that fill each stage.
+    pub const PRODUCERS: u32 = 4;
+    pub const MAX_STAGES: u32 = 8;
+    pub const HEADERS_BYTES: u32 = Self::MAX_STAGES * HEADER_BYTES;
+
+    /// As many stages as fit in the shared memory after its first `skipped` bytes. Every thread of
+    /// the cluster calls this, once.
+    ///
+    /// # Safety
+    /// Nothing else uses that memory.
+    #[inline(always)]
+    pub unsafe fn new(skipped: u32, stage_bytes: u32, consumers: u32) -> Self {
+        let room = shared::size().saturating_sub(skipped + Self::HEADERS_BYTES);
+        let stages = (room / stage_bytes.max(1)).min(Self::MAX_STAGES);
+        assert!(
+            stages >= 2,
+            "the launch has too little shared memory for two stages"
+        );
+        let first = shared::base() + skipped;
+        let ring = Self {
+            first,
+            stage_bytes,
+            stages,
+            headers: first + stages * stage_bytes,
+            stage: 0,
+            lap: 0,
+        };
+        let stage = thread::thread_idx_x();
+        if stage < stages {
+            let own = Self { stage, ..ring };
+            own.full().init(Self::PRODUCERS);
+            own.empty().init(consumers / WARP_SIZE * cluster::size());
+        }
+        cluster::arrive();
+        cluster::wait();
+        ring
+    }
+
+    #[inline(always)]
+    pub fn address(&self) -> u32 {
+        self.first + self.stage * self.stage_bytes
+    }
+
+    #[inline(always)]
+    pub fn full(&self) -> Mbarrier {
+        // SAFETY: `new` has set the barriers' memory aside, and has published them.
+        unsafe { Mbarrier::at(self.header()) }
+    }
+
+    #[inline(always)]
+    fn empty(&self) -> Mbarrier {
+        // SAFETY: as above.
+        unsafe { Mbarrier::at(self.header() + Mbarrier::BYTES) }
+    }
+
+    #[inline(always)]
+    fn header(&self) -> u32 {
+        self.headers + self.stage * HEADER_BYTES
+    }
+
+    /// A producer waits until this stage is free.
+    #[inline(always)]
+    pub fn wait_until_empty(&self) {
+        self.empty().wait(self.lap ^ 1);
+    }
+
+    /// The first producer names the tile that starts here, or says that none is left.
+    #[inline(always)]
+    pub fn write_tile(&self, tile: Option<Tile>) {
+        let Tile {
+            row,
+            column,
+            first_step,
+            steps,
+            group,
+        } = tile.unwrap_or_default();
+        let words = self.header() + 2 * Mbarrier::BYTES;
+        // SAFETY: the words are in the header.
+        unsafe {
+            shared::store(words, [tile.is_some().into(), row, column, first_step]);
+            shared::store(words + 16, [steps, group, 0, 0]);
+        }
+    }
+
+    /// Each producer arrives, and one of them says that the stage `has_panels`.
+    #[inline(always)]
+    pub fn announce(&self, has_panels: bool) {
+        self.full()
+            .arrive_expecting(if has_panels { self.stage_bytes } else { 0 });
+    }
+
+    /// A consumer's warp waits for the next tile.
+    #[inline(always)]
+    pub fn read_tile(&self) -> Option<Tile> {
+        self.wait_until_full();
+        let address = self.header() + 2 * Mbarrier::BYTES + 4 * (warp::lane_id() % 8);
+        // SAFETY: the word is in the header.
+        let own = unsafe { shared::load_word(address) };
+        // One lane will release the stage for all.
+        warp::sync_warp();
+        // Shuffles show the assembler that each is the same in all lanes.
+        let [is_some, row, column, first_step, steps, group] =
+            core::array::from_fn(|lane| warp::warp_shuffle_idx(own, lane as u32));
+        (is_some != 0).then_some(Tile {
+            row,
+            column,
+            first_step,
+            steps,
+            group,
+        })
+    }
+
+    /// A consumer's warp tells every block of the cluster that it is done with this stage.
+    #[inline(always)]
+    pub fn release(&self) {
+        let rank = warp::lane_id();
+        // SAFETY: each block's producers stay until it has had these arrivals.
+        unsafe { self.empty().arrive_in(rank, rank < cluster::size()) };
+    }
+
+    /// A consumer waits for the stage's panels.
+    #[inline(always)]
+    pub fn wait_until_full(&self) {
+        self.full().wait(self.lap);
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        let wraps = self.stage + 1 == self.stages;
+        self.stage = if wraps { 0 } else { self.stage + 1 };
+        self.lap ^= u32::from(wraps);
+    }
+
+    /// A producer's last act. It ends the consumers, and keeps the block alive until no other can
+    /// touch its barriers.
+    #[inline(always)]
+    pub fn close(mut self, is_first: bool) {
+        self.wait_until_empty();
+        if is_first {
+            self.write_tile(None);
+        }
+        self.announce(false);
+        for _ in 1..self.stages {
+            self.advance();
+            self.wait_until_empty();
+        }
+    }
+}
