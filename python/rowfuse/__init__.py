@@ -16,6 +16,7 @@ from ._ops.head import (
     linear_cross_entropy as linear_cross_entropy,
     linear_log_probs as linear_log_probs,
 )
+from ._ops.linear import linear as linear
 from ._ops.log_probs import LogProbs as LogProbs, log_probs as log_probs
 from ._ops.norm import (
     layer_norm as layer_norm,
