@@ -1,7 +1,9 @@
 //! The launches of this crate's own kernels.
 
+mod product;
 mod softmax;
 
+pub use product::{Step, squared_relu};
 pub use softmax::softmax;
 
 use kernels::transpose::{BLOCK_ROWS, SHARED_BYTES, TILE};

@@ -1,4 +1,4 @@
-//! Times the softmax against a copy of the same bytes. It needs a GPU.
+//! Times the softmax against a copy of the same bytes, and each step of the product. It needs a GPU.
 
 use rowfuse_runtime::{
     Buffer, Device, Grid, Result, Stream, bf16,
@@ -8,6 +8,8 @@ use std::time::Duration;
 
 const SHAPE: [usize; 2] = [8192, 4096];
 const LEN: usize = SHAPE[0] * SHAPE[1];
+/// M, N and K of the product.
+const SIDE: usize = 4096;
 /// Calls take turns among this many sets of buffers, so that none finds its input in L2.
 const SETS: usize = 8;
 const EFFORT: Effort = Effort {
@@ -53,5 +55,14 @@ fn main() -> Result<()> {
     let percent = 100.0 * copy / softmax;
     println!("{:?}, {SHAPE:?} in bf16", stream.device());
     println!("softmax {softmax:.1} us, copy {copy:.1} us: {percent:.1}% of the copy's speed");
+
+    let signed = |index| bf16::from_f32(noise(index).wrapping_pow(2) as i32 as f32 / 2e9);
+    let values = Vec::from_iter((0..SIDE * SIDE).map(signed));
+    let matrix = || Buffer::from_slice(stream, &values);
+    let (factors, c) = ([&matrix()?, &matrix()?], &mut matrix()?);
+    for step in own_kernel::Step::all_on(stream) {
+        let time = microseconds(&mut |_| step.multiply(stream, factors, c, [SIDE; 3]))?;
+        println!("{step:?}: {:.1} TFLOP/s", 2e-6 * SIDE.pow(3) as f64 / time);
+    }
     Ok(())
 }

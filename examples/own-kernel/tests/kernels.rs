@@ -1,6 +1,6 @@
 //! These run on a GPU if there is one, and else on the simulator.
 
-use own_kernel::{add, open, softmax, transpose};
+use own_kernel::{Step, add, open, softmax, squared_relu, transpose};
 use rowfuse_runtime::{Architecture, Buffer, Device, Grid, Result, Stream, bf16};
 
 #[test]
@@ -74,5 +74,67 @@ fn the_simulator_finds_a_race() -> Result<()> {
     );
     let report = launched.unwrap_err().to_string();
     assert!(report.contains("race"), "{report}");
+    Ok(())
+}
+
+#[test]
+fn a_histogram_adds_to_counts_of_64_bits() -> Result<()> {
+    let stream = open()?;
+    let bytes = Buffer::from_slice(&stream, &Vec::from_iter((0..1000).map(|at| (at % 3) as u8)))?;
+    let mut counts = Buffer::from_slice(&stream, &[u64::from(u32::MAX); 4])?;
+    stream.launch(
+        &kernels::histogram::histogram,
+        Grid::new(4, 256),
+        (&bytes, &mut counts),
+    )?;
+    assert_eq!(
+        counts.to_vec(&stream)?,
+        [334, 333, 333, 0].map(|count| count + u64::from(u32::MAX))
+    );
+    Ok(())
+}
+
+/// Small integers, whose sums are exact in any order.
+fn integers(stream: &Stream, len: usize) -> Result<(Vec<f32>, Buffer<bf16>)> {
+    let values = Vec::from_iter((0..len).map(|at| (at * at % 1009 % 5) as f32 - 2.0));
+    let buffer = Buffer::from_slice(
+        stream,
+        &Vec::from_iter(values.iter().copied().map(bf16::from_f32)),
+    )?;
+    Ok((values, buffer))
+}
+
+fn product(a: &[f32], b: &[f32], k: usize) -> Vec<f32> {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum();
+    a.chunks(k)
+        .flat_map(|a| b.chunks(k).map(move |b| dot(a, b)))
+        .collect()
+}
+
+#[test]
+fn every_step_of_the_product_is_right() -> Result<()> {
+    let (stream, [m, n, k]) = (open()?, [35, 24, 72]);
+    let ((a, a_buffer), (b, b_buffer)) = (integers(&stream, m * k)?, integers(&stream, n * k)?);
+    let expected = Vec::from_iter(product(&a, &b, k).into_iter().map(bf16::from_f32));
+    for step in Step::all_on(&stream) {
+        let mut c = Buffer::zeros(&stream, m * n)?;
+        step.multiply(&stream, [&a_buffer, &b_buffer], &mut c, [m, n, k])?;
+        assert_eq!(c.to_vec(&stream)?, expected, "{step:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_epilogue_runs_on_either_engine() -> Result<()> {
+    let stream = open()?;
+    for [m, n, k] in [[130, 264, 72], [5, 7, 9]] {
+        let [x, weight, bias] = [m * k, n * k, n].map(|len| integers(&stream, len).unwrap());
+        let y = squared_relu(&stream, [&x.1, &weight.1, &bias.1], [m, n, k])?;
+        let sums = product(&x.0, &weight.0, k)
+            .into_iter()
+            .zip(bias.0.iter().cycle());
+        let expected = sums.map(|(sum, bias)| bf16::from_f32((sum + bias).max(0.0).powi(2)));
+        assert_eq!(y.to_vec(&stream)?, Vec::from_iter(expected));
+    }
     Ok(())
 }

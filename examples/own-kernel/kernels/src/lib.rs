@@ -2,6 +2,9 @@
 #![no_std]
 
 pub mod checksum;
+pub mod histogram;
+pub mod product;
 pub mod softmax;
+pub mod squared_relu;
 pub mod transpose;
 pub mod vector;
