@@ -52,8 +52,24 @@ impl Mbarrier {
         )
     }
 
-    /// Arrives at this barrier in the cluster's block `rank`, if `wanted`. The condition is no
-    /// branch, so the warp stays together.
+    /// Arrives if `wanted`. The condition is no branch, so the warp stays together.
+    pub fn arrive_if(self, wanted: bool) {
+        either!(
+            // SAFETY: see `at`.
+            gpu: unsafe {
+                asm!(
+                    "{{ .reg .pred p; setp.ne.u32 p, {1}, 0;",
+                    "@p mbarrier.arrive.shared::cta.b64 _, [{0}]; }}",
+                    in(reg32) self.0, in(reg32) u32::from(wanted),
+                )
+            },
+            host: if wanted {
+                machine().pipelines().arrive(self.0, crate::cluster::rank(), 0)
+            },
+        )
+    }
+
+    /// As [`arrive_if`](Self::arrive_if), at this barrier in the cluster's block `rank`.
     ///
     /// # Safety
     /// If it is wanted, there is such a block, and it has not exited.

@@ -116,14 +116,16 @@ impl Ring {
     #[inline(always)]
     pub fn read_tile(&self) -> Option<Tile> {
         self.wait_until_full();
-        let address = self.header() + 2 * Mbarrier::BYTES + 4 * (warp::lane_id() % 8);
-        // SAFETY: the word is in the header.
-        let own = unsafe { shared::load_word(address) };
-        // One lane will release the stage for all.
-        warp::sync_warp();
+        let address = self.header() + 2 * Mbarrier::BYTES;
+        // Only the lane that will release the stage reads it.
+        let words = match warp::lane_id() {
+            // SAFETY: the words are in the header.
+            0 => unsafe { [shared::load(address), shared::load(address + 16)] },
+            _ => [[0; 4]; 2],
+        };
         // Shuffles show the assembler that each is the same in all lanes.
         let [is_some, row, column, first_step, steps, group] =
-            core::array::from_fn(|lane| warp::warp_shuffle_idx(own, lane as u32));
+            core::array::from_fn(|at| warp::warp_shuffle_idx(words[at / 4][at % 4], 0));
         (is_some != 0).then_some(Tile {
             row,
             column,
@@ -136,9 +138,12 @@ impl Ring {
     /// A consumer's warp tells every block of the cluster that it is done with this stage.
     #[inline(always)]
     pub fn release(&self) {
-        let rank = warp::lane_id();
+        let lane = warp::lane_id();
+        // racecheck sees no order in an arrival through a cluster's address, even the block's own.
+        self.empty().arrive_if(lane == 0);
+        let tells_other = lane == 0 && cluster::size() == 2;
         // SAFETY: each block's producers stay until it has had these arrivals.
-        unsafe { self.empty().arrive_in(rank, rank < cluster::size()) };
+        unsafe { self.empty().arrive_in(cluster::rank() ^ 1, tells_other) };
     }
 
     /// A consumer waits for the stage's panels.
