@@ -39,6 +39,7 @@ fn sm_90_passes_on_the_simulator() {
 }
 
 #[test]
+#[ignore = "it takes minutes, and the small table reaches every entry"]
 fn sm_80_passes_on_the_simulator() {
     run_on_simulator(Sm80, Size::Medium);
 }

@@ -28,6 +28,10 @@ const COMMON_FORWARDS: &[Variant] = &[
         case.typed("weight", F32).typed("bias", F32)
     }),
     ("residual", |case| case.with(&["residual", "sum"])),
+    ("autocast", |case| {
+        let case = case.typed("weight", F32);
+        case.typed("residual", F32).typed("sum", F32)
+    }),
     ("fp8-by-row", |case| case.quantized_by_row(E4M3)),
     ("fp8-by-row-residual", |case| {
         case.with(&["residual", "sum"]).quantized_by_row(E4M3)
