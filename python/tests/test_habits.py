@@ -176,6 +176,26 @@ def test_the_stand_ins_logits_may_change(dtype, reduction, upstream, write):
         )
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("dtype", "reduction"),
+    [(torch.float32, "mean"), (torch.float16, "sum"), (torch.float32, "none")],
+)
+def test_the_stand_ins_logits_may_change_after_compiled_code(dtype, reduction):
+    def model(leaf):
+        logits, settings = leaf * 2, LossSettings(reduction, -100, 0.0, 0.0, None)
+        return stand_in_loss(logits, target, None, settings), logits
+
+    leaf, target = normal(3, 9, dtype=dtype, grad=True), labels()
+    expected = F.cross_entropy(leaf.double() * 2, target, reduction=reduction).sum() / 4
+    [expected] = torch.autograd.grad(expected, leaf)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for write in (lambda it: it.data, torch.Tensor.detach):
+        loss, logits = compiled(leaf)
+        write(logits).mul_(2)
+        assert_near(torch.autograd.grad(loss.sum() / 4, leaf)[0], expected)
+
+
 @pytest.mark.fallback
 def test_the_stand_ins_second_derivative_needs_the_logits():
     def second(loss):

@@ -199,6 +199,39 @@ def test_the_keys_do_not_depend_on_the_queries(family):
     assert_same_results(*results, 2e-5)
 
 
+@pytest.mark.parametrize("used", ["keys", "values"])
+@pytest.mark.parametrize("watched", ["", "q_proj", "q_norm"])
+def test_an_unused_result_calls_no_hook(used, watched):
+    tokens, results = indices(VOCABULARY, 2, 7), []
+    for model in pair(attention_bias=True)[::-1]:
+        calls, hooks = [], {}
+
+        def hook(name, gradient, calls=calls):
+            calls.append(name)
+            return 2 * gradient
+
+        def hook_result(module, args, result, hook=hook):
+            result.register_hook(partial(hook, "result"))
+
+        if watched:
+            model.model.layers[0].self_attn.get_submodule(watched).register_forward_hook(
+                hook_result
+            )
+        cache = model(tokens, use_cache=True).past_key_values.layers[0]
+        for name, each in model.named_parameters():
+            hooks[each] = partial(hook, name)
+            each.register_hook(hooks[each])
+        torch.autograd.graph.register_multi_grad_hook(
+            list(hooks), lambda _, calls=calls: calls.append("all")
+        )
+        getattr(cache, used).square().sum().backward()
+        assert all(hook in each._backward_hooks.values() for each, hook in hooks.items())
+        found = [each.grad for each in model.parameters() if each.grad is not None]
+        results.append((sorted(calls), found))
+    assert results[0][0] == results[1][0]
+    assert_same_results(results[0][1], results[1][1], 2e-5)
+
+
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 def test_an_old_style_backward_hook_on_a_layer():
     original, patched = pair()

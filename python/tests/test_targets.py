@@ -59,6 +59,31 @@ def test_in_compiled_code(name):
         compiled(x, targets(4))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("name", "is_compiled"),
+    [*((name, False) for name in CALLS), ("cross_entropy", True), ("head", True)],
+)
+def test_the_backward_ends_with_a_check(name, is_compiled, monkeypatch):
+    call, x, target = CALLS[name], normal(3, 4, grad=True), targets(3)
+    call = torch.compile(call, fullgraph=True, backend="aot_eager") if is_compiled else call
+    call(x, target).backward()
+    if DEVICE == "cuda":
+        target += 1
+        torch.cuda._sleep(100_000_000)
+    loss, x.grad = call(x, target), None
+
+    def late_alarm():
+        raise IndexError("out of bounds")
+
+    if DEVICE != "cuda":
+        # The simulator would have found a bad target at once.
+        monkeypatch.setattr("rowfuse._ops.targets._ALARM.settle", late_alarm)
+    with pytest.raises(IndexError, match="out of bounds"):
+        loss.backward()
+    assert x.grad is not None
+
+
 @needs_gpu
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("kind", ["plain", "compiled", "scaled"])

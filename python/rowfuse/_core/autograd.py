@@ -12,6 +12,8 @@ from torch._C._autograd import (
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
+from .unused import spare_hooks
+
 _NO_MEMORY: Final = torch.empty(0, device="cpu")
 # Nodes that save nothing, by the starts of their names.
 _VIEWS: Final = ("Transpose", "View", "UnsafeView", "Permute", "Unsqueeze", "Slice", "Split")
@@ -30,8 +32,19 @@ def node(
     """
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Rowfuse{name}", (torch.autograd.Function,), methods)
+    function._backward_cls.apply = sparing_hooks(backward)
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
+
+
+def sparing_hooks(backward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(ctx: Any, *upstream: Any) -> Any:
+        found = backward(ctx, *upstream)
+        if upstream[1:] and any(each is None for each in upstream) and not is_compiling():
+            spare_hooks(ctx, found)
+        return found
+
+    return run
 
 
 def saved_tensor_hooks() -> Any:

@@ -115,6 +115,8 @@ class Obstacles:
     """
 
     has_nodes = is_checkpointed = is_second = False
+    # Whether the user's code has had a chance to put a hook on a tensor.
+    has_met_a_hook = False
 
     def __init__(self, block: object, is_idle: Callable[[object], bool]) -> None:
         self._met: dict[int, str] = {}
@@ -137,9 +139,11 @@ class Obstacles:
 
     def obstacle(self, module: nn.Module) -> str:
         if self.is_second:
-            return self._met.get(id(module), "")
-        if (reason := obstacle(module, self._is_idle)) and self.is_checkpointed:
+            reason = self._met.get(id(module), "")
+        elif (reason := obstacle(module, self._is_idle)) and self.is_checkpointed:
             self._met[id(module)] = reason
+        if reason.endswith("hook"):
+            self.has_met_a_hook = True
         return reason
 
     def runs_only_a_linear(self, module: nn.Module) -> bool:

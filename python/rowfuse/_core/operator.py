@@ -92,6 +92,10 @@ class Operator:
         """Every call that does without the kernels passes here."""
         return self.in_torch(settings, *inputs)
 
+    def received(self, upstream: Tensors) -> Tensors:
+        """The first step of every backward."""
+        return upstream
+
     def unpacked(self, ctx: Any, upstream: Tensors) -> Tensors:
         tensors: Tensors = autograd.saved(ctx)
         return tensors
@@ -141,7 +145,7 @@ class Operator:
             if upstream[0] is None and all(each is None for each in upstream):
                 return (None,) * len(needed)
             saved = self.unpacked(ctx, upstream)
-            found = self.gradients(ctx.settings, needed[:count], saved, upstream)
+            found = self.gradients(ctx.settings, needed[:count], saved, self.received(upstream))
             return (*found, *[None] * (len(needed) - count))
 
         def set_up(ctx: Any, inputs: Any, output: Any) -> None:
@@ -157,7 +161,9 @@ class Operator:
         )
         self._define_operators()
         name = f"rowfuse::{self.name}"
-        torch.library.register_autograd(name, backward, setup_context=set_up, lib=_LIBRARY)
+        torch.library.register_autograd(
+            name, autograd.sparing_hooks(backward), setup_context=set_up, lib=_LIBRARY
+        )
         for device in DEVICE_TYPES:
             _skip_autograd(self.name, device.upper(), self._as_forward(self.forward))
 
@@ -183,16 +189,17 @@ class Operator:
 
     def _define_operators(self) -> None:
         fields, others = _schema(self.settings_type), len(self.results) + len(self.statistics) - 1
-        self._operator = _define(
+        fields = fields and f", {fields}"
+        self._operator = define(
             self.name,
-            f"({_tensors(self.inputs)}, {fields}) -> (Tensor{', Tensor?' * others})",
+            f"({_tensors(self.inputs)}{fields}) -> (Tensor{', Tensor?' * others})",
             *map(self._as_forward, (self.forward, self.fake_forward)),
         )
         if hasattr(self, "backward"):
             read = *self.inputs, *self.statistics, *(f"d{result}" for result in self.results)
-            self._backward_operator = _define(
+            self._backward_operator = define(
                 f"{self.name}_backward",
-                f"({_tensors(read)}, bool[] needed, {fields}) -> Tensor[]",
+                f"({_tensors(read)}, bool[] needed{fields}) -> Tensor[]",
                 *map(self._as_backward, (self.backward, self.fake_backward)),
             )
 
@@ -222,7 +229,7 @@ def _nested(kind: Any, fields: Iterator[Any]) -> Any:
     )
 
 
-def _define(
+def define(
     name: str, schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]
 ) -> Any:
     _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])

@@ -27,7 +27,7 @@ from .._ops.head.products import (
     sweep,
 )
 from .._ops.log_probs import BACKWARD, FORWARD, LogProbSettings, log_probs
-from .._ops.targets import stop_at_bad
+from .._ops.targets import settle_after_backward, stop_at_bad
 
 PARAMETERS: Final = (
     *("hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
@@ -113,6 +113,7 @@ def _forward(
 @once_differentiable
 def _backward(ctx: Any, dlog_prob: Tensor | None, dentropy: Tensor | None, *_: object) -> Any:
     input, weight, bias, targets, statistics = autograd.saved(ctx)
+    dlog_prob, dentropy = settle_after_backward([dlog_prob, dentropy])
     head = Head(input, weight, bias, None, None, ctx.call.head)
     # They are scaled where they lie, so a second backward must compute its own.
     early, ctx.early = ctx.early, []

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from .._core.class_shards import WHOLE, ClassShard, cut, exchange, new_summary, refuse_second_order
 from .._core.launch import kernel
-from .._core.operator import Operator, Tensors
+from .._core.operator import Tensors
 from .._core.sharding import share_a_mesh
 from .._core.tensors import accumulator, check_is_float, check_shape, dense_like, per_row
 from .cross_entropy.settings import checked_ignore_index, positive
-from .targets import stop_at_bad
+from .targets import TargetOperator, stop_at_bad
 
 # The kernel's names for the fields of a summary.
 _FIELDS: Final = ("peak", "others", "log_prob", "entropy", "log_sum", "top_logit", "is_top1")
@@ -150,7 +150,7 @@ def _new_outputs(like: Tensor) -> Tensors:
     return log_prob, entropy, torch.empty_like(peak, dtype=torch.int32), peak, log_sum
 
 
-class LogProbOperator(Operator):
+class LogProbOperator(TargetOperator):
     """What the head's log-probabilities have in common with those of logits."""
 
     results, statistics = ("log_prob", "entropy", "is_top1"), ("saved",)

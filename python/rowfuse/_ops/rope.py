@@ -226,6 +226,11 @@ def together(settings: RopeSettings, *inputs: Any) -> Any:
     return _ROPE(settings, *inputs)
 
 
+def apart(settings: RopeSettings, *inputs: Any) -> Any:
+    """`apply`, with a node for each."""
+    return _ROPE(settings, *inputs) if inputs[1] is None else _apart(_ROPE, settings, *inputs)
+
+
 def _direct(way: int, settings: RopeSettings, inputs: Tensors) -> Any:
     """`way` is their `directness`."""
     if way != RECORDED:

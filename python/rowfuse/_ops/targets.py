@@ -1,7 +1,8 @@
 """Stops the program at a target that is out of range, without idling the GPU.
 
-A kernel raises a flag in the host's memory. The host reads it at each later loss. Before an
-optimiser's step it first waits for the latest losses, while the GPU still has the backward to do.
+A kernel raises a flag in the host's memory. The host reads it at each later loss. At the end of
+a backward, and before an optimiser's step, it first waits for the latest losses, while the GPU
+still has the backward to do.
 """
 
 import atexit
@@ -17,9 +18,12 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._core.launch import kernel
+from .._core.operator import Operator, Tensors, define
 
 _Result = TypeVar("_Result")
 
@@ -71,6 +75,38 @@ def stopping_at_bad(
     elif flag.item():
         raise _error([(target, classes, ignore_index)])
     return result
+
+
+def settle_after_backward(upstream: Tensors) -> Tensors:
+    """For the backward of a loss, which goes on with the gradients that this returns."""
+    if not is_dynamo_compiling() and {FakeTensor, FunctionalTensor}.isdisjoint(map(type, upstream)):
+        _queue_settling()
+        return upstream
+    return [None if each is None else _SETTLING(each) for each in upstream]
+
+
+class TargetOperator(Operator):
+    """One whose forward may meet a bad target."""
+
+    def received(self, upstream: Tensors) -> Tensors:
+        return settle_after_backward(upstream)
+
+
+def _queue_settling() -> None:
+    if torch._C._current_graph_task_id() == -1:
+        return _ALARM.settle()
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    # An error would skip the callbacks after it, as those of DDP and FSDP, so this goes last.
+    queue(lambda: queue(_ALARM.settle))
+
+
+def _settling(gradient: Tensor) -> Tensor:
+    _queue_settling()
+    return gradient.clone()
+
+
+# A compiled backward keeps only the operators whose results it uses.
+_SETTLING: Final = define("settling", "(Tensor gradient) -> Tensor", _settling, torch.clone)
 
 
 def _error(losses: Iterable[tuple[Tensor, int, int]]) -> IndexError:

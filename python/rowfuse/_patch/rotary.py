@@ -68,8 +68,10 @@ def rotate(scope: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(rotation := proof(function, (tuple(places), tuple(kwargs), *ranks)), str):
         scope.site.note("rope", rotation)
         return NotImplemented
-    # Results of one node can share the next.
-    how = scope.site, rotation, cos, sin, len(groups) == 1 and None not in groups
+    # Results of one node can share the next. Else a hook on an unused one would be given None.
+    apply = rope.apart if scope.run.has_met_a_hook else rope.apply
+    apply = rope.together if len(groups) == 1 and None not in groups else apply
+    how = scope.site, rotation, cos, sin, apply
     results = all(chains) and _by_kernel(*how, heads, chains)
     results = results or _by_kernel(*how, [*map(force, given)], [])
     scope.site.note("rope", "" if results else "its tensors are not like those of the probes")
@@ -99,7 +101,7 @@ def _without_its_norm(chain: list[Any]) -> Any:
 
 
 def _by_kernel(
-    site: Any, rotation: Rotation, cos: Any, sin: Any, are_together: bool, given: Any, chains: Any
+    site: Any, rotation: Rotation, cos: Any, sin: Any, apply: Any, given: Any, chains: Any
 ) -> list[Any] | None:
     dtype, weights, norm = given[0].dtype, list[Any](), (0.0, 0.0, False)
     # The dtype in which the model's function would get the heads.
@@ -135,7 +137,6 @@ def _by_kernel(
 
     options = rotation.pairs == "neighbours", *norm, site.batch_invariant, site.sm_margin
     inputs = *(*heads, None)[:2], cos, sin, *(*weights, None, None)[:2]
-    apply = rope.together if are_together else rope.apply
     results = apply(RopeSettings(heads[0].shape[1], *options), *inputs)
     for normed, *views in chains:
         normed.ran()

@@ -157,6 +157,7 @@ class Scope:
         if name[-1] == "_" or name in _EFFECTS:
             self.flush()
             self.run.passed = (None,)  # `detach_` changes a history, and no version
+            self.run.has_met_a_hook |= name == "register_hook"
         result = _forced_call(getattr(force(owner), name), args, kwargs)
         if owner is self.run.consecutive and (name, args) == ("unsqueeze", (0,)):
             self.run.consecutive = result

@@ -9,6 +9,7 @@ from ..._core.autograd import keeps_graph, node, refuse_modified, save, saved, s
 from ..._core.routing import backward_route, needs_gradient
 from ..._core.tensors import check_has_memory
 from ..rescale import rescaled
+from ..targets import settle_after_backward
 from .operator import CROSS_ENTROPY, Call, launch_forward, new_loss
 from .settings import BACKWARD, Launch, LossSettings
 from .upstream import expectation
@@ -75,7 +76,7 @@ def _forward(ctx: Any, logits: Tensor, *arguments: Any) -> Any:
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return _gradient(ctx, upstream), *(None,) * 6
+    return _gradient(ctx, *settle_after_backward([upstream])), *(None,) * 6
 
 
 def _gradient(ctx: Any, upstream: Tensor) -> Any:

@@ -12,6 +12,7 @@ from ..._core.sharding import is_dtensor, share_a_mesh
 from ..._core.tensors import check_is_tensor, check_number, check_scalar, check_shape, companion
 from ..targets import is_bad
 from .eager import Eager, eager_loss
+from .independent import independent_loss, lasting_copy
 from .operator import CROSS_ENTROPY, Call, is_covered
 from .settings import LossSettings, checked
 from .shards import SHARDED_CROSS_ENTROPY, ShardCall
@@ -38,7 +39,7 @@ def cross_entropy(
     """`torch.nn.functional.cross_entropy`, with further keywords.
 
     As in PyTorch, the loss has the input's dtype, or float32 under autocast. A target that is out
-    of range raises an `IndexError`: on a GPU, at a later loss or before an optimiser's step.
+    of range raises an `IndexError`: on a GPU, at the latest when the backward ends.
 
     Args:
         z_loss: Adds `z_loss * logsumexp(row) ** 2` to the loss of each row that is not ignored.
@@ -136,25 +137,28 @@ def _loss(
     if is_direct:
         count = None if divisor is None else _on_device(divisor, input)
         loss = eager_loss(settings, eager, logits, target, weight, count)
-    else:
-        if _needs_a_copy(eager, logits) and route(logits, target, weight) == "operator":
-            logits = logits.clone()
-        loss = CROSS_ENTROPY(Call(settings, eager.stops), logits, target, weight)[0]
-    return cast(Tensor, loss)
+        return cast(Tensor, loss)
+    call = Call(settings, eager.stops)
+    if _may_change(eager, logits) and route(logits, target, weight) == "operator":
+        logits = logits.clone()
+        if torch.compiler.is_compiling():
+            return cast(Tensor, independent_loss(call, logits, target, weight))
+    return cast(Tensor, CROSS_ENTROPY(call, logits, target, weight)[0])
 
 
-def _needs_a_copy(eager: Eager, logits: Tensor) -> bool:
-    """Of logits that the backward reads. A compiler sees for itself whether they change."""
-    is_promised = eager.plan == "independent" and needs_gradient(logits)
-    return is_promised and not torch.compiler.is_compiling()
+def _may_change(eager: Eager, logits: Tensor) -> bool:
+    """Whether the caller is free to write to the logits before a backward."""
+    return eager.plan == "independent" and needs_gradient(logits)
 
 
 def _on_shards(
     settings: LossSettings, eager: Eager, input: Tensor, target: Tensor, weight: Any
 ) -> Tensor:
     class_dim = min(1, input.dim() - 1)
-    input = input.clone() if _needs_a_copy(eager, input) else input
+    input = input.clone() if _may_change(eager, input) else input
     logits, targets, layout, shard = cut(input, target, class_dim)
+    if _may_change(eager, input) and torch.compiler.is_compiling():
+        logits = lasting_copy(logits)
     weight = layout.local(weight)
     # Autograd would not see that a `DTensor`'s local tensor was overwritten.
     eager = Eager("early" if eager.plan == "early" else "late", stops=eager.stops)

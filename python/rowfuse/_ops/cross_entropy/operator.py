@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core import autograd
-from ..._core.operator import Operator, Tensors
+from ..._core.operator import Tensors
 from ..._core.routing import needs_gradient
 from ..._core.tensors import accumulator, per_row
-from ..targets import stopping_at_bad
+from ..targets import TargetOperator, stopping_at_bad
 from .settings import BACKWARD, FORWARD, Launch, LossSettings
 
 
@@ -43,7 +43,7 @@ def is_covered(settings: LossSettings, target: Tensor, weight: Tensor | None) ->
     return has_indices and settings.label_smoothing >= 0 and not needs_gradient(weight)
 
 
-class CrossEntropy(Operator):
+class CrossEntropy(TargetOperator):
     name, settings_type = "cross_entropy", Call
     inputs, results, statistics = ("logits", "target", "weight"), ("loss",), ("lse",)
 

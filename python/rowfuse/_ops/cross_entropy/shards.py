@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._core.class_shards import ClassShard, exchange, new_summary, refuse_second_order
-from ..._core.operator import Operator, Tensors
+from ..._core.operator import Tensors
 from ..._core.tensors import dense_like, per_row
-from ..targets import stop_at_bad
+from ..targets import TargetOperator, stop_at_bad
 from .settings import BACKWARD, FORWARD, Launch, LossSettings
 
 # The kernel's names for the fields of a summary. Smoothing adds the shard's share of its weight.
@@ -84,7 +84,7 @@ class ShardCall(NamedTuple):
     stops: bool  # at a bad target
 
 
-class ShardedCrossEntropy(Operator):
+class ShardedCrossEntropy(TargetOperator):
     """The unreduced losses of the whole rows, on every rank."""
 
     name, settings_type = "sharded_cross_entropy", ShardCall

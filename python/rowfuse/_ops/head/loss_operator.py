@@ -18,7 +18,7 @@ from ..cross_entropy.operator import in_torch, is_covered, new_loss
 from ..cross_entropy.settings import FORWARD, Launch, LossSettings
 from ..cross_entropy.shards import ShardLoss, new_merged
 from ..rescale import rescaled
-from ..targets import stop_at_bad
+from ..targets import TargetOperator, stop_at_bad
 from .products import (
     HEAD_INPUTS,
     Gradients,
@@ -43,7 +43,7 @@ class Call(NamedTuple):
     early: int  # a bit for each of the head's tensors whose gradient the forward computes
 
 
-class LinearCrossEntropy(Operator):
+class LinearCrossEntropy(TargetOperator):
     name, settings_type = "linear_cross_entropy", Call
     inputs, results = (*HEAD_INPUTS, "target", "class_weights", "divisor"), ("loss",)
     # The early gradients lack the factor. The last two are what a shard knows of the whole rows.
