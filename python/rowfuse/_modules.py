@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ._core.interception import is_pytorch_intact, obstacle
 from ._core.tensors import check_shape, number
 from ._ops.cross_entropy import cross_entropy
 from ._ops.head import linear_cross_entropy
-from ._ops.norm import Rounding, layer_norm, rms_norm
+from ._ops.norm import USUAL_NORM, Rounding, layer_norm, rms_norm
 
 # `torch.fx` records these calls whole, as it does PyTorch's modules.
 torch.fx.wrap("cross_entropy")
@@ -59,6 +60,9 @@ class RMSNorm(nn.RMSNorm, LaunchOptions):
         """The norm, or with `residual` the pair of the norm and the sum."""
         if residual is None and _is_left_to_pytorch(self, x):
             return super().forward(x)
+        y = None if is_dynamo_compiling() else USUAL_NORM.of_module(self, False, x, residual)
+        if y is not None:
+            return y
         return rms_norm(
             x,
             self.normalized_shape,
@@ -107,6 +111,9 @@ class LayerNorm(nn.LayerNorm, LaunchOptions):
         """The norm, or with `residual` the pair of the norm and the sum."""
         if residual is None and _is_left_to_pytorch(self, input):
             return super().forward(input)
+        y = None if is_dynamo_compiling() else USUAL_NORM.of_module(self, True, input, residual)
+        if y is not None:
+            return y
         return layer_norm(
             input,
             self.normalized_shape,

@@ -31,6 +31,8 @@ struct Parameter {
 enum Shape {
     /// That of the argument at this place.
     Like(usize),
+    /// The first argument's rows, each with a value for each row of the argument at this place.
+    Product((usize,)),
     /// A value for each row, or a single one.
     Values(String),
 }
@@ -102,7 +104,23 @@ impl Kernel {
 }
 
 impl Kernel {
-    /// One for each parameter. `None` and `False` are absent.
+    /// A call from Rust, on real tensors. It gives the first outputs.
+    pub fn outputs<'py, const COUNT: usize>(
+        &self,
+        settings: &Bound<'py, PyAny>,
+        operands: &[&Bound<'py, PyAny>],
+    ) -> PyResult<[Bound<'py, PyAny>; COUNT]> {
+        let mut arguments = Vec::with_capacity(self.parameters.len());
+        arguments.extend(operands.iter().map(|it| given((*it).clone())));
+        arguments.resize(self.parameters.len(), None);
+        let template = self.template(settings)?;
+        self.launch(template.get(), operands[0].clone(), &mut arguments)?;
+        let none = || settings.py().None().into_bound(settings.py());
+        let output = |place: usize| arguments[self.first_output + place].take();
+        Ok(std::array::from_fn(output).map(|it: Option<_>| it.unwrap_or_else(none)))
+    }
+
+    /// One for each parameter.
     fn bind<'py>(
         &self,
         in_order: &Bound<'py, PyTuple>,
@@ -111,8 +129,6 @@ impl Kernel {
         if in_order.len() > self.parameters.len() {
             return Err(PyTypeError::new_err("too many operands"));
         }
-        let no = PyBool::new(in_order.py(), false);
-        let given = |it: Bound<'py, PyAny>| (!it.is_none() && !it.is(no)).then_some(it);
         let mut arguments = Vec::with_capacity(self.parameters.len());
         arguments.extend(in_order.iter().map(given));
         arguments.resize(self.parameters.len(), None);
@@ -192,12 +208,20 @@ impl Kernel {
             }
             let tensor = match (&parameter.shape, Request::of(&given)?) {
                 (Some(shape), Some(Request(dtype))) => {
+                    let mut product = Vec::new();
                     let (sizes, usual): (&[Dimension], _) = match shape {
                         Shape::Like(0) => (&first.memory.dimensions, first.memory.dtype),
                         Shape::Like(model) => match &others[model - 1] {
                             Some(model) => (&model.memory.dimensions, model.memory.dtype),
                             None => continue,
                         },
+                        Shape::Product((factor,)) => {
+                            let factor = others[factor - 1].iter();
+                            let columns = factor.flat_map(|it| it.memory.dimensions.first());
+                            let rows = layout::split(&first.memory.dimensions, 1).0;
+                            product.extend(rows.iter().chain(columns));
+                            (&product, first.memory.dtype)
+                        }
                         Shape::Values(count) if count == "rows" => {
                             let dimensions = &first.memory.dimensions;
                             (layout::split(dimensions, template.row_dims).0, None)
@@ -238,6 +262,12 @@ impl Request {
         }
         Ok(torch::as_dtype(argument)?.map(|dtype| Self(Some(dtype))))
     }
+}
+
+/// `None` and `False` are absent.
+fn given(argument: Bound<PyAny>) -> Option<Bound<PyAny>> {
+    let no = PyBool::new(argument.py(), false);
+    (!argument.is_none() && !argument.is(no)).then_some(argument)
 }
 
 fn no_operand(name: &str) -> PyErr {

@@ -1,14 +1,22 @@
-//! The native half of the Python package: it describes tensors to the raw interface.
+//! The native half of the Python package: it describes tensors to the raw interface, and takes
+//! the steps for which Python is too slow.
 //!
 //! Tensors are read through DLPack and made through Python, so nothing here links libtorch, and one
 //! build serves every version of PyTorch from 2.10 on.
 
+mod bundle;
 mod call;
 mod dlpack;
 mod error;
 mod kernel;
 mod layout;
+mod lazy;
+mod lookup;
+mod module;
+mod norm;
 mod route;
+mod saving;
+mod scope;
 mod torch;
 mod tuning;
 
@@ -16,8 +24,14 @@ mod tuning;
 mod _native {
     #[pymodule_export]
     use crate::{
+        bundle::{Bundle, Slots},
         kernel::Kernel,
-        route::{are_companions, directness},
+        lazy::Lazy,
+        module::{has_no_obstacle, is_our_norm, usual_operands},
+        norm::{NormNode, UsualNorm},
+        route::{directness, linear_directness, rope_directness},
+        saving::{checkpoints_pack, first_modified, save, saved_tensor_hooks},
+        scope::UsualSteps,
         torch::is_watched,
         tuning::{Tuning, set_tuning},
     };

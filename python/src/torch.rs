@@ -4,6 +4,7 @@ use crate::{
     dlpack::{Memory, Place},
     error::python_name,
     layout::{self, Dimension},
+    lookup::{attribute, imported},
 };
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
@@ -117,19 +118,13 @@ fn transpose(dimensions: &mut [Dimension]) -> PyResult<()> {
 
 /// Whether it is a `Tensor` or a `Parameter` itself.
 pub fn is_of_no_subclass(object: &Bound<PyAny>) -> PyResult<bool> {
-    static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
-    Ok(
-        object.is_exact_instance(TENSOR.import(py, "torch", "Tensor")?)
-            || object.is_exact_instance(PARAMETER.import(py, "torch.nn", "Parameter")?),
-    )
+    Ok(object.is_exact_instance(imported!(py, "torch", "Tensor"))
+        || object.is_exact_instance(imported!(py, "torch.nn", "Parameter")))
 }
 
 pub fn is_fake(tensor: &Bound<PyAny>) -> PyResult<bool> {
-    static FAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let fake = FAKE.import(tensor.py(), "torch._subclasses", "FakeTensor")?;
-    Ok(tensor.is_exact_instance(fake))
+    Ok(tensor.is_exact_instance(imported!(tensor.py(), "torch._subclasses", "FakeTensor")))
 }
 
 /// Makes uninitialised tensors on one device, from PyTorch's memory pool.
@@ -187,10 +182,13 @@ impl<'a, 'py> Allocator<'a, 'py> {
 
 /// Calls a function of `torch._C` that takes no arguments, and looks it up only once.
 macro_rules! ask {
-    ($py:expr, $name:literal) => {{
-        static FUNCTION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        FUNCTION.import($py, "torch._C", $name)?.call0()?
-    }};
+    ($py:expr, $name:literal) => {
+        imported!($py, "torch._C", $name).call0()?
+    };
+}
+
+pub fn is_autocast(py: Python<'_>) -> PyResult<bool> {
+    ask!(py, "_is_any_autocast_enabled").is_truthy()
 }
 
 pub fn is_grad_enabled(py: Python<'_>) -> PyResult<bool> {
@@ -200,11 +198,8 @@ pub fn is_grad_enabled(py: Python<'_>) -> PyResult<bool> {
 /// Whether a dispatch mode, a tracer or a transform needs to see this thread's calls.
 #[pyfunction]
 pub fn is_watched(py: Python<'_>) -> PyResult<bool> {
-    static FORWARD_AD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let forward_ad = FORWARD_AD.import(py, "torch.autograd", "forward_ad")?;
-    let dual_level: i64 = forward_ad
-        .getattr(intern!(py, "_current_level"))?
-        .extract()?;
+    let forward_ad = imported!(py, "torch.autograd", "forward_ad");
+    let dual_level: i64 = attribute!(forward_ad, "_current_level").extract()?;
     Ok(dual_level >= 0
         || ask!(py, "_len_torch_dispatch_stack").is_truthy()?
         || ask!(py, "_is_tracing").is_truthy()?
@@ -213,8 +208,7 @@ pub fn is_watched(py: Python<'_>) -> PyResult<bool> {
 
 /// The `cudaStream_t` that is current on a device, for this thread.
 pub fn current_stream(py: Python<'_>, ordinal: u32) -> PyResult<usize> {
-    static GETTER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let getter = GETTER.import(py, "torch._C", "_cuda_getCurrentRawStream")?;
+    let getter = imported!(py, "torch._C", "_cuda_getCurrentRawStream");
     getter.call1((ordinal,))?.extract()
 }
 

@@ -1,20 +1,20 @@
 """Autograd's nodes, and what they save."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import MethodType
 from typing import Any, Final, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C._autograd import (
-    _get_current_graph_task_keep_graph,
-    _top_saved_tensors_default_hooks,
-)
+from torch._C._autograd import _get_current_graph_task_keep_graph
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
+from .._native import first_modified, save as save, saved_tensor_hooks as saved_tensor_hooks
 from .unused import spare_hooks
 
-_NO_MEMORY: Final = torch.empty(0, device="cpu")
+NO_MEMORY: Final = torch.empty(0, device="cpu")
 # Nodes that save nothing, by the starts of their names.
 _VIEWS: Final = ("Transpose", "View", "UnsafeView", "Permute", "Unsqueeze", "Slice", "Split")
 _LEAF: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -24,15 +24,18 @@ keeps_graph: Final[Callable[[], bool]] = _get_current_graph_task_keep_graph
 
 
 def node(
-    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any], native: Any = None
 ) -> Callable[..., Any]:
     """The `apply` of an `autograd.Function`, without the wrapper that serves `torch.func`.
 
-    Compiled autograd traces `backward`, which must be a plain function.
+    Compiled autograd traces `backward`, which must be a plain function. Other callers get the
+    `native` form of it, if there is one.
     """
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Rowfuse{name}", (torch.autograd.Function,), methods)
-    function._backward_cls.apply = sparing_hooks(backward)
+    # A native function would not be bound to its `ctx`.
+    bound = native and property(partial(MethodType, native))
+    function._backward_cls.apply = bound or sparing_hooks(backward)
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
 
@@ -40,57 +43,13 @@ def node(
 def sparing_hooks(backward: Callable[..., Any]) -> Callable[..., Any]:
     def run(ctx: Any, *upstream: Any) -> Any:
         found = backward(ctx, *upstream)
-        if upstream[1:] and any(each is None for each in upstream) and not is_compiling():
-            spare_hooks(ctx, found)
+        for each in upstream:
+            if each is None and upstream[1:] and not is_compiling():
+                spare_hooks(ctx, found)
+                break
         return found
 
     return run
-
-
-def saved_tensor_hooks() -> Any:
-    """The pair that is active, as under checkpointing or offloading, or None."""
-    return _top_saved_tensors_default_hooks(True)
-
-
-def checkpoints_pack() -> Any:
-    """The hook by which non-reentrant checkpointing takes what is saved here, or None."""
-    if (hooks := _top_saved_tensors_default_hooks(True)) is None:
-        return None
-    pack = getattr(hooks[0], "__wrapped__", hooks[0])
-    return pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else None
-
-
-def save(ctx: Any, *tensors: Tensor | None) -> None:
-    """`save_for_backward`. Under hooks autograd checks no versions, so `saved` does."""
-    ctx.to_save = tensors
-    if _top_saved_tensors_default_hooks(True) is None or is_compiling():
-        return
-    is_checkpointed, ctx.watched, ctx.parameters_saved = checkpoints_pack() is not None, [], []
-    for place, each in enumerate(tensors):
-        if is_checkpointed and type(each) is torch.nn.Parameter:
-            # A checkpoint would give the same one back, and takes long over each tensor.
-            ctx.parameters_saved.append((place, each))
-        elif each is not None and _is_activation(each):
-            counter = None if is_checkpointed else _version_counter(each)
-            ctx.watched.append((place, each._version, counter))
-    if ctx.parameters_saved:
-        ctx.to_save = tuple([None if type(it) is torch.nn.Parameter else it for it in tensors])
-
-
-def _is_activation(tensor: Tensor) -> bool:
-    """Under hooks PyTorch lets an optimiser write to a parameter, so that is not watched."""
-    if type(tensor) is not Tensor:
-        return type(tensor).__name__ == "DTensor" and not isinstance(tensor, torch.nn.Parameter)
-    return not isinstance(tensor._base, torch.nn.Parameter) and not tensor.is_inference()
-
-
-def _version_counter(tensor: Tensor) -> Tensor | None:
-    """A tensor that shares it, and keeps no memory alive."""
-    if type(tensor) is not Tensor:
-        return None
-    alias = tensor.detach()
-    alias.data = _NO_MEMORY
-    return alias
 
 
 def saved(ctx: Any) -> Any:
@@ -100,11 +59,8 @@ def saved(ctx: Any) -> Any:
         tensors = list(tensors)
         for place, parameter in ctx.parameters_saved:
             tensors[place] = parameter
-        for place, version, counter in () if is_compiling() else ctx.watched:
-            is_written = counter is None or counter._version != version
-            # A hook's own copy is new, and a recomputation may stop before it comes to the write.
-            if is_written and tensors[place]._version not in (0, version):
-                refuse_modified(tensors[place])
+        if not is_compiling() and (modified := first_modified(ctx.watched, tensors)) is not None:
+            refuse_modified(modified)
     return tensors
 
 

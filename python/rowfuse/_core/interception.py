@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from typing import Any, Final
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +11,22 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 
-from .._native import directness
-from .autograd import checkpoints_pack
+from .._native import (
+    Bundle,
+    Slots,
+    checkpoints_pack,
+    directness,
+    has_no_obstacle,
+    saved_tensor_hooks,
+)
 from .routing import SIMULATE, is_watched, route
 
 NO_KERNELS: Final = "its tensors are not for the kernels"
 REPLACED: Final = "a function of PyTorch's is replaced, or a mode watches it"
+_RECORDS: Final = "_rowfuse_records"
 _KINDS: Final = "forward", "forward_pre", "backward", "backward_pre"
-_GLOBAL_HOOKS: Final = [getattr(torch_module, f"_global_{kind}_hooks") for kind in _KINDS]
-_CALL: Final = nn.Module._wrapped_call_impl
+GLOBAL_HOOKS: Final = [getattr(torch_module, f"_global_{kind}_hooks") for kind in _KINDS]
+CALL: Final = nn.Module._wrapped_call_impl
 
 
 def _functions() -> tuple[Any, ...]:
@@ -68,7 +74,7 @@ def has_foreign_mode() -> bool:
 def obstacle(module: Any, is_idle: Callable[[object], bool] = lambda hook: False) -> str:
     """Why calling it would do more than run its class's forward. It is empty if it would not."""
     own = module.__dict__
-    if any(_GLOBAL_HOOKS):
+    if any(GLOBAL_HOOKS):
         return "there is a global hook"
     if (
         own["_forward_pre_hooks"]
@@ -79,7 +85,7 @@ def obstacle(module: Any, is_idle: Callable[[object], bool] = lambda hook: False
         return f"a {type(module).__name__} has a hook"
     if (
         "forward" in own
-        or type(module).__call__ is not _CALL
+        or type(module).__call__ is not CALL
         or module._compiled_call_impl is not None
     ):
         return f"a {type(module).__name__} is called in a way of its own"
@@ -88,7 +94,7 @@ def obstacle(module: Any, is_idle: Callable[[object], bool] = lambda hook: False
 
 def _runs_only_a_linear(module: nn.Module) -> bool:
     """Whether it is a linear layer of any kind, with no code of the user's hooked to it."""
-    if not hasattr(module, "in_features") or any(_GLOBAL_HOOKS):
+    if not hasattr(module, "in_features") or any(GLOBAL_HOOKS):
         return False
     for each in module.modules():
         own_forward = [vars(each)["forward"]] if "forward" in vars(each) else []
@@ -103,10 +109,6 @@ def _runs_only_a_linear(module: nn.Module) -> bool:
     return True
 
 
-# The obstacles that each block met in the first forward of each checkpoint.
-_MET: Final[WeakKeyDictionary[Any, dict[object, dict[int, str]]]] = WeakKeyDictionary()
-
-
 class Obstacles:
     """What stands in the way during one call of a block.
 
@@ -119,37 +121,63 @@ class Obstacles:
     has_met_a_hook = False
 
     def __init__(self, block: object, is_idle: Callable[[object], bool]) -> None:
-        self._met: dict[int, str] = {}
-        self._is_idle = is_idle
-        if is_dynamo_compiling():
+        self.met: dict[int, str] = {}
+        self._is_idle, self._is_eager = is_idle, not is_dynamo_compiling()
+        if not self._is_eager:
             return
         if pack := checkpoints_pack():
-            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
-            if "frame" in cells:
-                blocks = _MET.setdefault(cells["frame"].cell_contents, {})
-                self._met = blocks.setdefault(block, self._met)
-                self.is_checkpointed = True
-            elif "target_frame_ref" in cells:
-                met = _MET.get(cells["target_frame_ref"].cell_contents(), {}).get(block)
-                if met is not None:
-                    self._met, self.is_second, self.is_checkpointed = met, True, True
+            self._join_checkpoint(pack, block)
         if is_watched() and not self.is_second:
-            self._met[0] = "a mode or a transform watches"
-        self.has_nodes = 0 not in self._met
+            self.met[0] = "a mode or a transform watches"
+        self.has_nodes = 0 not in self.met
+
+    def _join_checkpoint(self, pack: Any, block: object) -> None:
+        """Its frame keeps what each block met in the first forward, and each call's slots."""
+        names, cells = pack.__code__.co_freevars, pack.__closure__
+        if "frame" in names:
+            frame = cells[names.index("frame")].cell_contents
+            record = vars(frame).setdefault(_RECORDS, {}).setdefault(block, (self.met, []))
+        elif "target_frame_ref" in names:
+            frame = cells[names.index("target_frame_ref")].cell_contents()
+            if (record := getattr(frame, _RECORDS, {}).get(block)) is None:
+                return
+            self.is_second = True
+        else:
+            return
+        (self.met, self._calls), self.is_checkpointed = record, True
+        self._pack, self._checks_forms = pack, frame.metadata_fn is not None
+
+    def open_bundle(self) -> Bundle | None:
+        """Under a checkpoint, hooks that take far less time. The caller must close them."""
+        if not self.is_checkpointed or type((outer := saved_tensor_hooks())[0]) is Bundle:
+            return None
+        if self.is_second:
+            # Each second forward has a hook of its own, which keeps its place among the calls.
+            turns = vars(self._pack).setdefault(_RECORDS, {})
+            slots = next(turns.setdefault(id(self._calls), iter(self._calls)), None)
+        else:
+            self._calls.append(slots := Slots() if self.has_nodes else None)
+        if slots is None:
+            return None
+        bundle = Bundle(self._pack, outer, slots, self.is_second, self._checks_forms)
+        bundle.open()
+        return bundle
 
     def obstacle(self, module: nn.Module) -> str:
         if self.is_second:
-            reason = self._met.get(id(module), "")
+            reason = self.met.get(id(module), "")
+        elif self._is_eager and has_no_obstacle(module):
+            return ""
         elif (reason := obstacle(module, self._is_idle)) and self.is_checkpointed:
-            self._met[id(module)] = reason
-        if reason.endswith("hook"):
+            self.met[id(module)] = reason
+        if reason and reason.endswith("hook"):
             self.has_met_a_hook = True
         return reason
 
     def runs_only_a_linear(self, module: nn.Module) -> bool:
         if not self.is_second and _runs_only_a_linear(module):
-            self._met[-id(module)] = "a linear"
-        return -id(module) in self._met
+            self.met[-id(module)] = "a linear"
+        return -id(module) in self.met
 
     def allows_a_node(self, tensors: tuple[Any, ...]) -> bool:
         """Whether these can go straight to the kernels, and to the products between them."""

@@ -12,7 +12,7 @@ from .._native import Kernel
 class Parameter(NamedTuple):
     name: str
     is_transposed: bool
-    shape: int | str | None  # of an output: the place of its model, "rows" or "one"
+    shape: Any  # of an output: its model's place, `(its factor's place,)`, "rows" or "one"
 
 
 def kernel(name: str, signature: str, fields: Callable[[Any], dict[str, Any]]) -> Kernel:
@@ -25,7 +25,8 @@ def kernel(name: str, signature: str, fields: Callable[[Any], dict[str, Any]]) -
     Args:
         signature: As in `"x weight -> y:x rstd:rows"`. A new output is like the operand after its
             colon, and absent with it. Or it is f32, with a value for each of the first operand's
-            `rows`, or only `one`. A prime, as in `q'`, swaps dimensions 1 and 2.
+            `rows`, or only `one`. With `y:@weight` it is like `linear` of the first operand and
+            that one. A prime, as in `q'`, swaps dimensions 1 and 2.
         fields: Gives the operation's other fields for some settings, which are hashable. They may
             have `row_dims`, how many dimensions make a row, and a false `is_tuned`.
     """
@@ -33,8 +34,9 @@ def kernel(name: str, signature: str, fields: Callable[[Any], dict[str, Any]]) -
     first_output = words.index("->")
     pairs = [word.partition(":")[::2] for word in words if word != "->"]
     places = {operand.rstrip("'"): place for place, (operand, _) in enumerate(pairs)}
+    shapes: dict[str, Any] = {**places, **{f"@{name}": (place,) for name, place in places.items()}}
     parameters = [
-        Parameter(operand.rstrip("'"), operand.endswith("'"), places.get(shape, shape or None))
+        Parameter(operand.rstrip("'"), operand.endswith("'"), shapes.get(shape, shape or None))
         for operand, shape in pairs
     ]
 
@@ -51,6 +53,9 @@ def kernel(name: str, signature: str, fields: Callable[[Any], dict[str, Any]]) -
             if isinstance(shape, str):
                 sizes = first.shape[: -getattr(settings, "row_dims", 1)] if shape == "rows" else ()
                 operands[place] = first.new_empty(sizes, dtype=_chosen(dtype, torch.float32))
+            elif isinstance(shape, tuple):
+                sizes = *first.shape[:-1], operands[shape[0]].shape[0]
+                operands[place] = first.new_empty(sizes, dtype=_chosen(dtype, first.dtype))
             elif shape is not None and (model := operands[shape]) is not None:
                 order = (0, 2, 1, *range(3, model.dim())) if is_transposed else range(model.dim())
                 operands[place] = torch.empty_permuted(

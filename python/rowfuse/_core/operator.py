@@ -118,8 +118,8 @@ class Operator:
         """For a backward that is itself differentiated, or batched."""
         return autograd.gradients(lambda *it: self.fall_back(settings, *it), kept, upstream)
 
-    def eager(self, forward: Any, backward: Any) -> tuple[Any, Any]:
-        """The two functions of its node. One whose host time counts most may cut them short."""
+    def eager(self, forward: Any, backward: Any) -> tuple[Any, ...]:
+        """The functions of its `autograd.node`. One whose host time counts may cut them short."""
         return forward, backward
 
     def __init__(self) -> None:

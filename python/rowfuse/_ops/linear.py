@@ -7,10 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
+from torch.compiler import is_dynamo_compiling
 
 from .._core.launch import kernel, launch_options
 from .._core.operator import Operator, Tensors
+from .._core.routing import RECORDED, SIMULATE
 from .._core.tensors import check_is_tensor, check_sm_margin
+from .._native import linear_directness
 
 # The values in 16 bytes. TMA takes rows that are a multiple of that apart.
 _PACKET: Final = 8
@@ -26,8 +29,9 @@ def _fields(key: tuple[LinearSettings, bool, bool]) -> dict[str, Any]:
     return {"transposed_x": x, "transposed_weight": weight, **launch_options(settings)}
 
 
-_KERNEL: Final = kernel("Linear", "x weight bias -> y", _fields)
+_KERNEL: Final = kernel("Linear", "x weight bias -> y:@weight", _fields)
 _USUAL: Final = LinearSettings()
+_BY_ROWS: Final = _USUAL, False, False
 
 
 def linear(
@@ -42,6 +46,14 @@ def linear(
 
     The kernels take bf16 and f16, with both sides of `weight` multiples of 8. PyTorch has the rest.
     """
+    is_usual = not (batch_invariant or sm_margin != 0 or is_dynamo_compiling())
+    if is_usual and (way := linear_directness(input, weight, bias, SIMULATE)):
+        results: Sequence[Tensor] = (
+            _LINEAR.record(input, weight, bias, _USUAL)
+            if way == RECORDED
+            else _KERNEL(_BY_ROWS, input, weight, bias, True)
+        )
+        return results[0]
     if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
         check_is_tensor("input", input)
         check_is_tensor("weight", weight)
@@ -110,11 +122,10 @@ class Linear(Operator):
     def forward(
         self, settings: LinearSettings, _: bool, input: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensors:
-        # Not a view, which could not be changed in place.
-        *rows, _width = input.shape
-        y = input.new_empty(*rows, weight.shape[0])
         if input.is_contiguous() and weight.is_contiguous():
-            return _KERNEL((settings, False, False), input, weight, bias, y)  # type: ignore[no-any-return]
+            return _KERNEL((settings, False, False), input, weight, bias, True)  # type: ignore[no-any-return]
+        # Not a view, which could not be changed in place.
+        y = input.new_empty(*input.shape[:-1], weight.shape[0])
         (x, is_x_transposed), (weight, is_transposed) = map(_as_stored, (_as_matrix(input), weight))
         return _KERNEL((settings, is_x_transposed, is_transposed), x, weight, bias, y)  # type: ignore[no-any-return]
 

@@ -13,7 +13,7 @@ from .._core.operator import Operator, Tensors
 from .._core.routing import RECORDED, SIMULATE, needs_gradient
 from .._core.sharding import Layout, share_a_mesh
 from .._core.tensors import F32_MAX, accumulator, check_is_float, companion, converted
-from .._native import are_companions, directness
+from .._native import directness, rope_directness
 from .norm.plain import unrounded
 from .norm.settings import (
     NormSettings,
@@ -113,8 +113,7 @@ def rope(
     """
     options = eps, weight_offset, rounding, batch_invariant, sm_margin
     inputs = q, k, cos, sin, q_weight, k_weight
-    way = 0 if is_dynamo_compiling() else directness(inputs, SIMULATE)
-    if way and _are_usual(*inputs):
+    if not is_dynamo_compiling() and (way := rope_directness(inputs, SIMULATE)):
         try:
             norm = usual_settings(False, 1, *options)
         except TypeError:
@@ -138,30 +137,6 @@ def rope(
         q, k = _in_kernel_types(settings, q, k, cos, sin, q_weight, k_weight)
         return q, k
     return _apart(_in_kernel_types, settings, q, k, cos, sin, q_weight, k_weight)
-
-
-def _are_usual(q: Tensor, k: Any, cos: Any, sin: Any, q_weight: Any, k_weight: Any) -> bool:
-    """Whether one launch takes these plain tensors as they are. The checks below take longer."""
-    if k is None or cos is None or sin is None or not q.dim() == k.dim() == cos.dim() + 1 == 4:
-        return False
-    (batch, _, tokens, size), (k_batch, k_heads, k_tokens, k_size) = q.shape, k.shape
-    table_batch, table_tokens, width = table = cos.shape
-    if q_weight is None or k_weight is None:
-        weights_fit = q_weight is k_weight
-    else:
-        are_alike = q_weight.dtype is k_weight.dtype
-        weights_fit = are_alike and are_companions(q, (size,), (q_weight, k_weight), ())
-    return bool(
-        weights_fit
-        and (k_batch, k_tokens, k_size, table_tokens) == (batch, tokens, size, tokens)
-        and k_heads
-        and table_batch in (1, batch)
-        and 0 < width <= size
-        and width % 2 == 0
-        and sin.shape == table
-        and k.dtype is q.dtype
-        and sin.dtype is cos.dtype in (q.dtype, torch.float32)
-    )
 
 
 def _checked_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

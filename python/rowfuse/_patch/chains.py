@@ -28,6 +28,8 @@ _SHARED: Final = "something else reads a value on the way"
 
 
 class Sum(Lazy):
+    is_a_sum = True
+
     def compute(self) -> Any:
         left, right = self.terms()
         return left + right

@@ -11,9 +11,9 @@ from .._core.interception import Obstacles
 from .._core.sites import Site, Unproven, own_class, site_of
 from .._integrations import next_token_loss, transformers
 from .._integrations.next_token_loss import ATTRIBUTE
+from .._native import is_our_norm
 from .._report import BLOCKS, Entry
 from . import head, loss, norms, variants
-from .norms.forward import is_ours as is_our_norm
 from .survey import Survey
 
 

@@ -12,7 +12,7 @@ from .._core.sites import Site
 from .._integrations import next_token_loss, peft, sharded_head, trainer, transformers
 from .._integrations.next_token_loss import Terms, own_function
 from .._ops.head import checked_head, head_loss, product_dtype
-from .lazy import RETURNED, Lazy, force
+from .lazy import RETURNED, Traceable, force
 from .observing import is_number
 
 _FEWER_ROWS: Final = 2048
@@ -85,7 +85,7 @@ def logits(scope: Any, head: Any, input: Any) -> Any:
     return Logits(scope, force(input), head)
 
 
-class Logits(Lazy):
+class Logits(Traceable):
     """Its operands are the input and the head, or else earlier logits, a step and its number."""
 
     transform = Transform(1.0, None)
@@ -143,7 +143,7 @@ def loss(scope: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return logits.loss
 
 
-class Loss(Lazy):
+class Loss(Traceable):
     """It waits until it is known whether the forward reads the logits too."""
 
     def compute(self) -> Any:

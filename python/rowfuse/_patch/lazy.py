@@ -6,36 +6,25 @@ use the value, so nobody can miss it, its gradient or a hook on it.
 
 from typing import Any, Final
 
+from .. import _native
+
 # The kinds of use that a variable may have ahead of it.
 READ, ADDED, RETURNED = 1, 2, 4
-# The subclasses of `Lazy`. A test against this takes a third of the time of `isinstance`.
+# The classes of lazy values. A test against this takes a third of the time of `isinstance`.
 LAZY: Final[set[type]] = set()
+# The methods that a `View` may stand for.
+VIEWS: Final = {"view", "reshape", "transpose", "unflatten"}
 
 
-class Lazy:
-    value: Any = None
-    # Its uses as an operand, or as a part of the expression that is being evaluated.
-    holds = 1
-    # For each variable that holds it, the kinds of use that are still ahead. Never set in place.
-    claims: dict[int, int] = {}  # noqa: RUF012
-    is_absorbed = False
+class _Recipe:
+    is_a_sum = False
     # It reads nothing but its first operand, so it can wait while a linear runs on another tensor.
     can_outwait_a_linear = False
-
-    def __init__(self, scope: Any, *operands: Any) -> None:
-        self.scope, self.operands = scope, operands
-        scope.pending.append(self)
+    compute: Any
+    get: Any
 
     def __init_subclass__(cls) -> None:
         LAZY.add(cls)
-
-    def compute(self) -> Any:
-        raise NotImplementedError
-
-    def get(self) -> Any:
-        if self.value is None:
-            self.value, self.operands = self.compute(), ()
-        return self.value
 
     def like(self, with_dtype: bool) -> Any:
         """A tensor that has the value's shape and device, and perhaps its dtype."""
@@ -45,9 +34,47 @@ class Lazy:
         """What the forward's caller gets."""
         return self.get()
 
+
+class Lazy(_native.Lazy, _Recipe):
+    """A value of a block, which compiled code never has. Its native base is as `Traceable`."""
+
+
+class Traceable(_Recipe):
+    value: Any = None
+    # Its uses as an operand, or as a part of the expression that is being evaluated.
+    holds = 1
+    # For each variable that holds it, the kinds of use that are still ahead. Never set in place.
+    claims: dict[int, int] = {}  # noqa: RUF012
+    is_absorbed = False
+
+    def __init__(self, scope: Any, *operands: Any) -> None:
+        self.scope, self.operands = scope, operands
+        scope.pending.append(self)
+
+    def get(self) -> Any:
+        if self.value is None:
+            self.value, self.operands = self.compute(), ()
+        return self.value
+
     def is_only_for(self, consumers: int, other_use: int = 0) -> bool:
-        is_unclaimed = not self.claims or {*self.claims.values()} <= {0, other_use}
+        is_unclaimed = {*self.claims.values()} <= {0, other_use}
         return is_unclaimed and self.holds == consumers and self.value is None
+
+    def take(self, variable: int, _use: int, later_uses: int) -> Any:
+        """A variable is read."""
+        self.holds, self.claims = self.holds + 1, {**self.claims, variable: later_uses}
+        return self if self.value is None else self.value
+
+    def hold(self, variable: int, uses: int) -> Any:
+        """A variable is assigned."""
+        self.holds, self.claims = self.holds - 1, {**self.claims, variable: uses}
+        return self if self.value is None else self.value
+
+    def narrow(self, fewer: tuple[tuple[int, int], ...]) -> None:
+        """A branch has been chosen, and the uses in the other will not come."""
+        for variable, uses in fewer:
+            if variable in self.claims:
+                self.claims[variable] &= uses
 
 
 def force(value: Any) -> Any:
@@ -60,11 +87,14 @@ def peek(value: Any, with_dtype: bool = False) -> Any:
     return value.like(with_dtype) if value.value is None else value.value
 
 
-class Several(Lazy):
+class Several(Traceable):
     """A tuple on its way to being unpacked or returned."""
 
     def __init__(self, *items: Any) -> None:
         self.operands = items
+
+    def hold(self, _variable: int, _uses: int) -> Any:
+        return self.get()
 
     def compute(self) -> Any:
         return tuple([force(each) for each in self.operands])

@@ -181,8 +181,9 @@ class _Rewriter:
         if not self._may_be_lazy(node):
             result = self._eager(node)
         elif isinstance(node, ast.Name):
-            later = self._note(node.id, use)
-            result = _if_lazy(node, _scope("take", node, self._keys[node.id], use, later))
+            take = _scope("take", self._keys[node.id], use, self._note(node.id, use))
+            take.func = ast.Attribute(node, "take", ast.Load())
+            result = _if_lazy(node, take)
         elif isinstance(node, ast.BinOp):
             use = ADDED if isinstance(node.op, ast.Add) else READ
             right = self._lazy(node.right, use)

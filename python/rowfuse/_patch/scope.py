@@ -1,6 +1,7 @@
 """What a rewritten forward calls. It decides which operations wait, and when they must stop.
 
-This runs dozens of times in each layer, so the common cases come first and make few calls.
+This runs dozens of times in each layer. So in eager mode the usual steps are native, and Python has
+the others, and all that a compiler must trace.
 """
 
 from functools import partial
@@ -14,13 +15,12 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .._core.interception import Obstacles
 from .._core.sites import SITE, Site
 from .._integrations import peft, transformers
+from .._native import UsualSteps, is_our_norm
 from . import activations, head, rotary, variants
 from .chains import Activated, Gated, Linear, Normed, Scaled, Sum
-from .lazy import ADDED, LAZY, Halves, Several, View, force, peek
-from .norms.forward import is_ours as is_our_norm
+from .lazy import LAZY, Halves, Several, View, force, peek
 from .rewriting import SCOPE
 
-_VIEWS: Final = {"view", "reshape", "transpose", "unflatten"}
 _HARMLESS: Final = isinstance, len, getattr, hasattr, int, float, bool, min, max, type
 # Methods and functions that run a backward, count on everything before them, or draw numbers.
 _EFFECTS: Final = {
@@ -46,43 +46,28 @@ class Run(Obstacles):
         self.site, self.head, self.is_compiled = site, own_head, is_compiling()
         self.pending: list[Any] = []
 
+    def scope(self, module: Any, site: Site) -> "Scope":
+        # The compiler fuses all but the head itself.
+        if self.is_compiled:
+            return Scope(module, site, self, ())
+        if (parts := site.blocks()) and not self.is_second:
+            site.calls += 1
+        return EagerScope(module, site, self, parts)
+
 
 class Scope:
     force, peek, several, lazy = staticmethod(force), staticmethod(peek), Several, LAZY
 
-    def __init__(self, module: Any, site: Site, run: Run) -> None:
-        self.module, self.site, self.run, self.pending = module, site, run, run.pending
-        # The compiler fuses all but the head itself.
-        self.parts = () if run.is_compiled else site.blocks()
-        if self.parts and not run.is_second:
-            site.calls += 1
+    def __init__(self, module: Any, site: Site, run: Run, parts: Any) -> None:
+        self.module, self.site, self.run, self.parts = module, site, run, parts
+        self.pending = run.pending
 
-    @staticmethod
-    def take(value: Any, variable: int, use: int, later_uses: int) -> Any:
-        if value.value is not None:
-            return value.value
-        if use == ADDED and type(value) is Sum:
-            # It stays free to become a result of the norm that reads it too.
-            later_uses |= ADDED
-        else:
-            value.holds += 1
-        value.claims[variable] = later_uses
-        return value
-
-    @staticmethod
-    def hold(value: Any, variable: int, uses: int) -> Any:
-        if type(value) in LAZY:
-            if value.value is not None or type(value) is Several:
-                return value.get()
-            value.holds, value.claims = value.holds - 1, {**value.claims, variable: uses}
-        return value
+    def hold(self, value: Any, variable: int, uses: int) -> Any:
+        return value.hold(variable, uses) if type(value) in LAZY else value
 
     def narrow(self, fewer: tuple[tuple[int, int], ...]) -> None:
-        """A branch has been chosen, and the uses in the other will not come."""
         for each in self.pending:
-            for variable, uses in fewer if each.claims else ():
-                if variable in each.claims:
-                    each.claims[variable] &= uses
+            each.narrow(fewer)
 
     @staticmethod
     def unpack(value: Any) -> Any:
@@ -144,11 +129,8 @@ class Scope:
 
     def method(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if type(owner) in LAZY and owner.value is None:
-            if type(owner) is head.Logits:
-                if (logits := owner.after_method(name, args, kwargs)) is not None:
-                    return logits
-            elif name in _VIEWS and not kwargs and {*map(type, args)} <= {int, tuple, torch.Size}:
-                return View(self, owner, name, args)
+            if type(owner) is head.Logits and (later := owner.after_method(name, args, kwargs)):
+                return later
         elif not _is_a_value(owner):
             return self.call(getattr(owner, name), *args, **kwargs)
         if name == "chunk" and "mlp" in self.parts and (*args, *kwargs.values()) == (2, -1):
@@ -158,20 +140,13 @@ class Scope:
             self.flush()
             self.run.passed = (None,)  # `detach_` changes a history, and no version
             self.run.has_met_a_hook |= name == "register_hook"
-        result = _forced_call(getattr(force(owner), name), args, kwargs)
+        result = self.forced_call(getattr(force(owner), name), args, kwargs)
         if owner is self.run.consecutive and (name, args) == ("unsqueeze", (0,)):
             self.run.consecutive = result
         return result
 
     def child(self, owner: Any, name: str, x: Any) -> Any:
-        """`owner.name(x)`, without the time that a module takes to find its child."""
-        module = owner._modules.get(name) if owner is self.module and self.parts else None
-        if module is None or module is self.run.head or hasattr(type(owner), name):
-            return self.call(getattr(owner, name), x)
-        is_a_value = type(x) in LAZY or isinstance(x, Tensor)
-        is_leaf = is_a_value and not module._modules and not self.run.obstacle(module)
-        lazy = self._of_one_input(module, x) if is_leaf else NotImplemented
-        return self.call(module, x) if lazy is NotImplemented else lazy
+        return self.call(getattr(owner, name), x)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(function, nn.Module):
@@ -182,7 +157,11 @@ class Scope:
             return result
         if self.pending and not _is_harmless(function, kwargs):
             self.flush()
-        return _forced_call(function, args, kwargs)
+        return self.forced_call(function, args, kwargs)
+
+    def forced_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = {name: force(each) for name, each in kwargs.items()}
+        return function(*map(force, args), **kwargs)
 
     def _call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         run, parts = self.run, self.parts
@@ -196,7 +175,7 @@ class Scope:
                 return rotary.rotate(self, function, args, kwargs)
             if transformers.is_sdpa(function):
                 self.flush()
-                return _forced_call(function, rotary.as_they_lie(args), kwargs)
+                return self.forced_call(function, rotary.as_they_lie(args), kwargs)
         if "mlp" in parts and len(args) == 1 and (gate := activations.of(function, kwargs)):
             return Activated(self, args[0], gate, partial(function, **kwargs))
         # Inference mode keeps no version, by which to know that the positions are as counted.
@@ -223,7 +202,7 @@ class Scope:
             return self._inline(found, (*map(force, args[:1]), *args[1:]), kwargs)
         self.flush()
         is_own = args and args[0] is self.module
-        return _forced_call(found.entry, args, kwargs) if is_own else NotImplemented
+        return self.forced_call(found.entry, args, kwargs) if is_own else NotImplemented
 
     def _inline(self, found: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # No variable holds what goes into `*args` or `**kwargs`.
@@ -246,7 +225,7 @@ class Scope:
         elif site is not None and site.formula is None and site.became is None:
             found, holds = getattr(type(module).forward, variants.INLINED, (None, bool))
             if found and holds(type(module).forward):
-                return Scope(module, site, run)._inline(found, (module, *args), kwargs)
+                return run.scope(module, site)._inline(found, (module, *args), kwargs)
         elif x is None:
             if function := transformers.hub_function(module, self.module):
                 return self._call_function(function, args, kwargs)
@@ -279,15 +258,12 @@ class Scope:
         return NotImplemented
 
 
+class EagerScope(UsualSteps, Scope):
+    """It also makes a `View` of a block's lazy value, and finds a child without `__getattr__`."""
+
+
 def _is_a_value(value: object) -> bool:
     return type(value) in LAZY or isinstance(value, Tensor)
-
-
-def _forced_call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    for name in kwargs:
-        if type(kwargs[name]) in LAZY:
-            kwargs[name] = kwargs[name].get()
-    return function(*[it.get() if type(it) in LAZY else it for it in args], **kwargs)
 
 
 def _is_harmless(function: Any, kwargs: dict[str, Any]) -> bool:

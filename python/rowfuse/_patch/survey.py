@@ -18,9 +18,9 @@ from torch import nn
 
 from .._core.sites import Unproven, own_class
 from .._integrations import peft, transformers
+from .._native import is_our_norm
 from . import activations, rotary
 from .head import Transform, is_a_factor, step_of_method
-from .norms.forward import is_ours as is_our_norm
 from .observing import MISSING, is_constant
 from .rewriting import is_super
 from .rotary_probe import PAIR, TENSOR, Call, Rotation

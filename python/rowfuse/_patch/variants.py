@@ -50,12 +50,15 @@ def _entry(own: Any, body: Any) -> Any:
         own_head = head.of(module, site) if site is not None and site.head else None
         if site is None or not _is_worth_a_scope(site, own_head):
             return own(module, *args, **kwargs)
-        kwargs[SCOPE] = own_scope = scope.Scope(module, site, scope.Run(site, own_head))
+        kwargs[SCOPE] = own_scope = scope.Run(site, own_head).scope(module, site)
+        bundle = own_scope.run.open_bundle() if own_scope.parts else None
         try:
             return own_scope.settle(body(module, *args, **kwargs))
         finally:
             # After an exception, as at the end of a checkpoint's second forward, this ends a cycle.
             own_scope.pending.clear()
+            if bundle is not None:
+                bundle.close()
 
     return _apart(entry, own.__name__)
 

@@ -8,7 +8,12 @@ from .functions import (
 )
 from .gated import gated_norm as gated_norm
 from .modulated import modulated_norm as modulated_norm
-from .plain import apply as apply, backward as backward, forward as forward
+from .plain import (
+    USUAL_NORM as USUAL_NORM,
+    apply as apply,
+    backward as backward,
+    forward as forward,
+)
 from .settings import (
     F32_EPS as F32_EPS,
     ROUNDINGS as ROUNDINGS,

@@ -8,14 +8,12 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from ..._core.routing import RECORDED, SIMULATE
 from ..._core.tensors import check_has_memory, check_is_float, check_is_tensor, check_number
-from ..._native import are_companions, directness
 from .gated import gated_norm
 from .in_place import in_place
 from .modulated import Modulation, modulated_norm
-from .plain import FORWARD, NORM
-from .settings import NormSettings, Rounding, checked, usual_settings
+from .plain import NORM, USUAL_NORM
+from .settings import NormSettings, Rounding, checked
 
 # Where autocast runs a norm in f32, as (centred, device type). It varies with PyTorch's version.
 _AUTOCAST_TO_F32: Final = tuple(
@@ -168,19 +166,10 @@ def _plain(
     y: Tensor
     if _is_any_autocast_enabled():
         x = _autocast(centred, x)
-    way = 0 if is_dynamo_compiling() else directness((x, weight, bias, residual), SIMULATE)
-    # The usual call is checked natively, since Python would take longer than its kernel.
-    if way and are_companions(x, shape, (weight, bias), (residual,)):
-        try:
-            settings = usual_settings(centred, len(shape), *options)
-        except TypeError:
-            settings = None
-        if settings is not None:
-            if way == RECORDED:
-                y, total = NORM.record(x, weight, bias, residual, settings)
-            else:
-                y, total, _, _ = FORWARD(settings, x, weight, bias, residual, True, True)
-            return y if total is None else (y, total)
+    if not is_dynamo_compiling():
+        found = USUAL_NORM.call(centred, shape, (x, weight, bias, residual), options)
+        if found is not None:
+            return found
     call = checked(centred, x, shape, weight, bias, residual, *options)
     y, total = NORM(call[0], x, *call[1:])
     return y if total is None else (y, total)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch._C._autograd import CreationMeta, _get_creation_meta
 
-from ..._core.autograd import saved_tensor_hooks
 from ..._core.routing import needs_gradient, route
 from ..._core.tensors import check_has_memory
+from ..._native import checkpoints_pack, saved_tensor_hooks
 from .plain import FORWARD, apply
 from .settings import NormSettings, kernels_take
 
@@ -47,10 +47,7 @@ def _check_is_not_saved(name: str, tensor: Tensor) -> None:
     Checkpointing keeps an alias of a tensor that needs a gradient, which shows in the count of its
     memory's users when the forward is repeated. Of other hooks we know nothing.
     """
-    is_checkpointing = (
-        getattr(saved_tensor_hooks()[0], "__module__", "") == "torch.utils.checkpoint"
-    )
-    if is_checkpointing and tensor.requires_grad and type(tensor) is Tensor:
+    if checkpoints_pack() and tensor.requires_grad and type(tensor) is Tensor:
         storage = tensor.untyped_storage()
         # These are `storage`, the tensor and its base.
         if torch._C._storage_Use_Count(storage._cdata) <= 2 + tensor._is_view():

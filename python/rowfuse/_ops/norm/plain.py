@@ -9,14 +9,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._core import autograd
-from ..._core.autograd import save, saved
 from ..._core.launch import kernel
 from ..._core.operator import Operator, Tensors
-from ..._core.routing import RECORDED, SIMULATE, UNRECORDED
+from ..._core.routing import RECORDED, SIMULATE
 from ..._core.sharding import Layout, row_axes, row_wise, share_a_mesh
 from ..._core.tensors import F32_MAX, accumulator
-from ..._native import directness
-from .settings import NormSettings, backward_fields, forward_fields, kernels_take, kind_field
+from ..._native import NormNode, UsualNorm, directness
+from .settings import (
+    NormSettings,
+    backward_fields,
+    forward_fields,
+    kernels_take,
+    kind_field,
+    usual_settings,
+)
 
 FORWARD: Final = kernel(
     "NormForward",
@@ -126,35 +132,10 @@ class Norm(Operator):
         with_mean = with_statistics and settings.centred
         return FORWARD(settings, *inputs, True, True, with_mean, with_statistics)
 
-    def eager(self, _forward: Any, general_backward: Any) -> tuple[Any, Any]:
-        """A small norm takes less time on the GPU than the general two take on the host."""
-
-        def forward(ctx: Any, x: Any, weight: Any, bias: Any, residual: Any, settings: Any) -> Any:
-            y, total, mean, rstd = FORWARD(
-                settings, x, weight, bias, residual, True, True, settings.centred, True
-            )
-            ctx.settings = settings
-            save(ctx, x if total is None else total, weight, bias, None, mean, rstd)
-            if total is not None:
-                ctx.set_materialize_grads(False)
-            return y, total
-
-        def backward(ctx: Any, dy: Any, dsum: Any) -> Any:
-            if dy is None or is_dynamo_compiling():
-                return general_backward(ctx, dy, dsum)
-            tensors = saved(ctx) if hasattr(ctx, "watched") else ctx.saved_tensors
-            x, weight, bias, _, mean, rstd = tensors
-            _, weight_needed, bias_needed, residual_needed, _ = needed = ctx.needs_input_grad
-            way = directness((dy, dsum, x, weight, mean, rstd), SIMULATE)
-            if way != UNRECORDED or x.dtype is not dy.dtype:
-                return *self.gradients(ctx.settings, needed[:4], tensors, (dy, dsum)), None
-            dbias = bias.new_empty(bias.shape) if bias_needed else None
-            dx, _, dweight, _ = _BACKWARD(
-                ctx.settings, x, dy, dsum, weight, mean, rstd, True, False, weight_needed, dbias
-            )
-            return dx, dweight, dbias, dx if residual_needed else None, None
-
-        return forward, backward
+    def eager(self, _forward: Any, backward: Any) -> tuple[Any, ...]:
+        general = autograd.sparing_hooks(backward)
+        native = NormNode(FORWARD, _BACKWARD, general, self.gradients, SIMULATE)
+        return native.forward, backward, native.backward
 
     def kept(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         (x, weight, bias, _), (_, total, mean, rstd) = inputs, outputs
@@ -228,6 +209,7 @@ class Norm(Operator):
 
 
 NORM: Final = Norm()
+USUAL_NORM: Final = UsualNorm(FORWARD, NORM.record, usual_settings, SIMULATE)
 
 
 def apply(settings: NormSettings, x: Tensor, weight: Any, bias: Any, residual: Any) -> Any:

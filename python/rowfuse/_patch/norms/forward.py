@@ -1,6 +1,5 @@
 """The forward of a swapped norm: the kernels where its formula was shown to hold, else its own."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from typing import Any, Final, NamedTuple
@@ -16,18 +15,16 @@ from ..._core.sharding import has_kernels
 from ..._core.sites import SITE, Site, Unproven
 from ..._core.tensors import is_in_rows, memory_order
 from ..._modules import LayerNorm, RMSNorm
-from ..._native import directness
+from ..._native import directness, usual_operands
 from ..._ops import norm as kernel
 from ..._ops.norm import NormSettings
 from ..observing import Global, conditions_hold, globals_hold, globals_of
 from .formula import Plan
 from .probe import argument_names
 
-# On a swapped class: whether the code that was probed is still the class's.
-_HOLDS: Final = "_rowfuse_holds"
-_OUR_FORWARDS: Final = RMSNorm.forward, LayerNorm.forward
-# Twice as quick as a named tuple's constructor.
-_new: Final = tuple.__new__
+# On a swapped class: the class that was probed, its forward then, and the globals which that read.
+_PROOF: Final = "_rowfuse_proof"
+OUR_FORWARDS: Final = RMSNorm.forward, LayerNorm.forward
 
 
 class Operands(NamedTuple):
@@ -58,30 +55,27 @@ class Operands(NamedTuple):
         return is_laid_out and self.settings.row_dims == 1 and not is_refused
 
 
-def is_ours(module: nn.Module) -> bool:
-    """Whether it is a norm of one tensor, whose work a block may do."""
-    site, forward = module.__dict__.get(SITE), type(module).forward
-    if site is None or site.formula is None:
-        return forward in _OUR_FORWARDS
-    return not site.formula.gate and hasattr(forward, _HOLDS)
-
-
 def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Operands | str:
     """For an input that has `dtype` and the shape of `x`. A string is why there are none.
 
     Whatever can change after the patch is read at each call.
     """
+    usual: Operands | None = None if is_dynamo_compiling() else usual_operands(norm, x, dtype)
+    if usual:
+        return usual
     if x.is_nested:
         return NO_KERNELS
     if (site := norm.__dict__.get(SITE)) is None or site.formula is None:
         return _of_our_module(norm, x, dtype)
     centred, weight_name, bias_name, eps, offset, _, _, row, _, conditions, plans = site.formula
-    if (weight := norm._parameters.get(weight_name)) is None and weight_name:
-        weight = getattr(norm, weight_name)
-    bias = bias_name and getattr(norm, bias_name)
+    weight, bias = (
+        weight_name and getattr(norm, weight_name),
+        bias_name and getattr(norm, bias_name),
+    )
     eps = getattr(norm, eps) if type(eps) is str else eps
+    original, proven, read = getattr(norm, _PROOF)
     if (
-        not getattr(norm, _HOLDS)()
+        not (original.forward is proven and globals_hold(read))
         or (conditions and not conditions_hold(norm, conditions))
         or type(eps) not in (float, int)
         or (weight is None) != (weight_name is None)
@@ -98,9 +92,8 @@ def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Oper
     if (plan := plans.get(case)) is None:
         return "in these dtypes it rounds as no kernel does"
     options = plan == "llama" or plan == "apart", site.batch_invariant, site.sm_margin
-    settings = _new(NormSettings, (centred, len(shape), eps, offset, *options))
-    found = _new(Operands, (weight, bias, settings, plan, True))
-    return found if case[1] is dtype and plan != "widened" else _in_kernel_types(found, dtype)
+    settings = NormSettings(centred, len(shape), eps, offset, *options)
+    return _in_kernel_types(Operands(weight, bias, settings, plan, True), dtype)
 
 
 def _in_kernel_types(found: Operands, dtype: torch.dtype) -> Operands:
@@ -166,9 +159,8 @@ def members(original: Any) -> dict[str, object]:
             site.note("norms", result)
         return own_forward(original, self, *args, **kwargs)
 
-    holds: Callable[[], bool] = lambda: original.forward is proven and globals_hold(read)  # noqa: E731
-    setattr(forward, _HOLDS, True)
-    return {"forward": forward, _HOLDS: staticmethod(holds)}
+    setattr(forward, _PROOF, True)
+    return {"forward": forward, _PROOF: (original, proven, read)}
 
 
 def own_forward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
