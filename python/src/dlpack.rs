@@ -13,6 +13,8 @@ use std::{
 };
 
 const MAJOR_VERSION: u32 = 1;
+/// The address of a tensor with no memory is just its offset. Real ones are seldom this low.
+pub const LARGEST_OFFSET: u64 = 1 << 40;
 
 /// Where a tensor's memory is.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -36,26 +38,24 @@ pub struct Memory {
 
 impl Memory {
     pub fn of(tensor: &Bound<PyAny>) -> PyResult<Self> {
-        let describe = describer(tensor.py())?;
-        let mut raw = MaybeUninit::uninit();
-        // SAFETY: this thread holds the GIL, and PyTorch checks the object's type.
-        if unsafe { describe(tensor.as_ptr(), raw.as_mut_ptr()) } != 0 {
-            // The caller knows the argument's name, and so can raise a better error.
-            drop(PyErr::take(tensor.py()));
+        let Some(raw) = DLTensor::of(tensor)? else {
             return Ok(Self::default());
-        }
-        // SAFETY: the call succeeded, so it wrote every field.
-        let raw = unsafe { raw.assume_init() };
+        };
         // SAFETY: PyTorch always gives both arrays. They are the tensor's own, and no Python code
         // has run since that could reshape it.
         let dimension = |i| unsafe { (*raw.shape.add(i) as usize, *raw.strides.add(i)) };
         Ok(Self {
             place: raw.place(),
-            address: raw.data.expose_provenance() as u64 + raw.byte_offset,
+            address: raw.address(),
             dtype: raw.dtype(),
             dimensions: (0..raw.ndim as usize).map(dimension).collect(),
         })
     }
+}
+
+/// A quick test, which may say no of one that has.
+pub fn surely_has_memory(tensor: &Bound<PyAny>) -> PyResult<bool> {
+    Ok(DLTensor::of(tensor)?.is_some_and(|it| it.address() > LARGEST_OFFSET))
 }
 
 #[repr(C)]
@@ -73,6 +73,23 @@ struct DLTensor {
 }
 
 impl DLTensor {
+    fn of(tensor: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        let describe = describer(tensor.py())?;
+        let mut raw = MaybeUninit::uninit();
+        // SAFETY: this thread holds the GIL, and PyTorch checks the object's type.
+        if unsafe { describe(tensor.as_ptr(), raw.as_mut_ptr()) } != 0 {
+            // The caller knows the argument's name, and so can raise a better error.
+            drop(PyErr::take(tensor.py()));
+            return Ok(None);
+        }
+        // SAFETY: the call succeeded, so it wrote every field.
+        Ok(Some(unsafe { raw.assume_init() }))
+    }
+
+    fn address(&self) -> u64 {
+        self.data.expose_provenance() as u64 + self.byte_offset
+    }
+
     fn place(&self) -> Place {
         const CPU: i32 = 1;
         const CUDA: i32 = 2;

@@ -43,9 +43,27 @@ struct Template {
     operation: Box<dyn AnyOperation>,
     row_dims: usize,
     is_tuned: bool,
+    head_size: usize,
     /// The operand of each parameter, with its place in the operation's declaration.
     operands: Vec<(usize, Operand)>,
     workspace: Option<usize>,
+}
+
+impl Template {
+    fn tensor<'py>(&self, given: Bound<'py, PyAny>, of: &Parameter) -> PyResult<Tensor<'py>> {
+        let mut tensor = Tensor::new(given)?;
+        if let [_, _, (width, stride)] = tensor.memory.dimensions[..]
+            && of.is_transposed
+            && self.head_size > 0
+            && width % self.head_size == 0
+        {
+            let size = self.head_size;
+            tensor.memory.dimensions[2] = (width / size, stride * size as i64);
+            tensor.memory.dimensions.push((size, stride));
+            return Ok(tensor);
+        }
+        tensor.transposed_if(of.is_transposed)
+    }
 }
 
 /// `kernel` in `_core/launch.py` says how to call it.
@@ -54,7 +72,7 @@ pub struct Kernel {
     name: String,
     parameters: Vec<Parameter>,
     first_output: usize,
-    /// Gives a template's `row_dims` and `is_tuned`, and the operation's settings in JSON.
+    /// Gives a template's `row_dims`, `is_tuned` and `head_size`, and the operation's settings in JSON.
     describe: Py<PyAny>,
     /// Serves fake tensors.
     pretend: Py<PyAny>,
@@ -146,7 +164,7 @@ impl Kernel {
         if let Some(known) = templates.get_item(settings)? {
             return Ok(known.cast_into()?);
         }
-        let (row_dims, is_tuned, fields): (usize, bool, PyBackedStr) =
+        let (row_dims, is_tuned, head_size, fields): (usize, bool, usize, PyBackedStr) =
             self.describe.bind(py).call1((settings,))?.extract()?;
         let fields = serde_json::from_str(&fields)
             .map_err(|error| PyValueError::new_err(error.to_string()))?;
@@ -166,6 +184,7 @@ impl Kernel {
             operation,
             row_dims,
             is_tuned,
+            head_size,
             operands: self.parameters.iter().map(find).collect::<PyResult<_>>()?,
             workspace: (declared.iter()).position(|it| it.extent == Extent::Workspace),
         };
@@ -184,7 +203,7 @@ impl Kernel {
         first: Bound<'py, PyAny>,
         arguments: &mut Arguments<'py>,
     ) -> PyResult<()> {
-        let first = Tensor::new(first)?.transposed_if(self.parameters[0].is_transposed)?;
+        let first = template.tensor(first, &self.parameters[0])?;
         let mut call = Call::new(&first, template.row_dims)?;
         let allocator = Allocator::beside(&first)?;
         let mut operation = template.operation.clone();
@@ -231,7 +250,7 @@ impl Kernel {
                     let dtype = dtype.or(usual).unwrap_or(DType::F32);
                     allocator.empty(sizes, dtype, parameter.is_transposed)?
                 }
-                _ => Tensor::new(given)?.transposed_if(parameter.is_transposed)?,
+                _ => template.tensor(given, parameter)?,
             };
             operation.put_operand(*index, call.operand(operand, &tensor)?);
             *argument = Some(tensor.object.clone());

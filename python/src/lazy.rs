@@ -25,7 +25,10 @@ pub struct Lazy {
     holds: i64,
     claims: Vec<(usize, u8)>,
     #[pyo3(get, set)]
-    is_absorbed: bool,
+    pub is_absorbed: bool,
+    /// Of a norm: whether nothing else can write to its input.
+    #[pyo3(get)]
+    pub owns_input: bool,
 }
 
 #[pymethods]
@@ -43,7 +46,9 @@ impl Lazy {
     fn __init__(this: &Bound<Self>, scope: Object, operands: Bound<PyTuple>) -> PyResult<()> {
         let pending = attribute!(scope, "pending");
         pending.cast::<PyList>()?.append(this)?;
+        let owns_input = normed(this)?.is_some() && is_new_and_private(operands.get_item(0)?)?;
         let mut lazy = this.borrow_mut();
+        lazy.owns_input = owns_input;
         (lazy.scope, lazy.operands) = (Some(scope.unbind()), Some(operands.unbind()));
         Ok(())
     }
@@ -123,6 +128,14 @@ impl Lazy {
         lazy.value.as_ref().map(|it| it.bind(this.py()).clone())
     }
 
+    pub fn operand<'py>(this: &Bound<'py, Self>, place: usize) -> PyResult<Object<'py>> {
+        let (py, lazy) = (this.py(), this.borrow());
+        let operands = lazy.operands.as_ref().map(|it| it.bind(py).clone());
+        operands
+            .unwrap_or_else(|| PyTuple::empty(py))
+            .get_item(place)
+    }
+
     pub fn waits(&self) -> bool {
         self.value.is_none() && !self.is_absorbed
     }
@@ -132,6 +145,41 @@ impl Lazy {
         self.claims.retain(|(claimant, _)| *claimant != variable);
         self.claims.push((variable, uses));
     }
+}
+
+fn of_kind<'py>(value: &Object<'py>, kind: &Object) -> Option<Bound<'py, Lazy>> {
+    value
+        .is_exact_instance(kind)
+        .then(|| value.cast().ok().cloned())?
+}
+
+pub fn view<'py>(value: &Object<'py>) -> PyResult<Option<Bound<'py, Lazy>>> {
+    Ok(of_kind(
+        value,
+        imported!(value.py(), "rowfuse._patch.lazy", "View"),
+    ))
+}
+
+pub fn normed<'py>(value: &Object<'py>) -> PyResult<Option<Bound<'py, Lazy>>> {
+    Ok(of_kind(
+        value,
+        imported!(value.py(), "rowfuse._patch.chains", "Normed"),
+    ))
+}
+
+/// Whether it will be a tensor of its own, or a view of one, that has only one reader.
+fn is_new_and_private(mut value: Object) -> PyResult<bool> {
+    while value
+        .cast::<Lazy>()
+        .is_ok_and(|it| it.borrow().is_only_for(1, 0))
+    {
+        let Some(view) = view(&value)? else {
+            let kinds = imported!(value.py(), "rowfuse._patch.chains", "NEW_TENSORS");
+            return kinds.contains(value.get_type());
+        };
+        value = Lazy::operand(&view, 0)?;
+    }
+    Ok(false)
 }
 
 /// Of either implementation.

@@ -14,6 +14,7 @@ mod lazy;
 mod lookup;
 mod module;
 mod norm;
+mod rotary;
 mod route;
 mod saving;
 mod scope;
@@ -29,6 +30,7 @@ mod _native {
         lazy::Lazy,
         module::{has_no_obstacle, is_our_norm, usual_operands},
         norm::{NormNode, UsualNorm},
+        rotary::{are_of_one_node, rotary_arguments, rotate_rows, up_to_its_norm},
         route::{directness, linear_directness, rope_directness},
         saving::{checkpoints_pack, first_modified, save, saved_tensor_hooks},
         scope::UsualSteps,

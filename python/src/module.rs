@@ -3,7 +3,7 @@
 use crate::{
     dlpack::Memory,
     lookup::{Object, attribute, hasattr, imported, item, unless_none, vars},
-    torch,
+    route, torch,
 };
 use pyo3::{
     PyTypeInfo, intern,
@@ -57,70 +57,89 @@ pub fn is_our_norm(module: &Object) -> PyResult<bool> {
     }
 }
 
-/// `operands` of `_patch/norms/forward.py`, for a swapped norm that has a weight, no bias and no
-/// conditions, and whose weight the kernels take as it is.
+/// A swapped norm that has a weight, no bias and no conditions, and is one call of the kernel.
+pub struct Norm<'py> {
+    pub weight: Object<'py>,
+    pub centred: bool,
+    /// `eps`, `weight_offset` and `llama_rounding`.
+    pub numbers: (f64, f64, bool),
+    plan: Object<'py>,
+    site: Object<'py>,
+}
+
+impl<'py> Norm<'py> {
+    /// For rows of that size and dtype. Whatever can change after the patch is read at each call.
+    pub fn of(norm: &Object<'py>, size: usize, dtype: &Object<'py>) -> PyResult<Option<Self>> {
+        let (py, own) = (norm.py(), vars(norm)?);
+        let (Some((site, formula)), Some(held)) = (formula(&own)?, parameters(&own)?) else {
+            return Ok(None);
+        };
+        let Some(weight) = held.get_item(attribute!(formula, "weight"))? else {
+            return Ok(None);
+        };
+        let row = attribute!(formula, "shape");
+        if !attribute!(formula, "bias").is_none()
+            || attribute!(formula, "conditions").is_truthy()?
+            || !torch::is_of_no_subclass(&weight)?
+            || route::shape(&Memory::of(&weight)?) != Some([size])
+            || !(row.is_none() || row.eq((size,))?)
+            || !is_as_proven(&attribute!(norm, "_rowfuse_proof"))?
+        {
+            return Ok(None);
+        }
+        let eps = attribute!(formula, "eps");
+        let eps = eps.cast().map_or(Ok(eps.clone()), |it| norm.getattr(it))?;
+        let weight_dtype = attribute!(weight, "dtype");
+        let case = (dtype, &weight_dtype, py.None(), torch::is_autocast(py)?);
+        let plans = attribute!(formula, "plans").cast_into::<PyDict>()?;
+        let Some(plan) = plans.get_item(case)? else {
+            return Ok(None);
+        };
+        let is_llama = plan.eq(intern!(py, "llama"))?;
+        if !eps.is_exact_instance_of::<PyFloat>()
+            || !(weight_dtype.is(dtype) || weight_dtype.is(imported!(py, "torch", "float32")))
+            || !(is_llama || plan.eq(intern!(py, "single"))?)
+        {
+            return Ok(None);
+        }
+        let offset = attribute!(formula, "weight_offset").extract()?;
+        Ok(Some(Self {
+            weight,
+            centred: attribute!(formula, "centred").is_truthy()?,
+            numbers: (eps.extract()?, offset, is_llama),
+            plan,
+            site,
+        }))
+    }
+}
+
+/// `operands` of `_patch/norms/forward.py`, for a [`Norm`] of a plain input.
 #[pyfunction]
 pub fn usual_operands<'py>(
     norm: &Object<'py>,
     x: &Object<'py>,
     dtype: &Object<'py>,
 ) -> PyResult<Option<Object<'py>>> {
-    let (py, own) = (norm.py(), vars(norm)?);
-    let (Some((site, formula)), Some(held)) = (formula(&own)?, parameters(&own)?) else {
-        return Ok(None);
-    };
-    let Some(weight) = held.get_item(attribute!(formula, "weight"))? else {
-        return Ok(None);
-    };
-    if !attribute!(formula, "bias").is_none()
-        || attribute!(formula, "conditions").is_truthy()?
-        || !is_a_row_of(&weight, x, &attribute!(formula, "shape"))?
-        || !is_as_proven(&attribute!(norm, "_rowfuse_proof"))?
+    let py = norm.py();
+    if torch::is_of_no_subclass(x)?
+        && let Some(&(size, _)) = Memory::of(x)?.dimensions.last()
+        && let Some(norm) = Norm::of(norm, size, dtype)?
     {
-        return Ok(None);
+        let (eps, offset, is_llama) = norm.numbers;
+        let invariant = attribute!(norm.site, "batch_invariant");
+        let margin = attribute!(norm.site, "sm_margin");
+        // This is twice as quick as a named tuple's constructor.
+        let new = attribute!(PyTuple::type_object(py), "__new__");
+        let kind = imported!(py, "rowfuse._ops.norm", "NormSettings");
+        let settings = new.call1((
+            kind,
+            (norm.centred, 1, eps, offset, is_llama, invariant, margin),
+        ))?;
+        let kind = imported!(py, "rowfuse._patch.norms.forward", "Operands");
+        let fields = (norm.weight, py.None(), settings, norm.plan, true);
+        return new.call1((kind, fields)).map(Some);
     }
-    let eps = attribute!(formula, "eps");
-    let eps = eps.cast().map_or(Ok(eps.clone()), |it| norm.getattr(it))?;
-    let weight_dtype = attribute!(weight, "dtype");
-    let case = (dtype, &weight_dtype, py.None(), torch::is_autocast(py)?);
-    let plans = attribute!(formula, "plans").cast_into::<PyDict>()?;
-    let Some(plan) = plans.get_item(case)? else {
-        return Ok(None);
-    };
-    let is_llama = plan.eq(intern!(py, "llama"))?;
-    if !eps.is_exact_instance_of::<PyFloat>()
-        || !(weight_dtype.is(dtype) || weight_dtype.is(imported!(py, "torch", "float32")))
-        || !(is_llama || plan.eq(intern!(py, "single"))?)
-    {
-        return Ok(None);
-    }
-    let settings = (
-        attribute!(formula, "centred"),
-        1,
-        eps,
-        attribute!(formula, "weight_offset"),
-        is_llama,
-        attribute!(site, "batch_invariant"),
-        attribute!(site, "sm_margin"),
-    );
-    // This is twice as quick as a named tuple's constructor.
-    let new = attribute!(PyTuple::type_object(py), "__new__");
-    let settings = new.call1((imported!(py, "rowfuse._ops.norm", "NormSettings"), settings))?;
-    let kind = imported!(py, "rowfuse._patch.norms.forward", "Operands");
-    let operands = new.call1((kind, (weight, py.None(), settings, plan, true)))?;
-    Ok(Some(operands))
-}
-
-/// Whether a plain weight has the size of a plain input's last dimension, as `shape` has if given.
-fn is_a_row_of(weight: &Object, x: &Object, shape: &Object) -> PyResult<bool> {
-    if !torch::is_of_no_subclass(weight)? || !torch::is_of_no_subclass(x)? {
-        return Ok(false);
-    }
-    let (weight, x) = (Memory::of(weight)?, Memory::of(x)?);
-    Ok(match (&weight.dimensions[..], x.dimensions.last()) {
-        ([(size, _)], Some((last, _))) => size == last && (shape.is_none() || shape.eq((size,))?),
-        _ => false,
-    })
+    Ok(None)
 }
 
 /// Whether the class still has the forward that was probed, and that still has its globals.

@@ -77,14 +77,17 @@ impl NormNode {
         if dy.is_none() {
             return self.general_backward.bind(py).call1((ctx, dy, dsum));
         }
-        let tensors = match item!(own, "watched") {
-            Some(_) => imported!(py, "rowfuse._core.autograd", "saved").call1((&ctx,))?,
-            None => attribute!(ctx, "saved_tensors"),
+        let has_hooks = item!(own, "watched").is_some();
+        let tensors = match has_hooks {
+            true => imported!(py, "rowfuse._core.autograd", "saved").call1((&ctx,))?,
+            false => attribute!(ctx, "saved_tensors"),
         };
         let settings = attribute!(ctx, "settings");
         let [x, weight, bias, none, mean, rstd]: [Object; 6] = tensors.extract()?;
         let needed = attribute!(ctx, "needs_input_grad").cast_into::<PyTuple>()?;
-        if way(&[&dy, &dsum, &x, &weight, &mean, &rstd], self.simulates)? != UNRECORDED
+        // The forward has checked what it saved, but a hook may give back anything.
+        let read = [&dy, &dsum, &x, &weight, &mean, &rstd];
+        if way(&read[..if has_hooks { 6 } else { 2 }], self.simulates)? != UNRECORDED
             || !attribute!(x, "dtype").is(attribute!(dy, "dtype"))
         {
             let given = (settings, needed.get_slice(0, 4), tensors, (dy, dsum));

@@ -1,7 +1,7 @@
 //! Whether a call can go straight to the kernels. Python would take several times as long to tell.
 
 use crate::{
-    dlpack::{Memory, Place},
+    dlpack::{Memory, Place, surely_has_memory},
     layout::{self, Dimension},
     lookup::{Object, attribute},
     torch,
@@ -47,7 +47,7 @@ pub fn way(tensors: &[&Object], simulates: bool) -> PyResult<u8> {
         let says = |method| tensor.call_method0(method)?.is_truthy();
         if !torch::is_of_no_subclass(tensor)?
             || says(intern!(py, "is_neg"))?
-            || says(intern!(py, "_is_zerotensor"))?
+            || (!surely_has_memory(tensor)? && says(intern!(py, "_is_zerotensor"))?)
         {
             return Ok(0);
         }
@@ -80,7 +80,7 @@ pub fn are_companions(
     for (tensors, shape) in [(of_a_row, columns), (&[of_all], &input.dimensions)] {
         for tensor in tensors.iter().filter(|it| !it.is_none()) {
             let memory = Memory::of(tensor)?;
-            if !goes_with(&memory, &input) || !sizes(&memory.dimensions).eq(sizes(shape)) {
+            if !goes_with(&memory, input.dtype) || !sizes(&memory.dimensions).eq(sizes(shape)) {
                 return Ok(false);
             }
         }
@@ -93,35 +93,43 @@ pub fn are_companions(
 #[pyfunction]
 pub fn rope_directness(tensors: [Object; 6], simulates: bool) -> PyResult<u8> {
     let way = way(&tensors.each_ref(), simulates)?;
-    let has_weights = !tensors[4].is_none();
-    if way == 0 || tensors[5].is_none() == has_weights || tensors[..4].iter().any(|it| it.is_none())
-    {
+    let [q, k, cos, sin, q_weight, k_weight] = &tensors;
+    if way == 0 || k.is_none() {
         return Ok(0);
     }
-    let pair = |at: usize| PyResult::Ok((Memory::of(&tensors[at])?, Memory::of(&tensors[at + 1])?));
-    let ((q, k), (cos, sin)) = (pair(0)?, pair(2)?);
-    let (Some([batches, _, tokens, size]), Some([_, k_heads, ..]), Some([table_batches, _, width])) =
-        (shape(&q), shape::<4>(&k), shape(&cos))
-    else {
+    let (q, k) = (Memory::of(q)?, Memory::of(k)?);
+    let (Some(q_sizes), Some(k_sizes)) = (shape(&q), shape(&k)) else {
         return Ok(0);
     };
-    let mut fits = k.dtype == q.dtype
-        && shape(&k) == Some([batches, k_heads, tokens, size])
-        && k_heads > 0
+    let others = [cos, sin, q_weight, k_weight];
+    let width = rope_width((q.dtype, q_sizes), (k.dtype, k_sizes), others)?;
+    Ok(if width.is_some() { way } else { 0 })
+}
+
+/// Their type, and `[B, heads, S, D]`.
+pub type Heads = (Option<DType>, [usize; 4]);
+
+/// How many columns turn, if one launch takes the heads with these plain tables and weights.
+pub fn rope_width(q: Heads, k: Heads, others: [&Object; 4]) -> PyResult<Option<usize>> {
+    let ([cos, sin, q_weight, k_weight], (dtype, [batches, _, tokens, size])) = (others, q);
+    if cos.is_none() || sin.is_none() || q_weight.is_none() != k_weight.is_none() {
+        return Ok(None);
+    }
+    let cos = Memory::of(cos)?;
+    let Some([table_batches, _, width]) = shape(&cos) else {
+        return Ok(None);
+    };
+    let are_alike = |one: Memory, other: Memory, expected: &[usize]| {
+        let has_shape = |it: &Memory| sizes(&it.dimensions).eq(expected.iter().copied());
+        has_shape(&one) && has_shape(&other) && one.dtype == other.dtype && goes_with(&one, dtype)
+    };
+    let fits = k == (dtype, [batches, k.1[1].max(1), tokens, size])
         && [1, batches].contains(&table_batches)
         && (1..=size).contains(&width)
-        && width % 2 == 0;
-    let mut expect = |one: Memory, other: Memory, expected: &[usize]| {
-        let has_shape = |it: &Memory| sizes(&it.dimensions).eq(expected.iter().copied());
-        fits &= has_shape(&one) && has_shape(&other);
-        fits &= one.dtype == other.dtype && goes_with(&one, &q);
-    };
-    expect(cos, sin, &[table_batches, tokens, width]);
-    if has_weights {
-        let (q_weight, k_weight) = pair(4)?;
-        expect(q_weight, k_weight, &[size]);
-    }
-    Ok(if fits { way } else { 0 })
+        && width % 2 == 0
+        && are_alike(cos, Memory::of(sin)?, &[table_batches, tokens, width])
+        && (q_weight.is_none() || are_alike(Memory::of(q_weight)?, Memory::of(k_weight)?, &[size]));
+    Ok(fits.then_some(width))
 }
 
 /// The `directness` of a linear's tensors if the kernel takes them as they are, and else 0.
@@ -148,11 +156,11 @@ pub fn linear_directness(x: Object, weight: Object, bias: Object, simulates: boo
     Ok(if fits { way } else { 0 })
 }
 
-fn goes_with(companion: &Memory, input: &Memory) -> bool {
-    companion.dtype == input.dtype || companion.dtype == Some(DType::F32)
+fn goes_with(companion: &Memory, input: Option<DType>) -> bool {
+    companion.dtype == input || companion.dtype == Some(DType::F32)
 }
 
-fn shape<const RANK: usize>(tensor: &Memory) -> Option<[usize; RANK]> {
+pub fn shape<const RANK: usize>(tensor: &Memory) -> Option<[usize; RANK]> {
     let dimensions: &[Dimension; RANK] = tensor.dimensions.as_slice().try_into().ok()?;
     Some(dimensions.map(|(size, _)| size))
 }

@@ -1,7 +1,7 @@
 //! All that the module asks of PyTorch.
 
 use crate::{
-    dlpack::{Memory, Place},
+    dlpack::{LARGEST_OFFSET, Memory, Place},
     error::python_name,
     layout::{self, Dimension},
     lookup::{attribute, imported},
@@ -71,9 +71,6 @@ impl<'py> Tensor<'py> {
 
     /// Whether there are elements and no memory: the storage was freed, or is autograd's zeros.
     pub fn lacks_memory(&self) -> PyResult<bool> {
-        // The address of such a tensor is just its offset. Real ones are seldom this low, so the
-        // usual call asks Python nothing.
-        const LARGEST_OFFSET: u64 = 1 << 40;
         if self.memory.address > LARGEST_OFFSET || layout::len(&self.memory.dimensions) == 0 {
             return Ok(false);
         }

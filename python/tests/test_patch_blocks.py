@@ -71,6 +71,14 @@ def test_a_family(family, changes, norms, adds):
         assert_near_in_norm(patched(tokens).logits, original(tokens).logits, 2e-5)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_rope_reads_q_and_k_as_their_linears_give_them(family):
+    _, model = pair(family)
+    keys = model(indices(VOCABULARY, 2, 7), use_cache=True).past_key_values.layers[0].keys
+    found = nodes(keys)
+    assert (found["Rope"], found["ViewBackward0"], found["TransposeBackward0"]) == (1, 0, 0)
+
+
 def test_the_report_and_the_parts():
     model = tiny_model("qwen3")
     assert rowfuse.patch(model, parts="mlp").blocks == {"model.layers.0.mlp": "Qwen3MLP"}
@@ -293,8 +301,8 @@ def kept_widths(model, **keywords):
 
 def test_a_layer_keeps_neither_a_norms_result_nor_the_product():
     _, model = pair()
-    # The input of each norm, and the gate's two.
-    assert kept_widths(model) == [(32, 4), (32, 4), (48, 4), (48, 4)]
+    # The input of each norm, those of q and k among them, and the gate's two.
+    assert kept_widths(model) == [(32, 4), (32, 4), (16, 4), (32, 4), (48, 4), (48, 4)]
     with torch.autocast(DEVICE, torch.bfloat16):
         # Beside f32 inputs, the 16-bit results are kept, as is the output projection's input.
         assert sorted(kept_widths(model)) == [*[(32, 2)] * 3, *[(32, 4)] * 2, *[(48, 2)] * 2]

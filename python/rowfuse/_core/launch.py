@@ -28,7 +28,8 @@ def kernel(name: str, signature: str, fields: Callable[[Any], dict[str, Any]]) -
             `rows`, or only `one`. With `y:@weight` it is like `linear` of the first operand and
             that one. A prime, as in `q'`, swaps dimensions 1 and 2.
         fields: Gives the operation's other fields for some settings, which are hashable. They may
-            have `row_dims`, how many dimensions make a row, and a false `is_tuned`.
+            have `row_dims`, how many dimensions make a row, a false `is_tuned`, and the
+            `head_size` by which to split the rows of a primed operand that has three dimensions.
     """
     words = signature.split()
     first_output = words.index("->")
@@ -40,10 +41,10 @@ def kernel(name: str, signature: str, fields: Callable[[Any], dict[str, Any]]) -
         for operand, shape in pairs
     ]
 
-    def describe(settings: Any) -> tuple[int, bool, str]:
+    def describe(settings: Any) -> tuple[int, bool, int, str]:
         row_dims, is_tuned = getattr(settings, "row_dims", 1), getattr(settings, "is_tuned", True)
         text = json.dumps(fields(settings), default=lambda number: number.item())
-        return row_dims, is_tuned, text
+        return row_dims, is_tuned, getattr(settings, "head_size", 0), text
 
     def pretend(settings: Any, operands: list[Any]) -> tuple[Any, ...]:
         for place, (_, is_transposed, shape) in enumerate(parameters):

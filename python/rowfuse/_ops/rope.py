@@ -39,12 +39,12 @@ class RopeSettings(NamedTuple):
     sm_margin: int = 0
 
 
-_FORWARD: Final = kernel(
+FORWARD: Final = kernel(
     "Rope",
     "q' k' cos sin q_weight k_weight -> q_out':q k_out':k rstd",
     lambda it: {"heads": it.heads, "interleaved": it.interleaved} | forward_fields(it),
 )
-_BACKWARD: Final = kernel(
+BACKWARD: Final = kernel(
     "RopeBackward",
     "dq_out' dk_out' q' k' cos sin q_weight k_weight rstd -> "
     "dq':dq_out dk':dk_out dq_weight:q_weight dk_weight:k_weight",
@@ -139,6 +139,16 @@ def rope(
     return _apart(_in_kernel_types, settings, q, k, cos, sin, q_weight, k_weight)
 
 
+def is_one_launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    """Whether the kernel takes these shapes, for tensors of any kind. `sin` has that of `cos`."""
+    if (q.ndim, k.ndim, cos.ndim) != (4, 4, 3) or cos.requires_grad or sin.requires_grad:
+        return False
+    (batches, _, tokens, size), (table_batches, table_tokens, width) = q.shape, cos.shape
+    is_alike = _share_a_launch(q, k, None, None) and k.size(2) == table_tokens == tokens
+    has_work = batches * tokens > 0 and 0 < width <= size and not width % 2
+    return is_alike and has_work and table_batches in (1, batches)
+
+
 def _checked_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     check_is_float("cos", cos)
     check_is_float("sin", sin)
@@ -190,32 +200,32 @@ def apply(settings: RopeSettings, *inputs: Any) -> Any:
     if way and 0 <= settings.eps <= F32_MAX and inputs[2].numel():
         return _direct(way, settings, inputs)
     return (
-        _ROPE(settings, *inputs)
+        ROPE(settings, *inputs)
         if _may_share_a_node(*inputs[:2])
-        else _apart(_ROPE, settings, *inputs)
+        else _apart(ROPE, settings, *inputs)
     )
 
 
 def together(settings: RopeSettings, *inputs: Any) -> Any:
     """`apply`, for a q and a k that are known to come from one node."""
-    return _ROPE(settings, *inputs)
+    return ROPE(settings, *inputs)
 
 
 def apart(settings: RopeSettings, *inputs: Any) -> Any:
     """`apply`, with a node for each."""
-    return _ROPE(settings, *inputs) if inputs[1] is None else _apart(_ROPE, settings, *inputs)
+    return ROPE(settings, *inputs) if inputs[1] is None else _apart(ROPE, settings, *inputs)
 
 
 def _direct(way: int, settings: RopeSettings, inputs: Tensors) -> Any:
     """`way` is their `directness`."""
     if way != RECORDED:
-        return _FORWARD(settings, *inputs, True, True)[:2]
+        return FORWARD(settings, *inputs, True, True)[:2]
     q, k, cos, sin, _, _ = inputs
     if cos.requires_grad or sin.requires_grad:
-        return _ROPE.fall_back(settings, *inputs)
+        return ROPE.fall_back(settings, *inputs)
     if k is None or autograd.may_share_a_node(q, k):
-        return _ROPE.record(*inputs, settings)
-    return _apart(_ROPE, settings, *inputs)
+        return ROPE.record(*inputs, settings)
+    return _apart(ROPE, settings, *inputs)
 
 
 def _may_share_a_node(q: Tensor, k: Tensor | None) -> bool:
@@ -247,7 +257,7 @@ class Rope(Operator):
             batch, heads, tokens, _ = q.shape
             heads += 0 if k is None else k.size(1)
             rstd = q.new_empty((batch, tokens, heads), dtype=torch.float32)
-        return _FORWARD(settings, *inputs, True, True, rstd)
+        return FORWARD(settings, *inputs, True, True, rstd)
 
     def kept(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         """Only the norm's backward reads q and k."""
@@ -298,7 +308,7 @@ class Rope(Operator):
 
     def backward(self, settings: RopeSettings, needed: Sequence[bool], *tensors: Any) -> Tensors:
         weights = needed[4] or needed[5]
-        found = _BACKWARD(settings, *tensors[7:], *tensors[:7], True, True, weights, weights)
+        found = BACKWARD(settings, *tensors[7:], *tensors[:7], True, True, weights, weights)
         return *found[:2], None, None, *found[2:]
 
     def gradients_in_torch(
@@ -357,4 +367,4 @@ def _rotated(
     return torch.cat([turned, rest], -1).to(heads.dtype).contiguous().transpose(1, 2)
 
 
-_ROPE: Final = Rope()
+ROPE: Final = Rope()

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from .._core.interception import NO_KERNELS
-from .._core.routing import DTYPES
 from .._core.sharding import has_kernels
 from .._core.tensors import is_in_rows
 from .._ops import glu, linears, norm
@@ -58,13 +57,6 @@ class Normed(Lazy):
     """Its operands are the input and the norm."""
 
     can_outwait_a_linear = True
-
-    def __init__(self, scope: Any, source: Any, module: Any) -> None:
-        Lazy.__init__(self, scope, source, module)
-        while type(source) is View and source.is_only_for(1):
-            source = source.operands[0]
-        # Then nothing else can write to it.
-        self.owns_input = type(source) in (Linear, Sum, Normed, Gated) and source.is_only_for(1)
 
     def compute(self) -> Any:
         source, module = self.operands
@@ -146,7 +138,7 @@ class Scaled(Lazy):
         found = self.is_only_for(1) and normed.is_only_for(1) and normed.inputs(adds=False)
         if not found or found[2].result_dtype(found[0].dtype) is not found[0].dtype:
             site.note("modulation", _SHARED)
-        elif not all(_is_a_modulation(each, found[0]) for each in (factor, shift)):
+        elif not all(norm.is_a_modulation(each, found[0]) for each in (factor, shift)):
             site.note("modulation", "its scale and shift are not one row for each sample")
         else:
             x, _, (weight, bias, settings, _, copies_input) = found
@@ -157,14 +149,6 @@ class Scaled(Lazy):
             site.note("modulation")
             return norm.modulated_norm(settings, x, modulation, weight, bias, x.dtype)
         return self.get() + shift
-
-
-def _is_a_modulation(tensor: Tensor, x: Tensor) -> bool:
-    sizes = zip(tensor.shape[::-1], x.shape[::-1], strict=False)
-    is_alike = (type(tensor), tensor.shape[-1:], tensor.device) == (type(x), x.shape[-1:], x.device)
-    is_smaller = tensor.ndim <= x.ndim and tensor.numel() < x.numel()
-    dtypes = DTYPES if x.dtype is torch.float32 else [x.dtype]
-    return is_alike and is_smaller and tensor.dtype in dtypes and all(a in (1, b) for a, b in sizes)
 
 
 class Activated(Lazy):
@@ -260,3 +244,7 @@ class Linear(Lazy):
                     return results
         if is_cast or adapters or projections[1:]:
             return linears.project(None, (force(source), None, None, None), projections, dtype, run)
+
+
+# Those whose value is never a tensor that something else has.
+NEW_TENSORS: Final = {Sum, Normed, Gated, Linear}

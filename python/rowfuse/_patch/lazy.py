@@ -20,7 +20,6 @@ class _Recipe:
     is_a_sum = False
     # It reads nothing but its first operand, so it can wait while a linear runs on another tensor.
     can_outwait_a_linear = False
-    compute: Any
     get: Any
 
     def __init_subclass__(cls) -> None:
@@ -40,6 +39,7 @@ class Lazy(_native.Lazy, _Recipe):
 
 
 class Traceable(_Recipe):
+    compute: Any
     value: Any = None
     # Its uses as an operand, or as a part of the expression that is being evaluated.
     holds = 1
@@ -61,12 +61,10 @@ class Traceable(_Recipe):
         return is_unclaimed and self.holds == consumers and self.value is None
 
     def take(self, variable: int, _use: int, later_uses: int) -> Any:
-        """A variable is read."""
         self.holds, self.claims = self.holds + 1, {**self.claims, variable: later_uses}
         return self if self.value is None else self.value
 
     def hold(self, variable: int, uses: int) -> Any:
-        """A variable is assigned."""
         self.holds, self.claims = self.holds - 1, {**self.claims, variable: uses}
         return self if self.value is None else self.value
 

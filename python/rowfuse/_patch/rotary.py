@@ -1,6 +1,6 @@
 """A call of a model's rotary function as `rope`, which absorbs the norms of the heads."""
 
-from functools import cache
+from functools import cache, partial
 from types import CodeType
 from typing import Any, Final
 
@@ -10,13 +10,13 @@ from torch import Tensor
 from .._core.routing import DTYPES
 from .._core.sharding import has_kernels
 from .._core.sites import Unproven
+from .._native import are_of_one_node, rotary_arguments, rotate_rows, up_to_its_norm
 from .._ops import linears, rope
 from .._ops.rope import RopeSettings
-from .chains import Linear, Normed
-from .lazy import LAZY, Lazy, Several, View, force
+from .lazy import Lazy, Several, force
 from .norms import forward as norms
-from .observing import globals_hold, globals_of, in_fresh_thread, is_constant
-from .rotary_probe import PAIR, TENSOR, Call, Rotation, prove
+from .observing import globals_hold, globals_of, in_fresh_thread
+from .rotary_probe import Call, Rotation, prove
 
 # A nested function is made anew at each call, so its code is the key. The value keeps that alive.
 _PROOFS: Final[dict[tuple[int, Any], tuple[Any, ...]]] = {}
@@ -29,7 +29,7 @@ def is_hinted(code: CodeType) -> bool:
     return any(hint in word.lower() for word in words for hint in ("rotary", "rope", "cos"))
 
 
-def proof(function: Any, call: tuple[Any, ...]) -> Rotation | str:
+def proof(function: Any, *call: Any) -> Rotation | str:
     """`call` has the fields of a `Call`. A string is why it is none of our rotations."""
     code, defaults = function.__code__, (function.__defaults__, function.__kwdefaults__)
     found: Rotation | str
@@ -46,51 +46,26 @@ def proof(function: Any, call: tuple[Any, ...]) -> Rotation | str:
 
 def rotate(scope: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`NotImplemented` if the function must run itself."""
-    tensors, places = [], list[object]()
-    for each in (*args, *kwargs.values()):
-        if type(each) in LAZY or isinstance(each, Tensor):
-            tensors.append(each)
-            places.append(TENSOR)
-        elif type(each) is tuple and [isinstance(it, Tensor) for it in each] == [True, True]:
-            tensors += each
-            places.append(PAIR)
-        elif is_constant(each):
-            places.append(each)
-        else:
-            return NotImplemented
-    if len(tensors) not in (3, 4):
+    if (found := rotary_arguments(args, kwargs)) is None:
         return NotImplemented
-    *given, cos, sin = tensors
-    groups, cos, sin = {*map(_group_of, given)}, force(cos), force(sin)
-    chains = [*map(_up_to_its_norm, given)]
+    (*given, cos, sin), of_ranks = found[0], partial(proof, function, found[1], tuple(kwargs))
+    are_together, cos, sin = are_of_one_node(given), force(cos), force(sin)
+    if are_together and given[1:] and (both := rotate_rows(scope, of_ranks, (*given, cos, sin))):
+        scope.site.note("rope")
+        return Several(*both)
+    chains = [*map(up_to_its_norm, given)]
     heads = [*map(_without_its_norm, chains)] if all(chains) else [*map(force, given)]
     ranks = heads[0].ndim, cos.ndim, cos.ndim != 4 or cos.shape[2] == 1
-    if isinstance(rotation := proof(function, (tuple(places), tuple(kwargs), *ranks)), str):
+    if isinstance(rotation := of_ranks(*ranks), str):
         scope.site.note("rope", rotation)
         return NotImplemented
     # Results of one node can share the next. Else a hook on an unused one would be given None.
     apply = rope.apart if scope.run.has_met_a_hook else rope.apply
-    apply = rope.together if len(groups) == 1 and None not in groups else apply
-    how = scope.site, rotation, cos, sin, apply
+    how = scope.site, rotation, cos, sin, rope.together if are_together else apply
     results = all(chains) and _by_kernel(*how, heads, chains)
     results = results or _by_kernel(*how, [*map(force, given)], [])
     scope.site.note("rope", "" if results else "its tensors are not like those of the probes")
     return NotImplemented if not results else Several(*results) if results[1:] else results[0]
-
-
-def _group_of(heads: Any) -> int | None:
-    while type(heads) in (View, Normed) and heads.value is None:
-        heads = heads.operands[0]
-    return id(heads.group) if type(heads) is Linear else None
-
-
-def _up_to_its_norm(heads: Any) -> list[Any]:
-    """Its norm, and the transposes since then. It is empty if anything else sees one of those."""
-    if type(heads) not in LAZY or not heads.is_only_for(1):
-        return []
-    if type(heads) is View and heads.operands[1] == "transpose" and {*heads.operands[2]} <= {1, 2}:
-        return (earlier := _up_to_its_norm(heads.operands[0])) and [*earlier, heads]
-    return [heads] if type(heads) is Normed else []
 
 
 def _without_its_norm(chain: list[Any]) -> Any:
@@ -126,7 +101,8 @@ def _by_kernel(
     cos, sin = rotation.standard_table(cos, False), rotation.standard_table(sin, True)
     # Under autocast, the products that follow would round the results to the heads' dtype again.
     is_narrow = result_dtype is dtype or linears.product_dtype(cos.float()) is dtype
-    if not rotation.covers(heads[0], heads[-1], cos) or cos.requires_grad or sin.requires_grad:
+    is_whole = rotation.may_be_partial or cos.shape[-1:] == heads[0].shape[-1:]
+    if not is_whole or not rope.is_one_launch(heads[0], heads[-1], cos, sin):
         return None
     if (weights and not is_narrow) or not has_kernels(*heads, *weights, constants=(cos, sin)):
         return None

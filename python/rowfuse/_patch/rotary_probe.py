@@ -72,16 +72,16 @@ class Rotation(NamedTuple):
             return heads
         return heads.transpose(1, 2) if self.token_dim else heads.transpose(1, 2).squeeze(0)
 
-    def covers(self, q: Tensor, k: Tensor, table: Tensor) -> bool:
-        """Whether these, in the standard form, are like the tensors of the probes."""
-        if (q.ndim, k.ndim, table.ndim) != (4, 4, 3) or k.dtype is not q.dtype:
-            return False
-        (batches, _, tokens, size), (table_batches, table_tokens, width) = q.shape, table.shape
-        is_whole = width == size or (self.may_be_partial and 0 < width < size)
-        k_batches, k_heads, *k_sizes = k.shape
-        is_alike = (k_batches, *k_sizes, table_tokens) == (batches, tokens, size, tokens)
-        has_work = k_heads * batches * tokens * size > 0 and not width % 2
-        return is_whole and is_alike and has_work and table_batches in (1, batches)
+    def is_usual(self, dtype: torch.dtype, cos: Tensor, sin: Tensor, is_whole: bool) -> bool:
+        """Whether the kernel's operands and results are the function's, with nothing between."""
+        token_dim, pairs, tables, may_be_partial, is_contiguous, dtypes = self
+        is_alike = (token_dim, tables, is_contiguous) == (
+            2,
+            "whole",
+            False,
+        ) and pairs != "regrouped"
+        is_taken = (is_whole or may_be_partial) and not (cos.requires_grad or sin.requires_grad)
+        return is_alike and is_taken and dtypes.get((dtype, cos.dtype)) is dtype
 
     def standard_table(self, table: Tensor, is_sin: bool) -> Tensor:
         """As `[B or 1, S, R]`, unless it has one for each head."""

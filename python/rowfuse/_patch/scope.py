@@ -1,32 +1,26 @@
 """What a rewritten forward calls. It decides which operations wait, and when they must stop.
 
-This runs dozens of times in each layer. So in eager mode the usual steps are native, and Python has
-the others, and all that a compiler must trace.
+In eager mode the usual steps are native. Python has the others, and all that a compiler must trace.
 """
 
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, Final
+from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
+from .._core.effects import EFFECTS, is_harmless
 from .._core.interception import Obstacles
 from .._core.sites import SITE, Site
 from .._integrations import peft, transformers
+from .._integrations.transformers import reads_config
 from .._native import UsualSteps, is_our_norm
 from . import activations, head, rotary, variants
 from .chains import Activated, Gated, Linear, Normed, Scaled, Sum
 from .lazy import LAZY, Halves, Several, View, force, peek
 from .rewriting import SCOPE
-
-_HARMLESS: Final = isinstance, len, getattr, hasattr, int, float, bool, min, max, type
-# Methods and functions that run a backward, count on everything before them, or draw numbers.
-_EFFECTS: Final = {
-    *("backward", "register_hook", "retain_grad", "bernoulli", "multinomial", "normal", "poisson"),
-    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "dropout"),
-}
 
 
 class Run(Obstacles):
@@ -136,7 +130,7 @@ class Scope:
         if name == "chunk" and "mlp" in self.parts and (*args, *kwargs.values()) == (2, -1):
             halves = Halves(self, owner)
             return Several(*[View(self, halves, "__getitem__", (index,)) for index in (0, 1)])
-        if name[-1] == "_" or name in _EFFECTS:
+        if name[-1] == "_" or name in EFFECTS:
             self.flush()
             self.run.passed = (None,)  # `detach_` changes a history, and no version
             self.run.has_met_a_hook |= name == "register_hook"
@@ -155,7 +149,7 @@ class Scope:
             result = self._call_function(function, args, kwargs)
         if result is not NotImplemented:
             return result
-        if self.pending and not _is_harmless(function, kwargs):
+        if self.pending and not is_harmless(function, kwargs) and not reads_config(function):
             self.flush()
         return self.forced_call(function, args, kwargs)
 
@@ -264,12 +258,3 @@ class EagerScope(UsualSteps, Scope):
 
 def _is_a_value(value: object) -> bool:
     return type(value) in LAZY or isinstance(value, Tensor)
-
-
-def _is_harmless(function: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether it is known to write to no tensor, and to set nothing."""
-    if type(function) is BuiltinFunctionType and not is_dynamo_compiling():
-        name, of_torch = function.__name__, torch._C._VariableFunctions
-        if isinstance(function.__self__, Tensor) or getattr(of_torch, name, None) is function:
-            return name[-1] != "_" and name not in _EFFECTS and "out" not in kwargs
-    return function in _HARMLESS or transformers.reads_config(function)

@@ -274,7 +274,7 @@ class Survey:
             return
         verdicts: list[Rotation | str] = []
         for call in self._calls(node):
-            verdicts.append(rotary.proof(function, call))
+            verdicts.append(rotary.proof(function, *call))
             if isinstance(verdicts[-1], Rotation) or "depends" in verdicts[-1]:
                 verdicts.reverse()
                 break

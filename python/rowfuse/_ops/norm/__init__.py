@@ -7,7 +7,7 @@ from .functions import (
     rms_norm as rms_norm,
 )
 from .gated import gated_norm as gated_norm
-from .modulated import modulated_norm as modulated_norm
+from .modulated import is_a_modulation as is_a_modulation, modulated_norm as modulated_norm
 from .plain import (
     USUAL_NORM as USUAL_NORM,
     apply as apply,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._core.launch import kernel
 from ..._core.operator import Operator, Tensors
+from ..._core.routing import DTYPES
 from ..._core.sharding import is_dtensor, row_wise
 from ..._core.tensors import check_broadcasts, converted, dense_like, in_kernel_type
 from .plain import unrounded
@@ -108,3 +109,12 @@ class ModulatedNorm(Operator):
 
 
 _MODULATED_NORM: Final = ModulatedNorm()
+
+
+def is_a_modulation(tensor: Tensor, x: Tensor) -> bool:
+    """Whether it has fewer rows than x, and would change neither the shape nor the dtype."""
+    sizes = zip(tensor.shape[::-1], x.shape[::-1], strict=False)
+    is_alike = (type(tensor), tensor.shape[-1:], tensor.device) == (type(x), x.shape[-1:], x.device)
+    is_smaller = tensor.ndim <= x.ndim and tensor.numel() < x.numel()
+    dtypes = DTYPES if x.dtype is torch.float32 else [x.dtype]
+    return is_alike and is_smaller and tensor.dtype in dtypes and all(a in (1, b) for a, b in sizes)

@@ -10,12 +10,12 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..._core.interception import NO_KERNELS, REPLACED, is_pytorch_intact
-from ..._core.routing import SIMULATE, cannot_be_saved, needs_gradient
+from ..._core.routing import cannot_be_saved, needs_gradient
 from ..._core.sharding import has_kernels
 from ..._core.sites import SITE, Site, Unproven
 from ..._core.tensors import is_in_rows, memory_order
 from ..._modules import LayerNorm, RMSNorm
-from ..._native import directness, usual_operands
+from ..._native import usual_operands
 from ..._ops import norm as kernel
 from ..._ops.norm import NormSettings
 from ..observing import Global, conditions_hold, globals_hold, globals_of
@@ -47,8 +47,7 @@ class Operands(NamedTuple):
 
     def fits(self, x: Tensor, residual: Tensor | None = None) -> bool:
         """Whether the kernel takes them by their last dimension, and lays out the result alike."""
-        tensors = x, residual, self.weight, self.bias
-        if not (directness(tensors, SIMULATE) or has_kernels(*tensors)):
+        if not has_kernels(x, residual, self.weight, self.bias):
             return False
         is_laid_out = is_in_rows(x) and (residual is None or is_in_rows(residual))
         is_refused = x.is_inference() and cannot_be_saved(x)
@@ -98,9 +97,8 @@ def operands(norm: Any, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Oper
 
 def _in_kernel_types(found: Operands, dtype: torch.dtype) -> Operands:
     weight, bias, _, plan, _ = found
-    if weight is None or plan == "apart" or weight.dtype is torch.float32:
-        return found
-    if weight.dtype is dtype and plan != "widened":
+    taken = torch.float32, torch.float32 if plan == "widened" else dtype
+    if weight is None or plan == "apart" or weight.dtype in taken:
         return found
     return found._replace(weight=weight.float(), bias=None if bias is None else bias.float())
 
