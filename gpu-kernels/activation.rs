@@ -1,7 +1,7 @@
 //! The functions that gates apply, each with its slope.
 
 use core::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
-use rowfuse_device::math::{exp2, fma, polynomial, reciprocal};
+use rowfuse_device::math::{exp2, fma, min_or_nan, polynomial, reciprocal};
 use rowfuse_rows::{Float, Vector};
 
 /// The compiler drops the slope where it is not used.
@@ -9,6 +9,48 @@ use rowfuse_rows::{Float, Vector};
 pub struct Activated<T> {
     pub value: Vector<T>,
     pub slope: Vector<T>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum Activation {
+    Silu,
+    Gelu,
+    GeluTanh,
+    /// gpt-oss's, which also clamps `up` and adds 1 to it.
+    Clamped,
+}
+
+impl Activation {
+    /// The two things that a gated unit multiplies.
+    #[inline(always)]
+    pub(crate) fn factors<T: Float>(
+        self,
+        limit: f32,
+        [gate, up]: [Vector<T>; 2],
+    ) -> [Activated<T>; 2] {
+        let as_it_is = Activated {
+            value: up,
+            slope: Vector::splat(1.0),
+        };
+        match self {
+            Self::Silu => [silu(gate), as_it_is],
+            Self::Gelu => [gelu(gate), as_it_is],
+            Self::GeluTanh => [gelu_tanh(gate), as_it_is],
+            Self::Clamped => clamped(gate, up, limit),
+        }
+    }
+}
+
+#[inline(always)]
+fn clamped<T: Float>(gate: Vector<T>, up: Vector<T>, limit: f32) -> [Activated<T>; 2] {
+    let Activated { value, slope } = swish(gate.map(|it| min_or_nan(it, limit)), 1.702);
+    let slope = slope.zip(gate, |slope, gate| if gate > limit { 0.0 } else { slope });
+    let of_up = Activated {
+        value: up.map(|it| 1.0 - min_or_nan(-min_or_nan(it, limit), limit)),
+        slope: up.map(|it| if it.abs() <= limit { 1.0 } else { 0.0 }),
+    };
+    [Activated { value, slope }, of_up]
 }
 
 /// `x * sigmoid(x)`.

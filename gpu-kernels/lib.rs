@@ -8,13 +8,17 @@
 mod activation;
 pub mod cross_entropy;
 pub mod divergence;
+pub mod experts;
 pub mod fp8;
 pub mod fused_backward;
 pub mod gated_norm;
 pub mod glu;
+pub mod head;
 pub mod linear;
+pub mod linear_glu;
 pub mod log_probs;
 pub mod modulated_norm;
 pub mod norm;
 pub mod rescale;
 pub mod rope;
+pub mod routing;

@@ -64,4 +64,7 @@ catalog! {
     modulated_norm,
     rescale,
     linear,
+    linear_glu,
+    head,
+    experts,
 }

@@ -14,7 +14,7 @@ const NEEDS: &str = "needs: ";
 const DECLARE: &str = "declare: ";
 const SHARED_ALIGNMENT: &str = "shared alignment: ";
 /// The last parameter of an entry that uses `rowfuse_device::tma`. rustc cannot align one so.
-const TENSOR_MAPS: &str = ".param .align 64 .b8 TENSOR_MAPS[1024]";
+const TENSOR_MAPS: &str = ".param .align 64 .b8 TENSOR_MAPS[1280]";
 
 /// A function or a variable, without its comments.
 #[derive(Default)]
@@ -300,7 +300,7 @@ mod tests {
             }";
         let text = &modules(&[unit.into()]).unwrap()["hopper"];
         assert!(text.starts_with(".target sm_90a\n.extern .shared .align 1024 "));
-        assert!(text.contains("count,\n.param .align 64 .b8 TENSOR_MAPS[1024]\n)"));
+        assert!(text.contains("count,\n.param .align 64 .b8 TENSOR_MAPS[1280]\n)"));
         let older = unit.replace(".target sm_90", ".target sm_80");
         assert_eq!(modules(&[older]).unwrap()["hopper"], "");
     }

@@ -42,6 +42,40 @@ pub unsafe fn load<const BYTES: usize>(address: u64) -> Packet {
     )
 }
 
+/// Reads a packet if it is `wanted`, and else gives zeros. The condition is no branch, and the address
+/// of a packet that is not wanted may be any.
+pub unsafe fn load_if(wanted: bool, address: u64) -> Packet {
+    either!(
+        // SAFETY: see the module.
+        gpu: unsafe {
+            let [mut a, mut b, mut c, mut d] = [0; 4];
+            asm!(
+                "{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}]; }}",
+                in(reg32) u32::from(wanted), inout(reg32) a, inout(reg32) b, inout(reg32) c, inout(reg32) d,
+                in(reg64) address, options(readonly),
+            );
+            [a, b, c, d]
+        },
+        // SAFETY: see the module.
+        host: if wanted { unsafe { load::<16>(address) } } else { [0; 4] },
+    )
+}
+
+/// Writes a packet if that is `wanted`, as [`load_if`] reads one. L2 evicts it before other lines.
+pub unsafe fn store_if(wanted: bool, address: u64, [a, b, c, d]: Packet) {
+    either!(
+        // SAFETY: see the module.
+        gpu: unsafe {
+            asm!(
+                "{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p st.global.cs.v4.u32 [{}], {{{}, {}, {}, {}}}; }}",
+                in(reg32) u32::from(wanted), in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+            )
+        },
+        // SAFETY: see the module.
+        host: if wanted { unsafe { store::<16>(address, [a, b, c, d]) } },
+    )
+}
+
 /// Reads a packet that L2 should keep for longer than other lines. It stays there at the cost of
 /// later kernels, too.
 pub unsafe fn load_evicting_last(address: u64) -> Packet {

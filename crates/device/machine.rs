@@ -84,8 +84,8 @@ pub trait Pipelines {
     fn arrive(&self, mbarrier: u32, rank: u32, expected_bytes: u32);
     fn wait(&self, mbarrier: u32, parity: u32);
 
-    fn load_box(&self, map: u32, place: [u32; 2], tile: u32, mbarrier: u32, ranks: u16);
-    fn store_box(&self, map: u32, place: [u32; 2], tile: u32);
+    fn load_box(&self, map: u32, place: [u32; 3], tile: u32, mbarrier: u32, ranks: u16);
+    fn store_box(&self, map: u32, place: [u32; 3], tile: u32);
     fn wait_for_stores(&self, pending: u32);
     fn fence(&self);
 

@@ -19,7 +19,7 @@ pub const ROW_BYTES: u32 = 128;
 /// The swizzle repeats after eight rows.
 pub const ALIGNMENT: u32 = 8 * ROW_BYTES;
 /// The most tensor maps that a launch may have.
-pub const MAX_MAPS: usize = 8;
+pub const MAX_MAPS: usize = 10;
 
 /// Where packet `packet` of row `row` lies in a box. Eight rows have it in eight sets of banks.
 pub const fn swizzled(row: u32, packet: u32) -> u32 {
@@ -31,20 +31,37 @@ pub const fn swizzled(row: u32, packet: u32) -> u32 {
 /// The maps themselves are a last parameter that the builder adds to the entry. So a graph captures
 /// them with the launch, and none is ever stale.
 #[derive(Clone, Copy, Debug)]
-#[repr(transparent)]
-pub struct TensorMap(u32);
+#[repr(C)]
+pub struct TensorMap {
+    index: u32,
+    slab: u32,
+}
 
 impl TensorMap {
     /// # Safety
     /// It reaches only a launch that has a map at this place, whose matrix is live.
     pub const unsafe fn new(index: usize) -> Self {
-        Self(index as u32)
+        let index = index as u32;
+        Self { index, slab: 0 }
+    }
+
+    /// The matrix that is so many further on, of those that it covers. One beyond the last has no element.
+    pub const fn slab(self, further: u32) -> Self {
+        let slab = self.slab.wrapping_add(further);
+        Self { slab, ..self }
+    }
+
+    /// `other` if the condition holds, with no branch.
+    pub fn unless(self, condition: bool, other: Self) -> Self {
+        let pick = |own, other| core::hint::select_unpredictable(condition, other, own);
+        let (index, slab) = (pick(self.index, other.index), pick(self.slab, other.slab));
+        Self { index, slab }
     }
 
     #[cfg(target_arch = "nvptx64")]
     fn address(self) -> u64 {
         let first: u64 = compute!("{{ .reg .b64 at; mov.u64 at, TENSOR_MAPS; cvta.param.u64 {}, at; }}" -> reg64);
-        first + 128 * u64::from(self.0)
+        first + 128 * u64::from(self.index)
     }
 
     /// Fetches the map ahead of its first use.
@@ -57,7 +74,7 @@ impl TensorMap {
     }
 }
 
-/// What a tensor map says: a matrix of 16-bit values whose rows start on multiples of 16 bytes.
+/// What a tensor map says: matrices of 16-bit values, whose rows start on multiples of 16 bytes.
 #[cfg(not(target_arch = "nvptx64"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -67,6 +84,10 @@ pub struct Mapped {
     pub columns: u32,
     /// From one row to the next.
     pub stride_bytes: u64,
+    /// The number of matrices.
+    pub slabs: u32,
+    /// From one to the next.
+    pub slab_bytes: u64,
     /// Up to 256.
     pub box_rows: u32,
 }
@@ -77,14 +98,14 @@ pub unsafe fn load(map: TensorMap, [row, column]: [u32; 2], tile: u32, arrival: 
         // SAFETY: see the module.
         gpu: unsafe {
             asm!(
-                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {{{}, {}}}], [{}];",
+                "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {{{}, {}, {}}}], [{}];",
                 in(reg32) tile, in(reg64) map.address(), in(reg32) column, in(reg32) row,
-                in(reg32) arrival.0,
+                in(reg32) map.slab, in(reg32) arrival.0,
             )
         },
         host: {
             let own = 1 << crate::cluster::rank();
-            machine().pipelines().load_box(map.0, [row, column], tile, arrival.0, own)
+            machine().pipelines().load_box(map.index, [map.slab, row, column], tile, arrival.0, own)
         },
     )
 }
@@ -103,12 +124,12 @@ pub unsafe fn multicast(
         gpu: unsafe {
             asm!(
                 "// needs: sm_90a",
-                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [{}], [{}, {{{}, {}}}], [{}], {};",
+                "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [{}], [{}, {{{}, {}, {}}}], [{}], {};",
                 in(reg32) tile, in(reg64) map.address(), in(reg32) column, in(reg32) row,
-                in(reg32) arrival.0, in(reg16) ranks,
+                in(reg32) map.slab, in(reg32) arrival.0, in(reg16) ranks,
             )
         },
-        host: machine().pipelines().load_box(map.0, [row, column], tile, arrival.0, ranks),
+        host: machine().pipelines().load_box(map.index, [map.slab, row, column], tile, arrival.0, ranks),
     )
 }
 
@@ -121,14 +142,14 @@ pub unsafe fn store(map: TensorMap, [row, column]: [u32; 2], tile: u32, wanted: 
             asm!(
                 "// needs: sm_90",
                 "{{ .reg .pred p; setp.ne.u32 p, {}, 0;",
-                "@p cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [{}, {{{}, {}}}], [{}];",
+                "@p cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [{}, {{{}, {}, {}}}], [{}];",
                 "cp.async.bulk.commit_group; }}",
                 in(reg32) u32::from(wanted), in(reg64) map.address(), in(reg32) column,
-                in(reg32) row, in(reg32) tile,
+                in(reg32) row, in(reg32) map.slab, in(reg32) tile,
             )
         },
         host: if wanted {
-            machine().pipelines().store_box(map.0, [row, column], tile)
+            machine().pipelines().store_box(map.index, [map.slab, row, column], tile)
         },
     )
 }

@@ -25,5 +25,5 @@ pub use half::{bf16, f16};
 pub use operand::{Array, Matrix};
 pub use rowfuse_device::{Dim3, Grid};
 pub use stream::Stream;
-pub use tensor_maps::TensorMaps;
+pub use tensor_maps::{Stack, TensorMaps};
 pub use view::{Layout, View, ViewMut};

@@ -64,7 +64,7 @@ impl Gpu {
     fn try_load_box(
         &self,
         map: u32,
-        place: [u32; 2],
+        place: [u32; 3],
         tile: u32,
         mbarrier: u32,
         ranks: u16,
@@ -92,7 +92,7 @@ impl Gpu {
         })
     }
 
-    fn try_store_box(&self, map: u32, place: [u32; 2], tile: u32) -> Checked {
+    fn try_store_box(&self, map: u32, place: [u32; 3], tile: u32) -> Checked {
         let map = self.map(map, tile)?;
         let addresses: Vec<_> = (0..map.box_rows)
             .map(|row| tile + row * ROW_BYTES)
@@ -121,7 +121,10 @@ impl Gpu {
 }
 
 /// The address and the bytes of each row of a box that are in the matrix.
-fn rows_inside(map: Mapped, [top, left]: [u32; 2]) -> Checked<impl Iterator<Item = (u64, usize)>> {
+fn rows_inside(
+    map: Mapped,
+    [slab, top, left]: [u32; 3],
+) -> Checked<impl Iterator<Item = (u64, usize)>> {
     if !left.is_multiple_of(8) {
         violation!(
             Misaligned,
@@ -129,8 +132,9 @@ fn rows_inside(map: Mapped, [top, left]: [u32; 2]) -> Checked<impl Iterator<Item
         );
     }
     let bytes = 2 * map.columns.saturating_sub(left).min(BOX_COLUMNS) as usize;
-    let rows = top..top.saturating_add(map.box_rows).min(map.rows);
-    let start = map.address + 2 * u64::from(left);
+    let end = if slab < map.slabs { map.rows } else { 0 };
+    let rows = top..top.saturating_add(map.box_rows).min(end);
+    let start = map.address + u64::from(slab) * map.slab_bytes + 2 * u64::from(left);
     Ok(rows.map(move |row| (start + u64::from(row) * map.stride_bytes, bytes)))
 }
 
@@ -230,11 +234,11 @@ impl Pipelines for Gpu {
         });
     }
 
-    fn load_box(&self, map: u32, place: [u32; 2], tile: u32, mbarrier: u32, ranks: u16) {
+    fn load_box(&self, map: u32, place: [u32; 3], tile: u32, mbarrier: u32, ranks: u16) {
         self.or_stop(self.try_load_box(map, place, tile, mbarrier, ranks));
     }
 
-    fn store_box(&self, map: u32, place: [u32; 2], tile: u32) {
+    fn store_box(&self, map: u32, place: [u32; 3], tile: u32) {
         self.or_stop(self.try_store_box(map, place, tile));
     }
 

@@ -1,7 +1,8 @@
 //! What an epilogue computes on.
 
-use core::{array, ops::Add};
+use core::{array, marker::PhantomData, ops::Add};
 use rowfuse_device::{hint, warp::lane_id, wgmma::Sums};
+use rowfuse_rows::{Float, Vector};
 
 /// 16 rows and 64 columns of f32, in the registers of a warp. Four neighbouring lanes share a row.
 #[derive(Clone, Copy)]
@@ -47,6 +48,23 @@ impl Fragment {
         Self { values, ..self }
     }
 
+    /// The same, eight values at a time, for formulas that are written for rows.
+    #[inline(always)]
+    pub fn map_vectors<T: Float>(self, change: impl Fn(Vector<T>) -> Vector<T>) -> Self {
+        let mut values = self.values;
+        for part in values.chunks_exact_mut(T::LANES) {
+            let changed = change(Vector::from_fn(|lane| part[lane]));
+            (0..T::LANES).for_each(|lane| part[lane] = changed.lane(lane));
+        }
+        Self { values, ..self }
+    }
+
+    /// Each pair of neighbouring values, rounded to 16 bits.
+    #[inline(always)]
+    pub(crate) fn pack<T: Float>(&self) -> [u32; 16] {
+        array::from_fn(|word| T::pack(&self.values[2 * word..]))
+    }
+
     /// The same values at another place.
     #[inline(always)]
     pub fn at(self, place: [u32; 2]) -> Self {
@@ -60,5 +78,41 @@ impl Add for Fragment {
     #[inline(always)]
     fn add(self, other: Self) -> Self {
         self.zip(other, f32::add)
+    }
+}
+
+/// A fragment in 16 bits. An epilogue that is short of registers fills it a square at a time.
+#[derive(Clone, Copy)]
+pub struct Rounded<T> {
+    pub(crate) words: [u32; 16],
+    pub(crate) place: [u32; 2],
+    element: PhantomData<T>,
+}
+
+impl<T: Float> Rounded<T> {
+    /// One that is all 0.
+    #[inline(always)]
+    pub fn zeros(place: [u32; 2]) -> Self {
+        let (words, element) = ([0; _], PhantomData);
+        Self {
+            words,
+            place,
+            element,
+        }
+    }
+
+    /// The whole of a fragment.
+    #[inline(always)]
+    pub fn of(fragment: Fragment) -> Self {
+        Self {
+            words: fragment.pack::<T>(),
+            ..Self::zeros(fragment.place)
+        }
+    }
+
+    /// Sets this lane's eight values from `8 * at` on, which lie in 16 of the columns.
+    #[inline(always)]
+    pub fn set_square(&mut self, at: usize, values: Vector<T>) {
+        self.words.as_chunks_mut().0[at] = values.pack::<T>(0);
     }
 }

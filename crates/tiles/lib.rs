@@ -3,24 +3,29 @@
 #![warn(missing_docs)]
 
 mod epilogue;
+mod fetch;
 mod fragment;
 mod matrix;
 mod mma;
+mod packets;
 mod parts;
 mod ring;
 mod schedule;
 mod source;
 mod wgmma;
+mod writer;
 
-pub use epilogue::{Epilogue, Writer};
-pub use fragment::Fragment;
+pub use epilogue::Epilogue;
+pub use fragment::{Fragment, Rounded};
 pub use matrix::{Input, Output, Placed};
 pub use mma::Mma;
+pub use packets::Packets;
 pub use parts::sum_parts;
 pub use rowfuse_rows::element::{Bf16, F16, F32};
-pub use schedule::{Raster, Scheduler, Sharing, Tile};
-pub use source::{Factor, Factors, Panel, Source};
+pub use schedule::{Listed, Piece, Raster, Scheduler, Sharing, Tile};
+pub use source::{Chained, Factor, Factors, Panel, Source};
 pub use wgmma::Wgmma;
+pub use writer::Writer;
 
 /// The side of a panel, the columns of a fragment, and the length of a step along K.
 pub const PANEL: u32 = 64;

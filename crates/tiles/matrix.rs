@@ -1,7 +1,7 @@
 //! Matrices in global memory. They own their edges, their alignment and their 64-bit offsets.
 
 use crate::Fragment;
-use core::{array, marker::PhantomData};
+use core::{array, hint::select_unpredictable, marker::PhantomData};
 use rowfuse_device::{Packet, global, hint, tma::TensorMap, wgmma::Sums};
 use rowfuse_rows::Float;
 
@@ -13,9 +13,12 @@ pub struct Placed {
     pub address: u64,
     /// From one row to the next.
     pub stride_bytes: i64,
+    /// From one matrix of a stack to the next, and their number.
+    pub slab_bytes: i64,
+    pub slabs: u32,
     pub rows: u32,
     pub columns: u32,
-    /// A power of two, up to 16, that divides the address, the stride and the bytes of a row.
+    /// A power of two, up to 16, that divides the address, the strides and the bytes of a row.
     pub alignment: u32,
     pub has_map: bool,
     pub map: TensorMap,
@@ -39,16 +42,82 @@ impl<T: Float> Input<T> {
         Self(placed, PhantomData)
     }
 
+    /// Matrix `group` of a stack, which is empty if there is no such one. One matrix serves every group.
+    #[inline(always)]
+    pub fn of_group(self, group: u32) -> Self {
+        Self(self.0.of_group(group), PhantomData)
+    }
+
+    /// `other` if the condition holds. An `if` would choose between their addresses, which puts a kernel's
+    /// arguments in local memory.
+    #[inline(always)]
+    pub fn unless(self, condition: bool, other: Self) -> Self {
+        Self(self.0.unless(condition, other.0), PhantomData)
+    }
+
+    /// The same bits as another type of their size.
+    #[inline(always)]
+    pub fn cast<U: Float>(self) -> Input<U> {
+        const { assert!(T::BYTES == U::BYTES) }
+        Input(self.0, PhantomData)
+    }
+
+    /// The rows and the columns.
+    pub fn size(&self) -> [u32; 2] {
+        [self.0.rows, self.0.columns]
+    }
+
+    /// One value, or 0 beyond the edges.
+    #[inline(always)]
+    pub fn get(&self, place: [u32; 2]) -> f32 {
+        T::unpack(self.load_bits(place), 0)
+    }
+
     /// The fragment at `place`, with zeros beyond the edges.
     #[inline(always)]
     pub fn load(&self, place: [u32; 2]) -> Fragment {
-        self.0.load::<T>(place, false)
+        self.add_to(Fragment::zeros(place))
+    }
+
+    /// `sums` plus what this has at their place. It takes fewer registers than a load and an addition.
+    #[inline(always)]
+    pub fn add_to(&self, mut sums: Fragment) -> Fragment {
+        let rows = self.0.lane_rows::<T>(sums.place);
+        if !self.0.takes_pairs::<T>(sums.place) {
+            one_by_one::<T>(rows, &mut sums.values, |address, value| {
+                // SAFETY: the element is in bounds.
+                *value += T::unpack(unsafe { load(T::BYTES, address) }[0], 0);
+            });
+            return sums;
+        }
+        for (first, half) in [0, 32].iter().zip(sums.values.as_chunks_mut::<16>().0) {
+            // Every load is under way before the first is unpacked.
+            let pairs: [Packet; 8] = array::from_fn(|index| {
+                let address = rows[index % 2].address_of::<T>(first + index as u32 / 2 * 8);
+                // SAFETY: the pair is in bounds and aligned.
+                address.map_or([0; 4], |address| unsafe { load(2 * T::BYTES, address) })
+            });
+            for (index, value) in half.iter_mut().enumerate() {
+                let side = index % 2;
+                *value += T::unpack(pairs[index / 2][side / T::PER_WORD], side % T::PER_WORD);
+            }
+        }
+        sums
     }
 
     /// A fragment whose every row has the values of this matrix's first, as for a bias.
     #[inline(always)]
     pub fn load_first_row(&self, place: [u32; 2]) -> Fragment {
-        self.0.load::<T>(place, true)
+        let row = self
+            .0
+            .row_from::<T>([0, Fragment::zeros(place).place_of(0)[1]]);
+        let own: [u32; 16] = array::from_fn(|index| {
+            let address = row.address_of::<T>(index as u32 / 2 * 8 + index as u32 % 2);
+            // SAFETY: the element is in bounds.
+            address.map_or(0, |address| unsafe { load(T::BYTES, address) }[0])
+        });
+        let values = array::from_fn(|index| T::unpack(own[index / 4 * 2 + index % 2], 0));
+        Fragment { values, place }
     }
 
     /// Whether it has no element.
@@ -61,12 +130,12 @@ impl<T: Float> Input<T> {
         self.0.alignment == 16
     }
 
-    /// The bits of a 16-bit value, or 0 beyond the edges.
+    /// The bits of a value, or 0 beyond the edges.
     #[inline(always)]
     pub(crate) fn load_bits(&self, place: [u32; 2]) -> u32 {
         match self.0.row_from::<T>(place).address_of::<T>(0) {
             // SAFETY: the element is in bounds.
-            Some(address) => unsafe { global::load::<2>(address)[0] },
+            Some(address) => unsafe { load(T::BYTES, address)[0] },
             None => 0,
         }
     }
@@ -79,19 +148,45 @@ impl<T: Float> Output<T> {
         Self(placed, PhantomData)
     }
 
-    /// What the fragment at `place` held before the kernel, with zeros beyond the edges.
+    /// As [`Input::of_group`].
     #[inline(always)]
-    pub fn load(&self, place: [u32; 2]) -> Fragment {
-        self.0.load::<T>(place, false)
+    pub fn of_group(self, group: u32) -> Self {
+        Self(self.0.of_group(group), PhantomData)
+    }
+
+    /// As [`Input::unless`].
+    #[inline(always)]
+    pub fn unless(self, condition: bool, other: Self) -> Self {
+        Self(self.0.unless(condition, other.0), PhantomData)
+    }
+
+    /// As [`Input::cast`].
+    #[inline(always)]
+    pub fn cast<U: Float>(self) -> Output<U> {
+        const { assert!(T::BYTES == U::BYTES) }
+        Output(self.0, PhantomData)
+    }
+
+    /// To read it. That is no factor: its map has other boxes.
+    #[inline(always)]
+    pub fn as_input(&self) -> Input<T> {
+        let has_map = false;
+        Input(Placed { has_map, ..self.0 }, PhantomData)
+    }
+
+    /// Rounds one value and writes it, unless it is beyond the edges.
+    #[inline(always)]
+    pub fn set(&self, place: [u32; 2], value: f32) {
+        if let Some(address) = self.0.row_from::<T>(place).address_of::<T>(0) {
+            // SAFETY: the element is in bounds.
+            unsafe { store(T::BYTES, address, [T::pack(&[value, 0.0]), 0, 0, 0]) };
+        }
     }
 
     /// Stores from the registers.
     #[inline(always)]
     pub(crate) fn store(&self, fragment: &Fragment) {
-        let (rows, mut values) = (
-            self.0.lane_rows::<T>(fragment.place, false),
-            fragment.values,
-        );
+        let (rows, mut values) = (self.0.lane_rows::<T>(fragment.place), fragment.values);
         if self.0.takes_pairs::<T>(fragment.place) {
             for (index, pair) in values.as_chunks::<2>().0.iter().enumerate() {
                 if let Some(address) = rows[index % 2].address_of::<T>(index as u32 / 2 * 8) {
@@ -142,6 +237,54 @@ fn one_by_one<T: Float>(rows: [LaneRow; 2], values: &mut Sums, visit: impl Fn(u6
 }
 
 impl Placed {
+    /// One with no element.
+    pub const EMPTY: Self = Self {
+        address: 0,
+        stride_bytes: 0,
+        slab_bytes: 0,
+        slabs: 1,
+        rows: 0,
+        columns: 0,
+        alignment: 16,
+        has_map: false,
+        // SAFETY: it is never used.
+        map: unsafe { TensorMap::new(0) },
+    };
+
+    #[inline(always)]
+    fn of_group(self, group: u32) -> Self {
+        let slab = if self.slabs == 1 { 0 } else { group };
+        Self {
+            address: (self.address).wrapping_add_signed(self.slab_bytes.wrapping_mul(slab.into())),
+            slabs: 1,
+            rows: if slab < self.slabs { self.rows } else { 0 },
+            map: self.map.slab(slab),
+            ..self
+        }
+    }
+
+    #[inline(always)]
+    fn unless(self, condition: bool, other: Self) -> Self {
+        macro_rules! each {
+            ($($field:ident),*) => {
+                Self {
+                    $($field: select_unpredictable(condition, other.$field, self.$field),)*
+                    map: self.map.unless(condition, other.map),
+                }
+            };
+        }
+        each!(
+            address,
+            stride_bytes,
+            slab_bytes,
+            slabs,
+            rows,
+            columns,
+            alignment,
+            has_map
+        )
+    }
+
     #[inline(always)]
     pub(crate) fn unchecked_address<T: Float>(&self, [row, column]: [u32; 2]) -> u64 {
         let start = (self.address).wrapping_add_signed(self.stride_bytes.wrapping_mul(row.into()));
@@ -161,50 +304,15 @@ impl Placed {
     }
 
     #[inline(always)]
-    fn lane_rows<T: Float>(&self, place: [u32; 2], repeats_first_row: bool) -> [LaneRow; 2] {
+    fn lane_rows<T: Float>(&self, place: [u32; 2]) -> [LaneRow; 2] {
         let [row, column] = Fragment::zeros(place).place_of(0);
-        let rows = if repeats_first_row {
-            [0; 2]
-        } else {
-            [row, row + 8]
-        };
-        rows.map(|row| self.row_from::<T>([row, column]))
+        [row, row + 8].map(|row| self.row_from::<T>([row, column]))
     }
 
     /// Whether a lane's two neighbouring values can move in one access.
     #[inline(always)]
     fn takes_pairs<T: Float>(&self, [_, column]: [u32; 2]) -> bool {
         self.alignment >= 2 * T::BYTES as u32 && column.is_multiple_of(2)
-    }
-
-    #[inline(always)]
-    fn load<T: Float>(&self, place: [u32; 2], repeats_first_row: bool) -> Fragment {
-        let (rows, mut fragment) = (
-            self.lane_rows::<T>(place, repeats_first_row),
-            Fragment::zeros(place),
-        );
-        if !self.takes_pairs::<T>(place) {
-            one_by_one::<T>(rows, &mut fragment.values, |address, value| {
-                // SAFETY: the element is in bounds.
-                *value = T::unpack(unsafe { load(T::BYTES, address) }[0], 0);
-            });
-            return fragment;
-        }
-        // Every load is under way before the first is unpacked.
-        let [mut low, mut high] = [[0; 16]; 2];
-        for index in 0..low.len() {
-            if repeats_first_row && index % 2 == 1 {
-                (low[index], high[index]) = (low[index - 1], high[index - 1]);
-            } else if let Some(address) = rows[index % 2].address_of::<T>(index as u32 / 2 * 8) {
-                // SAFETY: the pair is in bounds and aligned.
-                [low[index], high[index], _, _] = unsafe { load(2 * T::BYTES, address) };
-            }
-        }
-        fragment.values = array::from_fn(|index| match (T::PER_WORD, index % 2) {
-            (1, 1) => T::unpack(high[index / 2], 0),
-            (_, side) => T::unpack(low[index / 2], side),
-        });
-        fragment
     }
 }
 

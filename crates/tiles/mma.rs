@@ -1,9 +1,6 @@
 //! The main loop on any GPU from sm_80. Every warp both fetches, with `cp.async`, and multiplies.
 
-use crate::{
-    Engine, Epilogue, Factor, Fragment, PANEL, Panel, Scheduler, Source, Tile, Writer,
-    epilogue::strip,
-};
+use crate::{Engine, Epilogue, Factor, Fragment, PANEL, Panel, Scheduler, Source, Tile, Writer};
 use core::array;
 use rowfuse_device::{
     WARP_SIZE, copy, grid, hint, mma, shared, thread,
@@ -43,8 +40,8 @@ impl Engine for Mma {
         );
         grid::wait_for_producers();
         grid::launch_dependents();
-        let (mut writer, mut turn) = (Writer::DIRECT, 0);
-        while let Some(tile) = scheduler.tile(turn) {
+        let mut writer = Writer::DIRECT;
+        for tile in scheduler.tiles() {
             // The layouts are part of the instructions.
             let sums = match source.transposed() {
                 _ if !source.is_aligned() => sum_unaligned(source, &tile),
@@ -55,14 +52,9 @@ impl Engine for Mma {
             };
             let [upper, lower] = regroup(sums);
             let top = top(thread::thread_idx_x());
-            epilogue.finish(&tile, strip(&tile, top, &upper), &mut writer);
-            epilogue.finish(
-                &tile,
-                strip(&tile, top + Fragment::ROWS, &lower),
-                &mut writer,
-            );
+            tile.finish(top, &upper, epilogue, &mut writer);
+            tile.finish(top + Fragment::ROWS, &lower, epilogue, &mut writer);
             thread::sync_threads();
-            turn += 1;
         }
     }
 }

@@ -1,32 +1,31 @@
 //! The second kernel of a product whose K was cut into parts. It adds them in order, so the result
 //! has the same bits on every run.
 
-use crate::{Epilogue, F32, Fragment, Input, PANEL, Tile, Writer};
+use crate::{Epilogue, F32, Fragment, Input, PANEL, Raster, Tile, Writer};
 use rowfuse_device::{WARP_SIZE, grid, thread};
 
-/// Adds up `count` results that lie below each other in `parts`, and hands the epilogue the sums.
+/// Adds up the `count` results that `tiles` left in `parts`, and hands the epilogue the sums.
 /// Each warp of the grid takes a fragment, and they go along the rows.
 #[inline(always)]
-pub fn sum_parts(parts: &Input<F32>, count: u32, epilogue: &impl Epilogue) {
+pub fn sum_parts(parts: &Input<F32>, count: u32, tiles: &Raster, epilogue: &impl Epilogue) {
     grid::wait_for_producers();
     grid::launch_dependents();
     let warp = (thread::index_1d() / WARP_SIZE as usize) as u32;
     let across = parts.0.columns.div_ceil(PANEL).max(1);
     let (row, column) = (warp / across * Fragment::ROWS, warp % across * PANEL);
-    let part_rows = parts.0.rows / count.max(1);
+    let part_rows = tiles.part_rows();
     if row >= part_rows {
         return;
     }
     let mut sums = parts.load([row, column]);
     for part in 1..count {
-        sums = sums + parts.load([part * part_rows + row, column]);
+        sums = parts.add_to(sums.at([part * part_rows + row, column]));
     }
     let tile = Tile {
-        row,
+        row: tiles.rows().start + row,
         column,
-        first_step: 0,
-        steps: 0,
-        group: 0,
+        end_row: tiles.rows().end,
+        ..Tile::default()
     };
-    epilogue.finish(&tile, [sums], &mut { Writer::DIRECT });
+    tile.finish(0, &[sums.values], epilogue, &mut { Writer::DIRECT });
 }

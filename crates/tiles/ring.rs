@@ -3,8 +3,10 @@
 use crate::Tile;
 use rowfuse_device::{WARP_SIZE, cluster, mbarrier::Mbarrier, shared, thread, warp};
 
-/// A stage's two barriers, and then room for eight words: whether there is a tile, and its fields.
+/// A stage's two barriers, and then eight words: whether there is a tile, and its fields.
 const HEADER_BYTES: u32 = 2 * Mbarrier::BYTES + 32;
+/// A warp's barrier, and the word that says where its next tile starts.
+const BATON_BYTES: u32 = 2 * Mbarrier::BYTES;
 
 /// A thread's place in the ring. Each stage has a barrier that says it is full, and one that says
 /// that every consumer in the cluster is done with it. A tile's first stage also names the tile, so
@@ -24,7 +26,9 @@ impl Ring {
     /// The threads that fill each stage.
     pub const PRODUCERS: u32 = 4;
     pub const MAX_STAGES: u32 = 8;
-    pub const HEADERS_BYTES: u32 = Self::MAX_STAGES * HEADER_BYTES;
+    /// The warps that multiply.
+    const WARPS: u32 = 8;
+    pub const HEADERS_BYTES: u32 = Self::MAX_STAGES * HEADER_BYTES + Self::WARPS * BATON_BYTES;
 
     /// As many stages as fit in the shared memory after its first `skipped` bytes. Every thread of
     /// the cluster calls this, once.
@@ -54,6 +58,9 @@ impl Ring {
             own.full().init(Self::PRODUCERS);
             own.empty().init(consumers / WARP_SIZE * cluster::size());
         }
+        if stage < Self::WARPS {
+            ring.baton(stage).0.init(1);
+        }
         cluster::arrive();
         cluster::wait();
         ring
@@ -81,6 +88,39 @@ impl Ring {
         self.headers + self.stage * HEADER_BYTES
     }
 
+    #[inline(always)]
+    fn baton(&self, warp: u32) -> (Mbarrier, u32) {
+        let address = self.headers + Self::MAX_STAGES * HEADER_BYTES + warp * BATON_BYTES;
+        // SAFETY: as for `full`.
+        (unsafe { Mbarrier::at(address) }, address + Mbarrier::BYTES)
+    }
+
+    /// Where two warpgroups take turns, a warp waits until its twin in the other has come to its last
+    /// step, and goes to the stage after that. `parity` is that of its waits so far.
+    #[inline(always)]
+    pub fn take_turn(&mut self, warp: u32, parity: u32) {
+        let (barrier, word) = self.baton(warp);
+        barrier.wait(parity);
+        let place = match warp::lane_id() {
+            // SAFETY: the word is after the headers.
+            0 => unsafe { shared::load_word(word) },
+            _ => 0,
+        };
+        let place = warp::warp_shuffle_idx(place, 0);
+        (self.stage, self.lap) = (place / 2, place % 2);
+    }
+
+    /// Lets the twin go on from this stage. All earlier ones have been full.
+    #[inline(always)]
+    pub fn end_turn(&self, warp: u32) {
+        let ((barrier, word), is_first) = (self.baton(warp ^ 4), warp::lane_id() == 0);
+        if is_first {
+            // SAFETY: the word is after the headers.
+            unsafe { shared::store_word(word, 2 * self.stage + self.lap) };
+        }
+        barrier.arrive_if(is_first);
+    }
+
     /// A producer waits until this stage is free.
     #[inline(always)]
     pub fn wait_until_empty(&self) {
@@ -93,6 +133,8 @@ impl Ring {
         let Tile {
             row,
             column,
+            end_row,
+            shift,
             first_step,
             steps,
             group,
@@ -101,7 +143,7 @@ impl Ring {
         // SAFETY: the words are in the header.
         unsafe {
             shared::store(words, [tile.is_some().into(), row, column, first_step]);
-            shared::store(words + 16, [steps, group, 0, 0]);
+            shared::store(words + 16, [steps, group, end_row, shift]);
         }
     }
 
@@ -124,11 +166,21 @@ impl Ring {
             _ => [[0; 4]; 2],
         };
         // Shuffles show the assembler that each is the same in all lanes.
-        let [is_some, row, column, first_step, steps, group] =
-            core::array::from_fn(|at| warp::warp_shuffle_idx(words[at / 4][at % 4], 0));
+        let [
+            is_some,
+            row,
+            column,
+            first_step,
+            steps,
+            group,
+            end_row,
+            shift,
+        ] = core::array::from_fn(|at| warp::warp_shuffle_idx(words[at / 4][at % 4], 0));
         (is_some != 0).then_some(Tile {
             row,
             column,
+            end_row,
+            shift,
             first_step,
             steps,
             group,
@@ -157,6 +209,13 @@ impl Ring {
         let wraps = self.stage + 1 == self.stages;
         self.stage = if wraps { 0 } else { self.stage + 1 };
         self.lap ^= u32::from(wraps);
+    }
+
+    /// The place after this one.
+    #[inline(always)]
+    pub fn next(mut self) -> Self {
+        self.advance();
+        self
     }
 
     /// A producer's last act. It ends the consumers, and keeps the block alive until no other can

@@ -57,9 +57,15 @@ pub trait Source {
     fn a(&self, tile: &Tile, index: u32, step: u32) -> Panel<Self::Element>;
     /// A panel of the right factor.
     fn b(&self, tile: &Tile, index: u32, step: u32) -> Panel<Self::Element>;
+
+    /// Until this step, each panel from `step` on is followed by the next along K in its matrix. An
+    /// engine need not ask for those, and a long run saves it the time.
+    fn end_of_run(&self, step: u32) -> u32 {
+        step + 1
+    }
 }
 
-/// The plain source: `a` of M x K and `b` of N x K.
+/// The plain source: `a` of M x K and `b` of N x K. If `b` is a stack, a tile takes its group's.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Factors<T> {
@@ -94,16 +100,64 @@ impl<T: Factor> Source for Factors<T> {
         self.a.is_aligned() && self.b.is_aligned()
     }
 
+    fn end_of_run(&self, _: u32) -> u32 {
+        u32::MAX
+    }
+
     fn a(&self, tile: &Tile, index: u32, step: u32) -> Panel<T> {
         Panel::of(self.a, self.transposed[0], tile.row + index * PANEL, step)
     }
 
     fn b(&self, tile: &Tile, index: u32, step: u32) -> Panel<T> {
         Panel::of(
-            self.b,
+            self.b.of_group(tile.group),
             self.transposed[1],
             tile.column + index * PANEL,
             step,
         )
+    }
+}
+
+/// The sum of two products, as one that has the steps of both. They have the same layouts.
+#[derive(Clone, Copy)]
+pub struct Chained<First, Second> {
+    /// The source of the first steps.
+    pub first: First,
+    /// Their number.
+    pub steps: u32,
+    /// The source of the others, such as an adapter of low rank.
+    pub second: Second,
+}
+
+impl<First: Source, Second: Source<Element = First::Element>> Source for Chained<First, Second> {
+    type Element = First::Element;
+
+    fn transposed(&self) -> [bool; 2] {
+        self.first.transposed()
+    }
+
+    fn is_aligned(&self) -> bool {
+        self.first.is_aligned() && self.second.is_aligned()
+    }
+
+    fn end_of_run(&self, step: u32) -> u32 {
+        match step.checked_sub(self.steps) {
+            None => self.first.end_of_run(step).min(self.steps),
+            Some(step) => self.second.end_of_run(step).saturating_add(self.steps),
+        }
+    }
+
+    fn a(&self, tile: &Tile, index: u32, step: u32) -> Panel<Self::Element> {
+        match step.checked_sub(self.steps) {
+            None => self.first.a(tile, index, step),
+            Some(step) => self.second.a(tile, index, step),
+        }
+    }
+
+    fn b(&self, tile: &Tile, index: u32, step: u32) -> Panel<Self::Element> {
+        match step.checked_sub(self.steps) {
+            None => self.first.b(tile, index, step),
+            Some(step) => self.second.b(tile, index, step),
+        }
     }
 }

@@ -1,9 +1,10 @@
-//! The main loop on Hopper. One warpgroup fetches panels with TMA, and the others multiply them.
+//! The main loop on Hopper. One warpgroup fetches panels with TMA, and two multiply them.
 
 use crate::{
-    Engine, Epilogue, Factor, Fragment, PANEL, Panel, Scheduler, Sharing, Source, Writer,
-    epilogue::strip, ring::Ring,
+    Engine, Epilogue, Factor, Fragment, PANEL, Scheduler, Sharing, Source, Tile, Writer,
+    fetch::Route, ring::Ring,
 };
+use core::array;
 use rowfuse_device::{
     WARP_SIZE, cluster, grid, hint, shared, thread, tma, warp,
     wgmma::{self, Descriptor, PANEL_BYTES, Sums},
@@ -12,49 +13,37 @@ use rowfuse_device::{
 /// Hopper's engine, for tiles that are `PANELS` panels wide: 2, 3 or 4. Every factor needs a tensor
 /// map, and so rows that start on multiples of 16 bytes.
 ///
-/// A block has a warpgroup that fetches, and one more for each 64 rows of a tile. That makes two
-/// more, or with tiles of two panels, two or three.
-pub struct Wgmma<const PANELS: usize>;
+/// A warpgroup multiplies `OWN` panels of `a`, and has registers for six panels of sums. With one, the
+/// two warpgroups share a tile of 128 rows, and the tensor cores rest during its epilogue. With more,
+/// each has tiles of its own, and one's epilogue runs while the other multiplies.
+pub struct Wgmma<const PANELS: usize, const OWN: usize = 1>;
 
-impl<const PANELS: usize> Wgmma<PANELS> {
-    /// The most rows in a tile.
-    pub const MAX_ROWS: u32 = if PANELS == 2 { 192 } else { 128 };
+impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
+    const TAKES_TURNS: bool = OWN > 1;
+    /// The rows of a tile.
+    pub const ROWS: u32 = PANEL * if Self::TAKES_TURNS { OWN as u32 } else { 2 };
+    /// The threads of a block.
+    pub const THREADS: u32 = 3 * wgmma::THREADS;
     /// The buffers of each warp's [`Writer`]. Narrower tiles gain more from a further stage.
     const BUFFERS: u32 = if PANELS == 4 { 2 } else { 1 };
-
-    /// The threads of a block whose tiles have so many rows.
-    pub const fn threads(rows: u32) -> u32 {
-        (rows / PANEL + 1) * wgmma::THREADS
-    }
-
-    /// The shared memory that such a block uses, of the `most` that it may have.
-    pub fn shared_bytes(rows: u32, most: u32) -> u32 {
-        let fixed = Self::buffer_bytes(rows) + Ring::HEADERS_BYTES;
-        let stages = most.saturating_sub(fixed) / Self::stage_bytes(rows);
-        fixed + stages.clamp(2, Ring::MAX_STAGES) * Self::stage_bytes(rows)
-    }
-
-    const fn buffer_bytes(rows: u32) -> u32 {
-        rows / Fragment::ROWS * Self::BUFFERS * Writer::BUFFER_BYTES
-    }
-
+    const WARP_BYTES: u32 = Self::BUFFERS * Writer::BUFFER_BYTES;
     /// The panels of `a`, and then those of `b`.
-    const fn stage_bytes(rows: u32) -> u32 {
-        (rows / PANEL + PANELS as u32) * PANEL_BYTES
+    const STAGE_BYTES: u32 = (Self::ROWS / PANEL + PANELS as u32) * PANEL_BYTES;
+
+    /// The shared memory that a block uses, of the `most` that it may have.
+    pub fn shared_bytes(most: u32) -> u32 {
+        let fixed = 8 * Self::WARP_BYTES + Ring::HEADERS_BYTES;
+        let stages = most.saturating_sub(fixed) / Self::STAGE_BYTES;
+        fixed + stages.clamp(2, Ring::MAX_STAGES) * Self::STAGE_BYTES
     }
 
     /// Producer `index` fetches that panel of each factor. One thread could not keep up with them all.
     #[inline(always)]
-    fn produce(
-        mut ring: Ring,
-        [rows, index]: [u32; 2],
-        source: &impl Source,
-        scheduler: &impl Scheduler,
-    ) {
-        let a = Route::of(index, rows / PANEL, scheduler.sharing() == Sharing::A);
+    fn produce(mut ring: Ring, index: u32, source: &impl Source, scheduler: &impl Scheduler) {
+        let a = Route::of(index, Self::ROWS / PANEL, scheduler.sharing() == Sharing::A);
         let b = Route::of(index, PANELS as u32, scheduler.sharing() == Sharing::B);
-        let (is_first, mut turn) = (index == 0, 0);
-        while let Some(tile) = scheduler.tile(turn) {
+        let is_first = index == 0;
+        for tile in scheduler.tiles() {
             ring.wait_until_empty();
             if is_first {
                 ring.write_tile(Some(tile));
@@ -63,75 +52,176 @@ impl<const PANELS: usize> Wgmma<PANELS> {
                 ring.announce(false);
                 ring.advance();
             }
-            for step in tile.first_step..tile.first_step + tile.steps {
-                ring.wait_until_empty();
-                ring.announce(is_first);
-                a.fetch(&ring, index, || source.a(&tile, index, step));
-                b.fetch(&ring, rows / PANEL + index, || source.b(&tile, index, step));
-                ring.advance();
+            let (mut step, end) = (tile.first_step, tile.first_step + tile.steps);
+            while step < end {
+                let stop = source.end_of_run(step).max(step + 1).min(end);
+                let [is_a_transposed, is_b_transposed] = source.transposed();
+                let mut a = a.run(is_a_transposed, || source.a(&tile, index, step));
+                let mut b = b.run(is_b_transposed, || source.b(&tile, index, step));
+                for _ in step..stop {
+                    ring.wait_until_empty();
+                    ring.announce(is_first);
+                    a.fetch(&ring, index);
+                    b.fetch(&ring, Self::ROWS / PANEL + index);
+                    ring.advance();
+                }
+                step = stop;
             }
-            turn += 1;
         }
         ring.close(is_first);
     }
 
     /// `warp` counts the consumers' warps.
     #[inline(always)]
-    fn consume<S: Source>(
-        mut ring: Ring,
-        [rows, warp]: [u32; 2],
-        source: &S,
-        epilogue: &impl Epilogue,
-    ) {
-        let buffers = shared::base() + Self::buffer_bytes(warp * Fragment::ROWS);
+    fn consume<S: Source, E: Epilogue>(mut ring: Ring, warp: u32, source: &S, epilogue: &E) {
+        let (waiting, top) = match Self::TAKES_TURNS {
+            true => (0, warp % 4 * Fragment::ROWS),
+            false => (PANELS as u32 - Self::BUFFERS, warp * Fragment::ROWS),
+        };
+        let buffers = shared::base() + warp * Self::WARP_BYTES;
         // SAFETY: the ring has left room for each warp's buffers.
-        let mut writer = unsafe { Writer::through(buffers, Self::BUFFERS, PANELS as u32) };
-        let offsets = [warp / 4, rows / PANEL].map(|panels| panels * PANEL_BYTES);
+        let writer = &mut unsafe { Writer::through(buffers, Self::BUFFERS, waiting) };
+        // The first warpgroup starts, and the second waits for its turn.
+        let mut parity = 0;
+        if warp >= 4 {
+            Self::take_turn(&mut ring, warp, &mut parity);
+        }
         while let Some(tile) = ring.read_tile() {
-            let (ring, steps, writer) = (&mut ring, tile.steps, &mut writer);
+            Self::expect(&tile, top, epilogue);
+            let (ring, steps) = (&mut ring, tile.steps);
             // The layouts are part of the instruction.
             let sums = match source.transposed() {
-                _ if steps == 0 => Self::skip(ring),
-                [false, false] => {
-                    Self::sum::<S::Element, false, false>(ring, offsets, steps, writer)
-                }
-                [false, true] => Self::sum::<S::Element, false, true>(ring, offsets, steps, writer),
-                [true, false] => Self::sum::<S::Element, true, false>(ring, offsets, steps, writer),
-                [true, true] => Self::sum::<S::Element, true, true>(ring, offsets, steps, writer),
+                _ if steps == 0 => Self::skip(ring, warp),
+                [false, false] => Self::sum::<S::Element, false, false>(ring, warp, steps, writer),
+                [false, true] => Self::sum::<S::Element, false, true>(ring, warp, steps, writer),
+                [true, false] => Self::sum::<S::Element, true, false>(ring, warp, steps, writer),
+                [true, true] => Self::sum::<S::Element, true, true>(ring, warp, steps, writer),
             };
             writer.flush_all();
-            epilogue.finish(&tile, strip(&tile, warp * Fragment::ROWS, &sums), writer);
+            if E::ROUNDS_FIRST {
+                Self::finish_rounded::<S::Element>(&tile, top, &sums, epilogue, writer);
+            } else {
+                // No loop: the compiler might not unroll it, and registers cannot be indexed.
+                Self::finish(&tile, top, sums.first(), epilogue, writer);
+                Self::finish(&tile, top + PANEL, sums.get(1), epilogue, writer);
+                Self::finish(&tile, top + 2 * PANEL, sums.get(2), epilogue, writer);
+            }
+            Self::take_turn(ring, warp, &mut parity);
         }
+        Self::end_turn(ring, warp);
         writer.flush_all();
         tma::wait_for_stores::<0>();
+    }
+
+    /// It comes only one strip ahead, or L2 would evict what it has fetched.
+    #[inline(always)]
+    fn expect(tile: &Tile, down: u32, epilogue: &impl Epilogue) {
+        if let Some(place) = tile.place_of(down) {
+            epilogue.expect(place, PANELS as u32);
+        }
+    }
+
+    #[inline(always)]
+    fn finish(
+        tile: &Tile,
+        down: u32,
+        sums: Option<&[Sums; PANELS]>,
+        epilogue: &impl Epilogue,
+        writer: &mut Writer,
+    ) {
+        if let Some(sums) = sums {
+            if Self::TAKES_TURNS && down + PANEL < Self::ROWS {
+                Self::expect(tile, down + PANEL, epilogue);
+            }
+            // What follows from these would otherwise be worked out once, and hold registers.
+            let [column, group] = [tile.column, tile.group].map(hint::unhoisted);
+            Tile {
+                column,
+                group,
+                ..*tile
+            }
+            .finish(down, sums, epilogue, writer);
+        }
+    }
+
+    /// In 16 bits the strips leave half their registers free, and can go round in a short loop.
+    #[inline(always)]
+    fn finish_rounded<T: Factor>(
+        tile: &Tile,
+        top: u32,
+        sums: &[[Sums; PANELS]; OWN],
+        epilogue: &impl Epilogue,
+        writer: &mut Writer,
+    ) {
+        let mut strips = sums.map(|strip| {
+            strip.map(|values| {
+                Fragment {
+                    values,
+                    place: [0; 2],
+                }
+                .pack::<T>()
+            })
+        });
+        for own in 0..hint::unhoisted(OWN as u32) {
+            let sums = strips[0].map(|words| array::from_fn(|at| T::unpack(words[at / 2], at % 2)));
+            Self::finish(tile, top + own * PANEL, Some(&sums), epilogue, writer);
+            strips = array::from_fn(|own| {
+                strips
+                    .get(own + 1)
+                    .copied()
+                    .unwrap_or([[hint::unhoisted(0); _]; _])
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn take_turn(ring: &mut Ring, warp: u32, parity: &mut u32) {
+        if Self::TAKES_TURNS {
+            ring.take_turn(warp, *parity);
+            *parity ^= 1;
+        }
+    }
+
+    #[inline(always)]
+    fn end_turn(next: Ring, warp: u32) {
+        if Self::TAKES_TURNS {
+            next.end_turn(warp);
+        }
     }
 
     /// The sums of a tile with no step. A way round the loop that met its last wait would make the
     /// assembler wait for every product.
     #[inline(always)]
-    fn skip(ring: &mut Ring) -> [Sums; PANELS] {
+    fn skip(ring: &mut Ring, warp: u32) -> [[Sums; PANELS]; OWN] {
         ring.release();
         ring.advance();
+        Self::end_turn(*ring, warp);
         // The assembler would set plain zeros ahead of every tile.
-        [[f32::from_bits(warp::warp_shuffle_idx(0, 0)); _]; PANELS]
+        [[[f32::from_bits(warp::warp_shuffle_idx(0, 0)); _]; _]; _]
     }
 
     /// One tile's sums. The next step's products start before the last one's have ended.
     #[inline(always)]
     fn sum<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
         ring: &mut Ring,
-        offsets: [u32; 2],
+        warp: u32,
         steps: u32,
         writer: &mut Writer,
-    ) -> [Sums; PANELS] {
-        let (mut sums, mut last) = ([[0.0; _]; PANELS], *ring);
-        Self::start_step::<T, A_TRANSPOSED, B_TRANSPOSED>(ring, offsets, &mut sums, true);
+    ) -> [[Sums; PANELS]; OWN] {
+        let (mut sums, mut last) = ([[[0.0; _]; _]; _], *ring);
+        Self::start_step::<T, A_TRANSPOSED, B_TRANSPOSED>(ring, warp, &mut sums, true);
         ring.advance();
         for step in 1..steps {
-            Self::start_step::<T, A_TRANSPOSED, B_TRANSPOSED>(ring, offsets, &mut sums, false);
-            wgmma::wait::<1>(&mut sums);
+            if Self::TAKES_TURNS && step + 1 == steps {
+                hint::rarely();
+                // Or the twin could come round to this stage, and take its last lap for its next.
+                ring.wait_until_full();
+                ring.next().end_turn(warp);
+            }
+            Self::start_step::<T, A_TRANSPOSED, B_TRANSPOSED>(ring, warp, &mut sums, false);
+            wgmma::wait::<1>(sums.as_flattened_mut());
             last.release();
-            if step <= 5 {
+            if !Self::TAKES_TURNS && step <= 5 {
                 hint::rarely();
                 match step {
                     2 => writer.flush(0),
@@ -142,125 +232,89 @@ impl<const PANELS: usize> Wgmma<PANELS> {
             last = *ring;
             ring.advance();
         }
-        wgmma::wait::<0>(&mut sums);
+        if steps == 1 {
+            Self::end_turn(*ring, warp);
+        }
+        wgmma::wait::<0>(sums.as_flattened_mut());
         last.release();
         sums
     }
 
-    /// `a` and `b` are the factors' places in the stage. A first step spares the clearing of the sums.
+    /// A first step spares the clearing of the sums.
     #[inline(always)]
     fn start_step<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
         ring: &Ring,
-        [a, b]: [u32; 2],
-        sums: &mut [Sums; PANELS],
+        warp: u32,
+        sums: &mut [[Sums; PANELS]; OWN],
         is_first: bool,
     ) {
+        let first = if Self::TAKES_TURNS { 0 } else { warp / 4 };
+        let panel = |index: u32| ring.address() + index * PANEL_BYTES;
         ring.wait_until_full();
-        wgmma::fence(if is_first { &mut [] } else { &mut *sums });
+        wgmma::fence(if is_first {
+            &mut []
+        } else {
+            sums.as_flattened_mut()
+        });
         for quarter in 0..4 {
-            let a = Descriptor::new(ring.address() + a, A_TRANSPOSED, quarter);
-            let b = Descriptor::new(ring.address() + b, B_TRANSPOSED, quarter);
-            // SAFETY: the stage has these panels, and the sums are read only after the last wait.
-            unsafe {
-                wgmma::multiply_add::<PANELS, A_TRANSPOSED, B_TRANSPOSED>(
-                    T::HALF,
-                    a,
-                    b,
-                    sums,
-                    !is_first || quarter > 0,
-                );
+            let b = Descriptor::new(panel(Self::ROWS / PANEL), B_TRANSPOSED, quarter);
+            for (own, sums) in (first..).zip(&mut *sums) {
+                let a = Descriptor::new(panel(own), A_TRANSPOSED, quarter);
+                // SAFETY: the stage has these panels, and the sums are read only after the last wait.
+                unsafe {
+                    wgmma::multiply_add::<PANELS, A_TRANSPOSED, B_TRANSPOSED>(
+                        T::HALF,
+                        a,
+                        b,
+                        sums,
+                        !is_first || quarter > 0,
+                    );
+                }
             }
         }
         wgmma::commit();
     }
 }
 
-/// For whom a producer fetches a panel. If two blocks share a factor, each fetches every other for both.
-#[derive(Clone, Copy, PartialEq)]
-enum Route {
-    Nobody,
-    OwnBlock,
-    BothBlocks,
-}
-
-impl Route {
-    /// That of panel `index`, of a factor that has `count`.
-    #[inline(always)]
-    fn of(index: u32, count: u32, is_shared: bool) -> Self {
-        match is_shared && cluster::size() == 2 {
-            _ if index >= count => Self::Nobody,
-            false => Self::OwnBlock,
-            true if index % 2 == cluster::rank() => Self::BothBlocks,
-            true => Self::Nobody,
-        }
-    }
-
-    /// Starts to fill the stage's panel `place`.
-    #[inline(always)]
-    fn fetch<T>(self, ring: &Ring, place: u32, panel: impl FnOnce() -> Panel<T>) {
-        if self == Self::Nobody {
-            return;
-        }
-        let (panel, to) = (panel(), ring.address() + place * PANEL_BYTES);
-        let matrix = panel.matrix.0;
-        assert!(
-            matrix.has_map,
-            "a factor's rows do not start on multiples of 16 bytes"
-        );
-        // SAFETY: an input's box is a panel, and the stage has room for it in both blocks. They have
-        // released the stage, and stay until its consumers have released it again.
-        unsafe {
-            match self {
-                Self::BothBlocks => tma::multicast(matrix.map, panel.place, to, ring.full(), 0b11),
-                _ => tma::load(matrix.map, panel.place, to, ring.full()),
-            }
-        }
-    }
-}
-
-impl<const PANELS: usize> Engine for Wgmma<PANELS> {
+impl<const PANELS: usize, const OWN: usize> Engine for Wgmma<PANELS, OWN> {
     #[inline(always)]
     fn multiply(source: &impl Source, scheduler: &impl Scheduler, epilogue: &impl Epilogue) {
+        const { assert!(matches!(OWN, 1..=3) && OWN * PANELS <= 6) }
         hint::needs_hopper();
         if !cluster::SUPPORTED {
             return;
         }
         hint::align_shared::<{ tma::ALIGNMENT }>();
-        // What the largest block leaves each thread.
-        match PANELS {
-            2 => hint::limit_registers::<128>(),
-            _ => hint::limit_registers::<168>(),
-        }
-        let consumers = thread::block_dim_x().saturating_sub(wgmma::THREADS);
-        let rows = match Self::MAX_ROWS {
-            128 => 128,
-            most => (consumers / wgmma::THREADS * PANEL).clamp(128, most),
-        };
+        // What the block leaves each thread.
+        hint::limit_registers::<168>();
         let is_line = thread::block_dim_y() == 1 && thread::block_dim_z() == 1;
         assert!(
-            is_line && thread::block_dim_x() == Self::threads(rows) && cluster::size() <= 2,
+            is_line && thread::block_dim_x() == Self::THREADS && cluster::size() <= 2,
             "the block or the cluster does not suit the engine"
         );
+        let readers = wgmma::THREADS * if Self::TAKES_TURNS { 1 } else { 2 };
         // SAFETY: the engine has all the shared memory.
-        let ring =
-            unsafe { Ring::new(Self::buffer_bytes(rows), Self::stage_bytes(rows), consumers) };
+        let ring = unsafe { Ring::new(8 * Self::WARP_BYTES, Self::STAGE_BYTES, readers) };
         grid::wait_for_producers();
         grid::launch_dependents();
 
         // The shuffle shows the assembler that this is the same in all lanes.
         match warp::warp_shuffle_idx(thread::thread_idx_x() / WARP_SIZE, 0) {
             warp @ ..4 => {
-                wgmma::release_registers::<40>();
+                match Self::TAKES_TURNS {
+                    true => wgmma::release_registers::<40>(),
+                    false => wgmma::release_registers::<56>(),
+                }
                 if warp::elect() {
-                    Self::produce(ring, [rows, warp], source, scheduler);
+                    Self::produce(ring, warp, source, scheduler);
                 }
             }
             warp => {
-                match PANELS {
-                    2 => wgmma::claim_registers::<152>(),
-                    _ => wgmma::claim_registers::<232>(),
+                match Self::TAKES_TURNS {
+                    true => wgmma::claim_registers::<232>(),
+                    false => wgmma::claim_registers::<224>(),
                 }
-                Self::consume(ring, [rows, warp - 4], source, epilogue);
+                Self::consume(ring, warp - 4, source, epilogue);
             }
         }
     }

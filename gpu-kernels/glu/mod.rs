@@ -2,24 +2,11 @@
 
 pub mod entries;
 
-use crate::{
-    activation::{self, Activated},
-    fp8,
-};
-use rowfuse_device::math::min_or_nan;
+pub use crate::activation::Activation;
+use crate::fp8;
 use rowfuse_rows::{
     Alternating, Float, Row, Rows, Source, Span, Spans, Stash, Strided, Team, Tiling, Vector,
 };
-
-#[derive(Clone, Copy, PartialEq)]
-#[repr(u8)]
-pub enum Activation {
-    Silu,
-    Gelu,
-    GeluTanh,
-    /// gpt-oss's, which also clamps `up` and adds 1 to it.
-    Clamped,
-}
 
 /// The gate and up, or their gradients. Either the first two are absent, or the last.
 #[derive(Clone, Copy)]
@@ -57,7 +44,7 @@ pub fn forward<T: Float>(args: &Args) {
             |span| inputs.read(row, span),
             #[inline(always)]
             |span, sides| {
-                let [gate, up] = args.factors(sides);
+                let [gate, up] = args.activation.factors(args.limit, sides);
                 output.store(row, span, gate.value * up.value);
             },
         )
@@ -76,41 +63,13 @@ pub fn backward<T: Float>(args: &Args) {
             |span| (inputs.read(row, span), inputs.dy.at(row).take(span)),
             #[inline(always)]
             |span, (sides, dy)| {
-                let ([gate, up], dy) = (args.factors(sides), dy.open());
+                let ([gate, up], dy) = (args.activation.factors(args.limit, sides), dy.open());
                 let gradients = [dy * up.value * gate.slope, dy * gate.value * up.slope];
                 args.gradients.store(row, span, gradients);
                 args.y.line(row).store(span, gate.value * up.value);
             },
         )
     });
-}
-
-impl Args {
-    /// The two things that are multiplied.
-    #[inline(always)]
-    fn factors<T: Float>(&self, [gate, up]: [Vector<T>; 2]) -> [Activated<T>; 2] {
-        let as_it_is = Activated {
-            value: up,
-            slope: Vector::splat(1.0),
-        };
-        match self.activation {
-            Activation::Silu => [activation::silu(gate), as_it_is],
-            Activation::Gelu => [activation::gelu(gate), as_it_is],
-            Activation::GeluTanh => [activation::gelu_tanh(gate), as_it_is],
-            Activation::Clamped => clamped(gate, up, self.limit),
-        }
-    }
-}
-
-#[inline(always)]
-fn clamped<T: Float>(gate: Vector<T>, up: Vector<T>, limit: f32) -> [Activated<T>; 2] {
-    let Activated { value, slope } = activation::swish(gate.map(|it| min_or_nan(it, limit)), 1.702);
-    let slope = slope.zip(gate, |slope, gate| if gate > limit { 0.0 } else { slope });
-    let of_up = Activated {
-        value: up.map(|it| 1.0 - min_or_nan(-min_or_nan(it, limit), limit)),
-        slope: up.map(|it| if it.abs() <= limit { 1.0 } else { 0.0 }),
-    };
-    [Activated { value, slope }, of_up]
 }
 
 impl Sides {

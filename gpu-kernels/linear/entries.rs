@@ -1,47 +1,55 @@
 //! An entry for each engine and type of result. Each takes every layout.
 
-use super::{Args, SumArgs, linear, sum_parts};
+use super::{Args, SumArgs, joined, plain, sum_parts};
 use rowfuse_rows::entries;
-use rowfuse_tiles::{F32, Mma, Wgmma};
+use rowfuse_tiles::{Bf16, F32, Mma, Wgmma};
 
 entries! {
-    pub static WIDE: Args = linear::<Wgmma<4>, T, T> => {
-        linear_wgmma_256: [F16, Bf16] registers [168, 168];
+    pub static WIDE: Args<Bf16> = joined::<Wgmma<4>, T, T, _> => {
+        linear_wgmma_128x256: [F16, Bf16] registers [168, 168];
     }
 
-    pub static WIDE_TO_F32: Args = linear::<Wgmma<4>, T, F32> => {
-        linear_wgmma_256_to_f32: [F16, Bf16] registers [168, 168];
+    pub static WIDE_TO_F32: Args<F32> = joined::<Wgmma<4>, T, F32, _> => {
+        linear_wgmma_128x256_to_f32: [F16, Bf16] registers [168, 168];
     }
 
-    pub static MIDDLING: Args = linear::<Wgmma<3>, T, T> => {
-        linear_wgmma_192: [F16, Bf16] registers [168, 168];
+    pub static BROAD: Args<Bf16> = joined::<Wgmma<3, 2>, T, T, _> => {
+        linear_wgmma_128x192: [F16, Bf16] registers [168, 168];
     }
 
-    pub static MIDDLING_TO_F32: Args = linear::<Wgmma<3>, T, F32> => {
-        linear_wgmma_192_to_f32: [F16, Bf16] registers [168, 168];
+    pub static BROAD_TO_F32: Args<F32> = joined::<Wgmma<3, 2>, T, F32, _> => {
+        linear_wgmma_128x192_to_f32: [F16, Bf16] registers [168, 168];
     }
 
-    pub static NARROW: Args = linear::<Wgmma<2>, T, T> => {
-        linear_wgmma_128: [F16, Bf16] registers [128, 128];
+    pub static TALL: Args<Bf16> = joined::<Wgmma<2, 3>, T, T, _> => {
+        linear_wgmma_192x128: [F16, Bf16] registers [168, 168];
     }
 
-    pub static NARROW_TO_F32: Args = linear::<Wgmma<2>, T, F32> => {
-        linear_wgmma_128_to_f32: [F16, Bf16] registers [128, 128];
+    pub static TALL_TO_F32: Args<F32> = joined::<Wgmma<2, 3>, T, F32, _> => {
+        linear_wgmma_192x128_to_f32: [F16, Bf16] registers [168, 168];
     }
 
-    pub static PORTABLE: Args = linear::<Mma, T, T> => {
+    pub static SQUARE: Args<Bf16> = joined::<Wgmma<2>, T, T, _> => {
+        linear_wgmma_128x128: [F16, Bf16] registers [168, 168];
+    }
+
+    pub static SQUARE_TO_F32: Args<F32> = joined::<Wgmma<2>, T, F32, _> => {
+        linear_wgmma_128x128_to_f32: [F16, Bf16] registers [168, 168];
+    }
+
+    pub static PORTABLE: Args<Bf16> = plain::<Mma, T, T, _> => {
         linear_mma: [F16, Bf16] registers [255, 255];
     }
 
-    pub static PORTABLE_TO_F32: Args = linear::<Mma, T, F32> => {
+    pub static PORTABLE_TO_F32: Args<F32> = plain::<Mma, T, F32, _> => {
         linear_mma_to_f32: [F16, Bf16] registers [255, 255];
     }
 
-    pub static SUM: SumArgs = sum_parts::<T, T> => {
+    pub static SUM: SumArgs<Bf16> = sum_parts::<T, T, _> => {
         linear_sum: [F16, Bf16] registers [128, 128];
     }
 
-    pub static SUM_TO_F32: SumArgs = sum_parts::<T, F32> => {
+    pub static SUM_TO_F32: SumArgs<F32> = sum_parts::<T, F32, _> => {
         linear_sum_to_f32: [F16, Bf16] registers [128, 128];
     }
 }

@@ -1,51 +1,61 @@
-//! `y = x · weightᵀ + bias`, or that added to `y`. It is the tile layer's product, and this epilogue.
+//! `y = (x · weightᵀ + bias) * scale + addends`. It is the tile layer's product, and this epilogue.
+//!
+//! In the arguments of every product, `Bf16` stands for either 16-bit type. The entry says which.
 
 pub mod entries;
+mod joined;
 
+use core::marker::PhantomData;
+pub use joined::Joined;
+use joined::JoinedFactors;
 use rowfuse_rows::Float;
 use rowfuse_tiles::{
-    Engine, Epilogue, F32, Factor, Factors, Fragment, Input, Output, Placed, Raster, Tile, Writer,
+    Bf16, Chained, Engine, Epilogue, F32, Factor, Factors, Fragment, Input, Listed, Output, Raster,
+    Rounded, Tile, Writer,
 };
 
-/// Where the sums go. The entry gives the matrices their types.
+/// Where the sums go. Any matrix but `y` may be empty.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Sink {
-    /// One row in the factors' type, or empty.
-    pub bias: Placed,
-    pub y: Placed,
-    /// Only an f32 result is added to.
-    pub accumulates: bool,
-    /// The rows from one part of K's result to the next's.
-    pub part_rows: u32,
+pub struct Sink<Y> {
+    /// One row.
+    pub bias: Input<Bf16>,
+    pub scale: f32,
+    pub addends: [Input<Y>; 2],
+    pub y: Joined<Output<Y>>,
+    pub is_y_joined_down: bool,
+    /// What the rounding of a 16-bit `y` has lost. The two together can be added to as an f32 can.
+    pub remainder: Output<Bf16>,
+    /// Says that there is only `y`, and that it is aligned.
+    pub is_plain: bool,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Args {
-    pub x: Placed,
-    pub weight: Placed,
+pub struct Args<Y> {
+    pub x: Joined<Input<Bf16>>,
+    pub weight: Joined<Input<Bf16>>,
+    /// The steps of those two. Any further ones are those of the adapter.
+    pub steps: u32,
+    pub low_rank: [Input<Bf16>; 2],
     pub transposed: [bool; 2],
-    pub tiles: Raster,
-    pub sink: Sink,
+    pub tiles: Listed,
+    pub sink: Sink<Y>,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct SumArgs {
-    pub parts: Placed,
+pub struct SumArgs<Y> {
+    pub parts: Input<F32>,
     pub count: u32,
-    pub sink: Sink,
+    pub tiles: Raster,
+    pub sink: Sink<Y>,
 }
 
-struct Finish<T, Y> {
-    bias: Input<T>,
-    y: Output<Y>,
-    accumulates: bool,
-    part_rows: u32,
-}
+/// With a bias of type `T`, and results of type `Y`.
+struct Finish<'a, T, Y, Stored>(&'a Sink<Stored>, PhantomData<(T, Y)>);
 
-impl<T: Float, Y: Float> Epilogue for Finish<T, Y> {
+impl<T: Factor, Y: Float, Stored: Float> Epilogue for Finish<'_, T, Y, Stored> {
     #[inline(always)]
     fn finish<const PANELS: usize>(
         &self,
@@ -53,53 +63,90 @@ impl<T: Float, Y: Float> Epilogue for Finish<T, Y> {
         strip: [Fragment; PANELS],
         writer: &mut Writer,
     ) {
-        for sums in &strip {
-            let [row, column] = sums.place;
-            let mut sums = sums.at([row + tile.group * self.part_rows, column]);
-            if !self.bias.is_empty() {
-                sums = sums + self.bias.load_first_row(sums.place);
+        let sink = self.0;
+        let first = sink.y.parts[0].of_group(tile.group);
+        // The usual way is one short stretch of code. Each jump over another would miss the cache.
+        if Y::BYTES == 2 && writer.can_send() && sink.is_plain {
+            for sums in &strip {
+                let (y, place) =
+                    sink.y
+                        .find(first, Output::unless, sink.is_y_joined_down, sums.place);
+                writer.send(&y.cast::<Y>(), Rounded::of(sums.at(place)));
             }
-            if self.accumulates {
-                sums = sums + self.y.load(sums.place);
+            return;
+        }
+        for &(mut sums) in &strip {
+            if !sink.bias.is_empty() {
+                sums = sums
+                    + sink
+                        .bias
+                        .of_group(tile.group)
+                        .cast::<T>()
+                        .load_first_row(sums.place);
             }
-            writer.store(&self.y, sums);
+            if sink.scale != 1.0 {
+                sums = sums.map(|sum| sum * sink.scale);
+            }
+            for addend in &sink.addends[..if Y::BYTES == 2 { 2 } else { 1 }] {
+                if !addend.is_empty() {
+                    sums = writer.add(&addend.cast::<Y>(), sums);
+                }
+            }
+            if Y::BYTES == 2 && !sink.remainder.as_input().is_empty() {
+                let lost = sums.map_vectors::<T>(|sums| sums - sums.rounded());
+                writer.store_now(&sink.remainder.cast::<T>(), lost);
+            }
+            let (y, place) = sink
+                .y
+                .find(first, Output::unless, sink.is_y_joined_down, sums.place);
+            writer.store(&y.cast::<Y>(), sums.at(place));
         }
     }
-}
 
-impl Sink {
-    /// # Safety
-    /// The matrices have these types.
     #[inline(always)]
-    unsafe fn typed<T: Float, Y: Float>(&self) -> Finish<T, Y> {
-        // SAFETY: the caller makes the same promise.
-        let (bias, y) = unsafe { (Input::new(self.bias), Output::new(self.y)) };
-        Finish {
-            bias,
-            y,
-            accumulates: Y::BYTES == 4 && self.accumulates,
-            part_rows: if Y::BYTES == 4 { self.part_rows } else { 0 },
+    fn expect(&self, place: [u32; 2], fragments: u32) {
+        for addend in &self.0.addends {
+            if !addend.is_empty() {
+                addend.prefetch(place, fragments);
+            }
         }
     }
 }
 
 #[inline(always)]
-fn linear<E: Engine, T: Factor, Y: Float>(args: &Args) {
-    // SAFETY: an entry is launched only with matrices of its types.
-    let (x, weight, epilogue) = unsafe {
-        (
-            Input::<T>::new(args.x),
-            Input::new(args.weight),
-            args.sink.typed::<T, Y>(),
-        )
+fn joined<E: Engine, T: Factor, Y: Float, Stored: Float>(args: &Args<Stored>) {
+    let [low_x, low_weight] = args.low_rank.map(Input::cast::<T>);
+    let factors = Chained {
+        first: JoinedFactors {
+            x: &args.x,
+            weight: &args.weight,
+            transposed: args.transposed,
+            element: PhantomData,
+        },
+        steps: args.steps,
+        second: Factors::new(low_x, low_weight).with_transposed(args.transposed),
     };
+    E::multiply(
+        &factors,
+        &args.tiles,
+        &Finish::<T, Y, _>(&args.sink, PhantomData),
+    );
+}
+
+/// With one `x`, one `weight` and no adapter.
+#[inline(always)]
+fn plain<E: Engine, T: Factor, Y: Float, Stored: Float>(args: &Args<Stored>) {
+    let [x, weight] = [args.x, args.weight].map(|it| it.parts[0].cast::<T>());
     let factors = Factors::new(x, weight).with_transposed(args.transposed);
-    E::multiply(&factors, &args.tiles, &epilogue);
+    E::multiply(
+        &factors,
+        &args.tiles,
+        &Finish::<T, Y, _>(&args.sink, PhantomData),
+    );
 }
 
 #[inline(always)]
-fn sum_parts<T: Float, Y: Float>(args: &SumArgs) {
-    // SAFETY: as above.
-    let (parts, epilogue) = unsafe { (Input::<F32>::new(args.parts), args.sink.typed::<T, Y>()) };
-    rowfuse_tiles::sum_parts(&parts, args.count, &epilogue);
+fn sum_parts<T: Factor, Y: Float, Stored: Float>(args: &SumArgs<Stored>) {
+    let epilogue = Finish::<T, Y, _>(&args.sink, PhantomData);
+    rowfuse_tiles::sum_parts(&args.parts, args.count, &args.tiles, &epilogue);
 }

@@ -58,7 +58,7 @@ pub fn backward<T: Float>(args: &Args) {
 }
 
 /// `exp(value) - 1`, by a series where that would cancel.
-fn exp_m1(value: f32) -> f32 {
+pub(crate) fn exp_m1(value: f32) -> f32 {
     let series = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0];
     match value.abs() < 0.25 {
         true => value * math::polynomial(series, value),

@@ -1,6 +1,6 @@
 //! Each row's log-probability of its target, its entropy, and whether the target is its top class.
 
-mod backward;
+pub(crate) mod backward;
 pub mod entries;
 mod forward;
 mod measures;

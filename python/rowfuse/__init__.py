@@ -10,6 +10,7 @@ from ._modules import (
 from ._native import VERSION as _VERSION
 from ._ops.cross_entropy import cross_entropy as cross_entropy
 from ._ops.divergence import divergence as divergence, linear_divergence as linear_divergence
+from ._ops.experts import experts as experts
 from ._ops.fp8 import Fp8Output as Fp8Output
 from ._ops.glu import glu as glu, glu_fp8 as glu_fp8
 from ._ops.head import (
@@ -17,6 +18,7 @@ from ._ops.head import (
     linear_log_probs as linear_log_probs,
 )
 from ._ops.linear import linear as linear
+from ._ops.linear_glu import linear_glu as linear_glu
 from ._ops.log_probs import LogProbs as LogProbs, log_probs as log_probs
 from ._ops.norm import (
     layer_norm as layer_norm,

@@ -154,6 +154,13 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 }
 
+/// Whether the GPU of this ordinal, or with a negative one the simulator, runs Hopper's products.
+#[pyfunction]
+pub fn has_wgmma(ordinal: i32) -> PyResult<bool> {
+    let place = u32::try_from(ordinal).map_or(Place::Cpu, Place::Cuda);
+    Ok(device(place)?.info().has_wgmma())
+}
+
 /// Opens each device once. CPU tensors go to the simulator.
 fn device(place: Place) -> PyResult<Device> {
     static OPEN: Mutex<Vec<(Place, Device)>> = Mutex::new(Vec::new());

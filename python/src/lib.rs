@@ -26,6 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         bundle::{Bundle, Slots},
+        call::has_wgmma,
         kernel::Kernel,
         lazy::Lazy,
         module::{has_no_obstacle, is_our_norm, usual_operands},

@@ -42,3 +42,31 @@ def fresh_compiler():
     # The caches know our operators by name alone, and would hide a change to their backward.
     with torch.compiler.config.patch(force_disable_caches=True):
         yield
+
+
+@pytest.fixture
+def own_products(monkeypatch):
+    """Sends products of any size to our kernels. Gives the count of each kernel's launches."""
+    from collections import Counter
+
+    from support import normal
+
+    from rowfuse._core.cards import has_products
+    from rowfuse._ops import joined
+    from rowfuse._ops.head import epilogue
+
+    if not has_products(normal(1)):
+        pytest.skip("needs Hopper")
+    counts = Counter()
+
+    def counting(name, kernel):
+        return lambda *operands: (counts.update([name.strip("_").lower()]), kernel(*operands))[1]
+
+    for module, names in (
+        (joined, ("_JOINED", "_GATED", "_UNGATED", "LEAST_WORK", "LEAST_ROWS")),
+        (epilogue, ("_LOSS", "_LOG_PROBS", "_LOG_PROBS_BACKWARD", "LEAST_WEIGHTS")),
+    ):
+        for name in names:
+            own = getattr(module, name)
+            monkeypatch.setattr(module, name, counting(name, own) if callable(own) else 1)
+    return counts

@@ -10,7 +10,7 @@ use rowfuse_device::WARP_SIZE;
 use rowfuse_rows::Entries;
 use rowfuse_runtime::{DType, Device, Error, Grid, Matrix, Result, Stream, TensorMaps};
 use rowfuse_tiles::{Fragment, PANEL, Raster};
-use std::{cell::RefCell, ops::Range};
+use std::cell::RefCell;
 
 /// What a product adds to its declaration. [`product_operation!`](crate::product_operation) then
 /// makes it an [`Operation`](crate::Operation).
@@ -24,8 +24,10 @@ pub unsafe trait ProductKernels: Operands {
     /// Checks the shapes and the types, and sums them up. The options are added afterwards.
     fn product(&self) -> Result<Product>;
 
-    /// The operation that makes only these rows of the result. They start at a multiple of 64.
-    fn rows(&self, rows: Range<usize>) -> Self;
+    /// The workspace that it needs for further kernels. Its product's K must then not be cut.
+    fn scratch_bytes(&self, _: &Device) -> Result<usize> {
+        Ok(0)
+    }
 
     /// Fills the kernels' arguments and launches them.
     ///
@@ -34,19 +36,55 @@ pub unsafe trait ProductKernels: Operands {
     unsafe fn queue(&self, launch: &ProductLaunch) -> Result<()>;
 }
 
-/// A product that has been checked and planned, and whose result has elements.
+/// A product that has been checked and planned.
 #[non_exhaustive]
 pub struct ProductLaunch<'a> {
     pub stream: &'a Stream,
     pub plan: TilePlan,
     pub tiles: Raster,
-    /// If K is cut: room for an f32 result of each part, with [`Raster::padded_rows`] rows.
+    /// If K is cut: room for an f32 result of each part, with [`Raster::part_rows`] rows.
     pub parts: Option<Matrix>,
+    /// The address of the [scratch](ProductKernels::scratch_bytes), a multiple of 16.
+    pub scratch: u64,
     grid: Grid,
+    sm_margin: u32,
 }
 
 impl ProductLaunch<'_> {
-    /// Queues the kernel that multiplies.
+    /// A further product of the same operation, by its default plan and with K whole.
+    pub fn another(&self, mut product: Product) -> Result<Self> {
+        (product.sm_margin, product.may_cut) = (self.sm_margin, false);
+        let device = self.stream.device();
+        let mut placed = Placed::new(product, default_plan(&product, device), device)?;
+        placed.grid.dependent = self.grid.dependent;
+        Ok(placed.launch(self.stream, self.scratch))
+    }
+
+    /// The clusters among which the tiles are shared.
+    pub fn clusters(&self) -> u32 {
+        self.grid.blocks.x / self.grid.cluster
+    }
+
+    /// Queues a kernel that waits for the one before it, unless it has no block.
+    ///
+    /// # Safety
+    /// The arguments describe live memory.
+    pub unsafe fn beside<Args: Copy>(
+        &self,
+        entries: &Entries<Args>,
+        dtype: DType,
+        grid: Grid,
+        args: Args,
+    ) -> Result<()> {
+        if grid.blocks.count() == 0 {
+            return Ok(());
+        }
+        let grid = grid.with_dependent(self.grid.dependent);
+        // SAFETY: the caller makes the same promise.
+        unsafe { crate::launch_entry(self.stream, entries, dtype, &grid, args) }
+    }
+
+    /// Queues the kernel that multiplies, unless there is no tile.
     ///
     /// # Safety
     /// The entries have the plan's engine, and the arguments describe live memory, with these maps.
@@ -57,6 +95,9 @@ impl ProductLaunch<'_> {
         args: Args,
         maps: &TensorMaps,
     ) -> Result<()> {
+        if self.tiles.turns() == 0 {
+            return Ok(());
+        }
         let kernel = select(entries, dtype, &args)?;
         // SAFETY: the entry was selected for these arguments, and the caller vouches for the rest.
         unsafe {
@@ -79,11 +120,10 @@ impl ProductLaunch<'_> {
         let across = self
             .parts
             .map_or(1, |parts| (parts.columns as u32).div_ceil(PANEL));
-        let fragments = (self.tiles.padded_rows() / Fragment::ROWS).saturating_mul(across);
-        let grid = Grid::new(fragments.div_ceil(WARPS), WARPS * WARP_SIZE)
-            .with_dependent(self.grid.dependent);
+        let fragments = (self.tiles.part_rows() / Fragment::ROWS).saturating_mul(across);
+        let grid = Grid::new(fragments.div_ceil(WARPS), WARPS * WARP_SIZE);
         // SAFETY: the caller makes the same promise.
-        unsafe { crate::launch_entry(self.stream, entries, dtype, &grid, args) }
+        unsafe { self.beside(entries, dtype, grid, args) }
     }
 }
 
@@ -108,6 +148,12 @@ impl Placed {
 
     fn of(operation: &impl ProductKernels, device: &Device) -> Result<Self> {
         let product = product(operation)?;
+        if product.engine.is_some() && !device.info().has_wgmma() {
+            return Err(Error::invalid(
+                "device",
+                "this operation has kernels only for Hopper",
+            ));
+        }
         let Some(given) = operation.launch_options().plan else {
             return Self::new(product, default_plan(&product, device), device);
         };
@@ -141,7 +187,7 @@ impl Placed {
 
     /// With no address yet.
     fn parts(&self) -> Option<Matrix> {
-        let rows = usize::from(self.plan.parts) * self.tiles.padded_rows() as usize;
+        let rows = usize::from(self.plan.parts) * self.tiles.part_rows() as usize;
         // Whole packets, for wide accesses.
         let columns = self.product.size[1].next_multiple_of(4);
         (self.plan.parts > 1).then(|| Matrix::new(0, DType::F32, rows, columns))
@@ -157,34 +203,24 @@ impl Placed {
                 piece.grid.dependent = self.grid.dependent;
                 Ok::<_, Error>(piece)
             });
-        Ok([whole?, rest?])
+        let (whole, mut rest) = (whole?, rest?);
+        let rows = whole.tiles.rows().end..self.tiles.rows().end;
+        rest.tiles = rest.tiles.cut(rows, rest.plan.parts.into());
+        Ok([whole, rest])
     }
 
-    /// # Safety
-    /// As for [`ProductKernels::queue`], and `scratch` has room for the parts.
-    unsafe fn queue(
-        &self,
-        operation: &impl ProductKernels,
-        stream: &Stream,
-        scratch: u64,
-    ) -> Result<()> {
-        if self.product.size[..2].contains(&0) {
-            return Ok(());
-        }
+    /// If K is cut, `scratch` has room for the parts.
+    fn launch<'a>(&self, stream: &'a Stream, scratch: u64) -> ProductLaunch<'a> {
         let mut parts = self.parts();
         parts.iter_mut().for_each(|parts| parts.address = scratch);
-        let Self {
-            plan, grid, tiles, ..
-        } = *self;
-        // SAFETY: the caller makes the same promise.
-        unsafe {
-            operation.queue(&ProductLaunch {
-                stream,
-                plan,
-                tiles,
-                parts,
-                grid,
-            })
+        ProductLaunch {
+            stream,
+            plan: self.plan,
+            tiles: self.tiles,
+            parts,
+            scratch,
+            grid: self.grid,
+            sm_margin: self.product.sm_margin,
         }
     }
 
@@ -199,7 +235,7 @@ fn default_plan(product: &Product, device: &Device) -> TilePlan {
     type Choice = ((Product, u64), TilePlan);
     thread_local! {
         // Constant, and with nothing to drop, so that a thread's first call does not allocate.
-        static RECENT: RefCell<[Option<Choice>; 32]> = const { RefCell::new([None; 32]) };
+        static RECENT: RefCell<[Option<Choice>; 48]> = const { RefCell::new([None; _]) };
     }
     let key = (*product, device.id());
     RECENT.with_borrow_mut(|recent| {
@@ -220,13 +256,17 @@ fn product(operation: &impl ProductKernels) -> Result<Product> {
     Ok(product)
 }
 
+fn scratch_bytes(operation: &impl ProductKernels, device: &Device) -> Result<usize> {
+    Ok(padded_bytes(operation.scratch_bytes(device)?.div_ceil(4)))
+}
+
 pub fn plan(operation: &impl ProductKernels, device: &Device) -> Result<Plan> {
     Placed::of(operation, device).map(|placed| placed.as_plan())
 }
 
 pub fn workspace_bytes(operation: &impl ProductKernels, device: &Device) -> Result<usize> {
     match Placed::of(operation, device)? {
-        whole if whole.plan.parts == 1 => Ok(0),
+        whole if whole.plan.parts == 1 => scratch_bytes(operation, device),
         cut => Ok(cut.split(device)?[1].workspace_bytes()),
     }
 }
@@ -246,6 +286,7 @@ pub fn tuning_key<K: ProductKernels>(operation: &K) -> Result<(&'static str, Str
         is_mapped,
         may_cut,
         sm_margin,
+        ..
     } = product(operation)?;
     let mut key = format!(
         "{} {m}x{n}x{k} mapped={is_mapped} cut={may_cut} margin={sm_margin}",
@@ -265,17 +306,16 @@ pub fn tuning_key<K: ProductKernels>(operation: &K) -> Result<(&'static str, Str
 pub unsafe fn launch(operation: &impl ProductKernels, stream: &Stream) -> Result<()> {
     let placed = Placed::of(operation, stream.device())?;
     if placed.plan.parts == 1 {
-        check_memory(operation, 0)?;
+        let scratch = check_memory(operation, scratch_bytes(operation, stream.device())?)?;
         // SAFETY: the caller vouches for the memory, and all else has been checked.
-        return unsafe { placed.queue(operation, stream, 0) };
+        return unsafe { operation.queue(&placed.launch(stream, scratch)) };
     }
     let [whole, rest] = placed.split(stream.device())?;
     let scratch = check_memory(operation, rest.workspace_bytes())?;
-    let (edge, end) = (whole.product.size[0], placed.product.size[0]);
-    // SAFETY: as above, and each piece has its own rows of the operands.
+    // SAFETY: as above.
     unsafe {
-        whole.queue(&operation.rows(0..edge), stream, 0)?;
-        rest.queue(&operation.rows(edge..end), stream, scratch)
+        operation.queue(&whole.launch(stream, 0))?;
+        operation.queue(&rest.launch(stream, scratch))
     }
 }
 

@@ -5,18 +5,44 @@ use rowfuse_tiles::{Mma, Raster, Sharing, Wgmma};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// The tensor cores that a kernel drives, and the columns of its tiles. Each needs a kernel of its own.
+/// The tensor cores that a kernel drives, and its tiles. Each needs a kernel of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum EngineKind {
-    /// [`Mma`], with 128 columns.
+    /// [`Mma`], with 128 x 128.
     Mma,
     /// [`Wgmma<2>`].
-    Wgmma128,
-    /// [`Wgmma<3>`].
-    Wgmma192,
+    Wgmma128x128,
     /// [`Wgmma<4>`].
-    Wgmma256,
+    Wgmma128x256,
+    /// [`Wgmma<3, 2>`], which hides its epilogue.
+    Wgmma128x192,
+    /// [`Wgmma<2, 3>`], which does too.
+    Wgmma192x128,
+}
+
+impl EngineKind {
+    /// The rows and the columns of a tile.
+    pub fn tile(self) -> [u32; 2] {
+        match self {
+            Self::Mma | Self::Wgmma128x128 => [128, 128],
+            Self::Wgmma128x256 => [128, 256],
+            Self::Wgmma128x192 => [128, 192],
+            Self::Wgmma192x128 => [192, 128],
+        }
+    }
+
+    /// The threads of a block and its shared memory, of the `most` that it may have.
+    fn block(self, most: u32) -> (u32, u32) {
+        let shared_bytes = match self {
+            Self::Mma => return (Mma::THREADS, Mma::SHARED_BYTES),
+            Self::Wgmma128x128 => Wgmma::<2>::shared_bytes(most),
+            Self::Wgmma128x256 => Wgmma::<4>::shared_bytes(most),
+            Self::Wgmma128x192 => Wgmma::<3, 2>::shared_bytes(most),
+            Self::Wgmma192x128 => Wgmma::<2, 3>::shared_bytes(most),
+        };
+        (Wgmma::<2>::THREADS, shared_bytes)
+    }
 }
 
 /// Where the second block of a cluster has its tile. The two read the factor that they share once.
@@ -36,8 +62,6 @@ pub enum Pairing {
 #[non_exhaustive]
 pub struct TilePlan {
     pub engine: EngineKind,
-    /// The rows of a tile: 128, or for `Wgmma128` also 192.
-    pub rows: u16,
     pub pairing: Pairing,
     /// The parts that K is cut into, up to 64, in the rows that are left after the last turn that
     /// fills the GPU. Those rows have a launch of their own, and another that adds up the parts.
@@ -46,31 +70,20 @@ pub struct TilePlan {
 
 impl TilePlan {
     /// What every GPU runs.
-    pub const PORTABLE: Self = Self::of(EngineKind::Mma, 128, Pairing::Alone);
+    pub const PORTABLE: Self = Self::of(EngineKind::Mma, Pairing::Alone);
     /// What suits a large product on Hopper.
-    pub const WIDE: Self = Self::of(EngineKind::Wgmma256, 128, Pairing::Below);
+    pub const WIDE: Self = Self::of(EngineKind::Wgmma128x256, Pairing::Below);
 
     const MAX_PARTS: u8 = 64;
 
     /// With K in one part.
-    pub const fn of(engine: EngineKind, rows: u16, pairing: Pairing) -> Self {
+    pub const fn of(engine: EngineKind, pairing: Pairing) -> Self {
         let parts = 1;
         Self {
             engine,
-            rows,
             pairing,
             parts,
         }
-    }
-
-    /// The rows and the columns of a tile.
-    pub fn tile(&self) -> [u32; 2] {
-        let columns = match self.engine {
-            EngineKind::Mma | EngineKind::Wgmma128 => 128,
-            EngineKind::Wgmma192 => 192,
-            EngineKind::Wgmma256 => 256,
-        };
-        [self.rows.into(), columns]
     }
 
     fn cluster(&self) -> u32 {
@@ -80,7 +93,7 @@ impl TilePlan {
 
 impl fmt::Display for TilePlan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([rows, columns], is_portable) = (self.tile(), self.engine == EngineKind::Mma);
+        let ([rows, columns], is_portable) = (self.engine.tile(), self.engine == EngineKind::Mma);
         let engine = if is_portable { "mma" } else { "wgmma" };
         let pairing = match self.pairing {
             Pairing::Alone => "",
@@ -95,6 +108,15 @@ impl fmt::Display for TilePlan {
     }
 }
 
+/// How a [list on the device](rowfuse_tiles::Listed) cuts a product up, and into at most how many pieces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listing {
+    /// The pieces share out the rows.
+    Rows(u32),
+    /// Each has all the rows, and they share out K.
+    Depth(u32),
+}
+
 /// All that a product's plan depends on, apart from the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -107,6 +129,11 @@ pub struct Product {
     pub may_cut: bool,
     /// The multiprocessors to leave free.
     pub sm_margin: u32,
+    /// The only engine that has a kernel, if not all do.
+    pub engine: Option<EngineKind>,
+    /// Whether the epilogue waits for a matrix of the result's size.
+    pub reads_matrix: bool,
+    pub listing: Option<Listing>,
 }
 
 impl Product {
@@ -117,6 +144,9 @@ impl Product {
             is_mapped: true,
             may_cut: false,
             sm_margin: 0,
+            engine: None,
+            reads_matrix: false,
+            listing: None,
         }
     }
 
@@ -135,30 +165,13 @@ impl Product {
         if let Some(rule) = self.broken_rule(plan, device) {
             return Err(Error::invalid("plan", rule));
         }
-        let (tiles, rows, most) = (
-            self.raster(plan),
-            plan.rows.into(),
-            device.shared_per_block(),
-        );
-        if tiles.turns() >= 1 << 31 {
+        let tiles = self.raster(plan);
+        let turns = self.turns(&tiles, 1.0);
+        if turns >= 2f32.powi(31) {
             return Err(Error::invalid("size", "the result has 2^31 tiles or more"));
         }
-        let (threads, shared_bytes) = match plan.engine {
-            EngineKind::Mma => (Mma::THREADS, Mma::SHARED_BYTES),
-            EngineKind::Wgmma128 => (
-                Wgmma::<2>::threads(rows),
-                Wgmma::<2>::shared_bytes(rows, most),
-            ),
-            EngineKind::Wgmma192 => (
-                Wgmma::<3>::threads(rows),
-                Wgmma::<3>::shared_bytes(rows, most),
-            ),
-            EngineKind::Wgmma256 => (
-                Wgmma::<4>::threads(rows),
-                Wgmma::<4>::shared_bytes(rows, most),
-            ),
-        };
-        let clusters = tiles.turns().clamp(1, self.clusters(plan, device).into()) as u32;
+        let (threads, shared_bytes) = plan.engine.block(device.shared_per_block());
+        let clusters = (turns as u32).clamp(1, self.clusters(plan, device));
         let grid = Grid::new(clusters * plan.cluster(), threads)
             .with_cluster(plan.cluster())
             .with_shared_bytes(shared_bytes)
@@ -178,17 +191,12 @@ impl Product {
     /// The plans that are worth timing.
     pub fn plans(&self, device: &DeviceInfo) -> impl Iterator<Item = TilePlan> {
         use {EngineKind::*, Pairing::*};
-        let shapes: &[_] = match self.takes_wgmma(device) {
-            true => &[
-                (Wgmma256, 128),
-                (Wgmma192, 128),
-                (Wgmma128, 192),
-                (Wgmma128, 128),
-            ],
-            false => &[(Mma, 128)],
+        let engines: &[_] = match self.takes_wgmma(device) {
+            true => &[Wgmma128x256, Wgmma128x192, Wgmma192x128, Wgmma128x128],
+            false => &[Mma],
         };
-        let whole = shapes.iter().flat_map(|&(engine, rows)| {
-            [Below, Beside, Alone].map(|pairing| TilePlan::of(engine, rows, pairing))
+        let whole = (engines.iter()).flat_map(|&engine| {
+            [Below, Beside, Alone].map(|pairing| TilePlan::of(engine, pairing))
         });
         let legal = whole.filter(|&plan| self.broken_rule(plan, device).is_none());
         legal
@@ -240,8 +248,11 @@ impl Product {
 
     fn cost_of_piece(&self, plan: TilePlan, device: &DeviceInfo) -> f32 {
         const LAUNCH: f32 = 7000.0;
-        let (tiles, [rows, columns]) = (self.raster(plan), plan.tile().map(|side| side as f32));
-        let work = tiles.turns() as f32 / self.clusters(plan, device) as f32;
+        let (tiles, [rows, columns]) = (
+            self.raster(plan),
+            plan.engine.tile().map(|side| side as f32),
+        );
+        let work = self.turns(&tiles, 0.5) / self.clusters(plan, device) as f32;
         // Power bounds a long product, so what a last turn leaves idle is not all lost.
         let turns = if work <= 1.0 {
             1.0
@@ -255,10 +266,31 @@ impl Product {
             _ => 0.995,
         };
         let step = rows * columns / 32.0 + 0.2 * (rows + columns);
-        let tile = tiles.steps_per_tile() as f32 * step + rows * columns / 24.0;
+        let steps = match self.listing {
+            Some(Listing::Depth(pieces)) => tiles.steps_per_tile().div_ceil(pieces.max(1)),
+            _ => tiles.steps_per_tile(),
+        };
+        let epilogue = rows * columns / if self.reads_matrix { 6.0 } else { 24.0 };
+        let (each, last) = match plan.engine {
+            EngineKind::Wgmma128x192 | EngineKind::Wgmma192x128 => (0.0, 2.0 * epilogue),
+            _ => (epilogue, 0.0),
+        };
+        let tile = steps as f32 * step + each;
         let summed = f32::from(plan.parts) * self.size[0] as f32 * self.size[1] as f32;
         let adding = LAUNCH + 0.5 * summed / device.multiprocessors as f32;
-        LAUNCH + pairing * turns * tile + if plan.parts > 1 { adding } else { 0.0 }
+        LAUNCH + pairing * turns * tile + last + if plan.parts > 1 { adding } else { 0.0 }
+    }
+
+    /// Those of all pieces, if each piece of rows leaves this share of a row of tiles unused.
+    fn turns(&self, tiles: &Raster, unused: f32) -> f32 {
+        let whole = tiles.turns() as f32;
+        match self.listing {
+            Some(Listing::Rows(pieces @ 2..)) => {
+                whole + unused * pieces as f32 * tiles.turns_of(1) as f32
+            }
+            Some(Listing::Depth(pieces)) => whole * pieces as f32,
+            _ => whole,
+        }
     }
 
     fn takes_wgmma(&self, device: &DeviceInfo) -> bool {
@@ -266,11 +298,10 @@ impl Product {
     }
 
     fn broken_rule(&self, plan: TilePlan, device: &DeviceInfo) -> Option<&'static str> {
-        let is_tall = plan.engine == EngineKind::Wgmma128 && plan.rows == 192;
         if plan.engine != EngineKind::Mma && !self.takes_wgmma(device) {
             Some("wgmma needs Hopper, and factors whose rows start on multiples of 16 bytes")
-        } else if plan.rows != 128 && !is_tall {
-            Some("its engine has no tiles of so many rows")
+        } else if self.engine.is_some_and(|only| only != plan.engine) {
+            Some("the operation has no kernel for its engine")
         } else if plan.cluster() > 1
             && (plan.engine == EngineKind::Mma || self.clusters(plan, device) == 0)
         {
@@ -291,7 +322,7 @@ impl Product {
             Pairing::Beside => Sharing::A,
         };
         let size = self.size.map(|len| len.min(1 << 30) as u32);
-        Raster::new(size, plan.tile(), sharing, plan.parts.into())
+        Raster::new(size, plan.engine.tile(), sharing).cut(0..size[0], plan.parts.into())
     }
 
     /// Those that run at once. With a margin, no multiprocessor is counted on for two blocks: the

@@ -64,18 +64,18 @@ impl EncodedMaps {
         const SWIZZLE_128B: u32 = 3;
         const L2_PROMOTION_256B: u32 = 3;
         for (encoded, map) in self.0.iter_mut().zip(maps) {
-            // SAFETY: the map is aligned, and the arrays have the lengths for a rank of 2. The zeros
+            // SAFETY: the map is aligned, and the arrays have the lengths for a rank of 3. The zeros
             // ask for no interleaving, and for zeros beyond the edges.
             let status = unsafe {
                 cuTensorMapEncodeTiled(
                     encoded,
                     UINT16,
-                    2,
+                    3,
                     map.address,
-                    &[map.columns.into(), map.rows.into()],
-                    &map.stride_bytes,
-                    &[ROW_BYTES / 2, map.box_rows],
-                    &[1, 1],
+                    &[map.columns.into(), map.rows.into(), map.slabs.into()],
+                    &[map.stride_bytes, map.slab_bytes],
+                    &[ROW_BYTES / 2, map.box_rows, 1],
+                    &[1; 3],
                     0,
                     SWIZZLE_128B,
                     L2_PROMOTION_256B,
@@ -127,10 +127,10 @@ unsafe extern "C" {
         element: u32,
         rank: u32,
         address: u64,
-        sizes: &[u64; 2],
-        stride_bytes: &u64,
-        box_sizes: &[u32; 2],
-        element_strides: &[u32; 2],
+        sizes: &[u64; 3],
+        stride_bytes: &[u64; 2],
+        box_sizes: &[u32; 3],
+        element_strides: &[u32; 3],
         interleave: u32,
         swizzle: u32,
         l2_promotion: u32,

@@ -1,13 +1,10 @@
 //! The checks, profiles and launches of the gated linear units.
 
-use super::{
-    raw::{Glu, GluBackward},
-    settings::Activation,
-};
+use super::raw::{Glu, GluBackward};
 use crate::ops::block_scales;
 use gpu_kernels::{
     fp8,
-    glu::{self as kernel, Args, Sides, entries},
+    glu::{Args, Sides, entries},
 };
 use rowfuse_ops::{Kernels, Launch, Problem, Profile, Survey, Views, checks, plan::Work};
 use rowfuse_rows::{Alternating, Scalars};
@@ -24,7 +21,7 @@ unsafe impl Kernels for Glu {
             false => checks::absent(name, scales, "it is only for an FP8 `y`")?,
         }
         block_scales::describe(scales, self.power_of_two, problem)?;
-        check(self.activation)
+        self.activation.check()
     }
 
     fn profile(&self, survey: &Survey) -> Profile {
@@ -46,7 +43,7 @@ unsafe impl Kernels for GluBackward {
         if self.dgate.column_stride != 1 {
             problem.fix_columns(1);
         }
-        check(self.activation)
+        self.activation.check()
     }
 
     fn profile(&self, survey: &Survey) -> Profile {
@@ -68,12 +65,7 @@ unsafe impl Kernels for GluBackward {
 
 impl Glu {
     fn args(&self, launch: &Launch) -> Args {
-        let (activation, limit) = match self.activation {
-            Activation::Silu => (kernel::Activation::Silu, 0.0),
-            Activation::Gelu => (kernel::Activation::Gelu, 0.0),
-            Activation::GeluTanh => (kernel::Activation::GeluTanh, 0.0),
-            Activation::Clamped { limit } => (kernel::Activation::Clamped, limit),
-        };
+        let (activation, limit) = self.activation.for_kernel();
         let views = &launch.views;
         Args {
             tiling: launch.tiling(),
@@ -92,18 +84,6 @@ impl Glu {
                 power_of_two: self.power_of_two,
             },
         }
-    }
-}
-
-fn check(activation: Activation) -> Result<()> {
-    match activation {
-        Activation::Clamped { limit } => checks::value(
-            "activation",
-            limit,
-            f32::MIN_POSITIVE..=f32::INFINITY,
-            "a positive limit",
-        ),
-        _ => Ok(()),
     }
 }
 

@@ -1,13 +1,13 @@
-//! The checks and the launches of a product.
+//! The launches of a product.
 
-use super::raw::Linear;
-use gpu_kernels::linear::{Args, Sink, SumArgs, entries::*};
-use rowfuse_ops::{
-    checks,
-    product::{EngineKind, Product, ProductKernels, ProductLaunch},
+use super::{Argument, raw::Linear};
+use gpu_kernels::linear::{Args, Joined, Sink, SumArgs, entries::*};
+use rowfuse_ops::product::{
+    EngineKind, Listing, Matrices, Product, ProductKernels, ProductLaunch, slice,
 };
-use rowfuse_runtime::{DType, Error, Matrix, Result, TensorMaps};
-use std::ops::Range;
+use rowfuse_rows::{Entries, Float};
+use rowfuse_runtime::{Array, DType, Error, Matrix, Result, Stack, TensorMaps};
+use rowfuse_tiles::{Bf16, F32, Listed, PANEL};
 
 rowfuse_ops::product_operation!(Linear);
 
@@ -16,115 +16,214 @@ unsafe impl ProductKernels for Linear {
     const BUILD: &'static str = crate::BUILD;
 
     fn product(&self) -> Result<Product> {
-        let (dtype, y) = (self.x.dtype, &self.y);
-        checks::dtype("x", dtype, &[DType::F16, DType::Bf16])?;
-        checks::dtype("weight", self.weight.dtype, &[dtype])?;
-        let results = [dtype, DType::F32];
-        checks::dtype("y", y.dtype, &results[usize::from(self.accumulate)..])?;
-
-        let sides = |matrix: &Matrix, is_transposed| match is_transposed {
-            true => [matrix.columns, matrix.total_rows()],
-            false => [matrix.total_rows(), matrix.columns],
-        };
-        let ([m, k], [n, depth]) = (
-            sides(&self.x, self.transposed_x),
-            sides(&self.weight, self.transposed_weight),
-        );
-        if depth != k {
-            return Err(Error::Shape {
-                argument: "weight",
-                expected: if self.transposed_weight {
-                    format!("{k} x N")
-                } else {
-                    format!("N x {k}")
-                },
-                found: format!("{} x {}", self.weight.total_rows(), self.weight.columns),
-            });
-        }
-        checks::size("y", y, m, n)?;
-        if let Some(bias) = self.bias {
-            checks::dtype("bias", bias.dtype, &[dtype])?;
-            checks::length("bias", bias.len, n)?;
-        }
-        for (argument, matrix) in [("x", &self.x), ("weight", &self.weight), ("y", y)] {
-            TensorMaps::unmapped(argument, matrix)?;
-        }
-        let mut product = Product::new(m, n, k);
-        product.is_mapped = TensorMaps::can_map(&self.x) && TensorMaps::can_map(&self.weight);
-        product.may_cut = true;
-        Ok(product)
-    }
-
-    fn rows(&self, rows: Range<usize>) -> Self {
-        let part = |matrix: Matrix, is_transposed: bool| {
-            let mut part = matrix.flattened();
-            let (len, stride) = match is_transposed {
-                true => (&mut part.columns, 1),
-                false => (&mut part.rows, part.row_stride),
-            };
-            *len = rows.len();
-            let skipped = (rows.start * part.dtype.size()) as i64;
-            part.address = part
-                .address
-                .wrapping_add_signed(stride.wrapping_mul(skipped));
-            part
-        };
-        let (x, y) = (part(self.x, self.transposed_x), part(self.y, false));
-        Self { x, y, ..*self }
+        self.checked()
     }
 
     unsafe fn queue(&self, launch: &ProductLaunch) -> Result<()> {
-        let (device, dtype, mut maps) =
-            (launch.stream.device(), self.x.dtype, TensorMaps::default());
-        let no_bias = TensorMaps::unmapped("bias", &Matrix::new(0, dtype, 0, 0))?;
-        let last = Sink {
-            bias: self.bias.map_or(Ok(no_bias), |bias| {
-                TensorMaps::unmapped("bias", &bias.into())
-            })?,
-            y: maps.output(device, "y", &self.y)?,
-            accumulates: self.accumulate,
-            part_rows: 0,
-        };
-        let parts = launch
-            .parts
-            .map(|parts| TensorMaps::unmapped("workspace", &parts))
-            .transpose()?;
-        let args = Args {
-            x: maps.input(device, "x", &self.x)?,
-            weight: maps.input(device, "weight", &self.weight)?,
-            transposed: [self.transposed_x, self.transposed_weight],
-            tiles: launch.tiles,
-            sink: parts.map_or(last, |y| Sink {
-                bias: no_bias,
-                y,
-                accumulates: false,
-                part_rows: launch.tiles.padded_rows(),
-            }),
-        };
-        let entries = match launch.plan.engine {
-            EngineKind::Wgmma256 => [&WIDE, &WIDE_TO_F32],
-            EngineKind::Wgmma192 => [&MIDDLING, &MIDDLING_TO_F32],
-            EngineKind::Wgmma128 => [&NARROW, &NARROW_TO_F32],
-            EngineKind::Mma => [&PORTABLE, &PORTABLE_TO_F32],
-        };
-        let is_f32 = self.y.dtype == DType::F32;
-        // SAFETY: the caller has checked the operands, and the entries are for their types.
-        unsafe {
-            launch.main(
-                entries[usize::from(is_f32 || parts.is_some())],
-                dtype,
-                args,
-                &maps,
-            )?;
-            let Some(parts) = parts else {
-                return Ok(());
-            };
-            let (count, sink) = (launch.plan.parts.into(), last);
-            launch.sum(
-                if is_f32 { &SUM_TO_F32 } else { &SUM },
-                dtype,
-                SumArgs { parts, count, sink },
-            )
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.queue_with(launch, &Extras::default()) }
+    }
+}
+
+/// What the head and the experts add to a product.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    /// A list of pieces on the device.
+    pub pieces: Option<(Listing, Array)>,
+    /// `weight` and `bias`, or else `y`, are the first of so many, which follow each other.
+    pub weights: Option<usize>,
+    pub results: Option<usize>,
+    pub scale: Option<f32>,
+    /// What the rounding of `residual` lost, and room for what that of `y` loses.
+    pub remainders: [Option<Matrix>; 2],
+}
+
+impl Extras {
+    /// `first` and those that follow it.
+    pub fn stack(first: Matrix, count: Option<usize>) -> Stack {
+        let (count, stride) = count.map_or((1, 0), |count| {
+            (count, first.rows as i64 * first.row_stride)
+        });
+        Stack {
+            first,
+            count,
+            stride,
         }
     }
+}
+
+impl Linear {
+    /// Its product as a part of another operation. `y` may have more rows.
+    pub(crate) fn listed(&self, extras: &Extras) -> Result<Product> {
+        let [m, n, k] = self.size()?;
+        let mut product = Product::new(m, n, k);
+        product.is_mapped = [self.x, self.weight].iter().all(TensorMaps::can_map);
+        product.listing = extras.pieces.map(|(listing, _)| listing);
+        product.reads_matrix = self.accumulate || self.residual.is_some();
+        Ok(product)
+    }
+
+    /// Plans and queues that.
+    ///
+    /// # Safety
+    /// The operands are live, and so are those of `extras`.
+    pub(crate) unsafe fn queue_beside(
+        &self,
+        launch: &ProductLaunch,
+        extras: &Extras,
+    ) -> Result<()> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.queue_with(&launch.another(self.listed(extras)?)?, extras) }
+    }
+
+    unsafe fn queue_with(&self, launch: &ProductLaunch, extras: &Extras) -> Result<()> {
+        let (narrow, wide) = match launch.plan.engine {
+            EngineKind::Wgmma128x256 => (&WIDE, &WIDE_TO_F32),
+            EngineKind::Wgmma128x192 => (&BROAD, &BROAD_TO_F32),
+            EngineKind::Wgmma192x128 => (&TALL, &TALL_TO_F32),
+            EngineKind::Wgmma128x128 => (&SQUARE, &SQUARE_TO_F32),
+            EngineKind::Mma => (&PORTABLE, &PORTABLE_TO_F32),
+        };
+        let more = [self.xs()[1], self.weights()[1], ("low_x", self.low_x)];
+        let more = more.into_iter().find(|(_, matrix)| matrix.is_some());
+        if let Some((name, _)) =
+            more.filter(|_| launch.plan.engine == EngineKind::Mma && launch.tiles.turns() > 0)
+        {
+            let reason = "it needs Hopper, and factors whose rows start on multiples of 16 bytes";
+            return Err(Error::invalid(name, reason));
+        }
+        // SAFETY: the caller has checked the operands, and the entries are for their types.
+        unsafe {
+            match (launch.parts, self.y.dtype) {
+                (None, DType::F32) => self.multiply(launch, wide, extras),
+                (None, _) => self.multiply(launch, narrow, extras),
+                (Some(y), dtype) => {
+                    let (bias, residual, second_y, third_y) = (None, None, None, None);
+                    let parts = Self {
+                        y,
+                        bias,
+                        residual,
+                        second_y,
+                        third_y,
+                        accumulate: false,
+                        ..*self
+                    };
+                    parts.multiply(launch, wide, extras)?;
+                    match dtype {
+                        DType::F32 => self.add_up(launch, &SUM_TO_F32, y),
+                        _ => self.add_up(launch, &SUM, y),
+                    }
+                }
+            }
+        }
+    }
+
+    unsafe fn multiply<Y: Float>(
+        &self,
+        launch: &ProductLaunch,
+        entries: &Entries<Args<Y>>,
+        extras: &Extras,
+    ) -> Result<()> {
+        let matrices = &mut Matrices::new(launch.stream.device());
+        // SAFETY: the caller has checked the operands, and the entries are for their types.
+        unsafe {
+            let mut factor = |(name, matrix): Argument, count| {
+                matrices.factor::<Bf16>(name, matrix.map(|it| Extras::stack(it, count)))
+            };
+            let args = Args {
+                x: joined(self.xs(), 1, |it| factor(it, None))?,
+                weight: joined(self.weights(), 0, |it| factor(it, extras.weights))?,
+                steps: match self.low_x {
+                    Some(_) => (self.size()?[2] as u32).div_ceil(PANEL),
+                    None => u32::MAX,
+                },
+                low_rank: [
+                    factor(("low_x", self.low_x), None)?,
+                    factor(("low_weight", self.low_weight), None)?,
+                ],
+                transposed: [self.transposed_x, self.transposed_weight],
+                tiles: Listed {
+                    raster: launch.tiles,
+                    pieces: slice(extras.pieces.map(|(_, list)| list)),
+                },
+                sink: self.sink(matrices, extras)?,
+            };
+            launch.main(entries, self.x.dtype, args, &matrices.maps)
+        }
+    }
+
+    unsafe fn add_up<Y: Float>(
+        &self,
+        launch: &ProductLaunch,
+        entries: &Entries<SumArgs<Y>>,
+        parts: Matrix,
+    ) -> Result<()> {
+        // SAFETY: as above, and the sum stores from its registers, with no map.
+        unsafe {
+            let args = SumArgs {
+                parts: Matrices::input::<F32>("workspace", Some((&parts).into()))?,
+                count: launch.plan.parts.into(),
+                tiles: launch.tiles,
+                sink: self.sink(
+                    &mut Matrices::new(launch.stream.device()),
+                    &Extras::default(),
+                )?,
+            };
+            launch.sum(entries, self.x.dtype, args)
+        }
+    }
+
+    unsafe fn sink<Y: Float>(&self, matrices: &mut Matrices, extras: &Extras) -> Result<Sink<Y>> {
+        let one = |matrix: Option<Matrix>| matrix.as_ref().map(Stack::from);
+        let bias = self
+            .bias
+            .map(|bias| Extras::stack(bias.into(), extras.weights));
+        let addend = if self.accumulate {
+            Some(self.y)
+        } else {
+            self.residual
+        };
+        let is_boxed = |y: Matrix| {
+            TensorMaps::can_map(Extras::stack(y, extras.results)) && y.columns.is_multiple_of(8)
+        };
+        let is_plain = [addend, extras.remainders[0], extras.remainders[1]] == [None; 3]
+            && bias.is_none()
+            && extras.scale.is_none()
+            && self.ys().into_iter().filter_map(|(_, y)| y).all(is_boxed);
+        // SAFETY: the caller has checked the operands.
+        unsafe {
+            Ok(Sink {
+                bias: Matrices::input("bias", bias)?,
+                scale: extras.scale.unwrap_or(1.0),
+                addends: [
+                    Matrices::input("residual", one(addend))?,
+                    Matrices::input("workspace", one(extras.remainders[0]))?,
+                ],
+                remainder: matrices.result("workspace", one(extras.remainders[1]))?,
+                y: joined(self.ys(), usize::from(!self.transposed_x), |(name, y)| {
+                    matrices.result(name, y.map(|y| Extras::stack(y, extras.results)))
+                })?,
+                is_y_joined_down: self.transposed_x,
+                is_plain,
+            })
+        }
+    }
+}
+
+/// Parts that lie along this axis.
+fn joined<M>(
+    parts: [Argument; 3],
+    axis: usize,
+    mut place: impl FnMut(Argument) -> Result<M>,
+) -> Result<Joined<M>> {
+    let len = |at: usize| {
+        parts[at]
+            .1
+            .map_or(0, |it| [it.total_rows(), it.columns][axis] as u32)
+    };
+    let start = |at: usize| parts[at].1.map_or(u32::MAX, |_| (0..at).map(len).sum());
+    Ok(Joined {
+        parts: [place(parts[0])?, place(parts[1])?, place(parts[2])?],
+        starts: [start(1), start(2)],
+    })
 }

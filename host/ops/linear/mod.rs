@@ -1,5 +1,6 @@
 //! A matrix product with a bias. The result has M rows of N columns, and the sums run over K.
 
+mod checks;
 mod launch;
 pub mod raw;
 pub mod safe;
@@ -7,6 +8,7 @@ pub mod safe;
 pub mod spec;
 
 use crate::Named;
+pub(crate) use {checks::*, launch::Extras};
 
 pub static OPERATIONS: &[Named] = &[Named::of::<raw::Linear>(
     gpu_kernels::linear::entries::MODULES,

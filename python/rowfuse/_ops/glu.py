@@ -43,19 +43,19 @@ class _Fp8Settings(NamedTuple):
     power_of_two: bool
 
 
-def _fields(settings: GluSettings) -> dict[str, Any]:
-    is_clamped = settings.activation == "clamped"
-    activation = {"clamped": {"limit": settings.limit}} if is_clamped else settings.activation
-    return {"activation": activation, **launch_options(settings)}
+def activation_fields(settings: GluSettings, is_backward: bool = False) -> dict[str, Any]:
+    """A kernel gives a value at the limit its gradient. Some versions of PyTorch's `clamp` do
+    not, and for those a backward's limit is the next f32 down."""
+    if settings.activation != "clamped":
+        return {"activation": settings.activation}
+    limit = torch.tensor(settings.limit, dtype=torch.float32, device="cpu")
+    if is_backward and not _CLAMP_PASSES_AT_LIMIT:
+        limit = limit.nextafter(0 * limit)
+    return {"activation": {"clamped": {"limit": limit.item()}}}
 
 
-def _backward_fields(settings: GluSettings) -> dict[str, Any]:
-    """The kernel gives a value at the limit its gradient. Some versions of PyTorch's `clamp` do
-    not, and for those the limit is the next f32 down."""
-    if settings.activation == "clamped" and not _CLAMP_PASSES_AT_LIMIT:
-        limit = torch.tensor(settings.limit, dtype=torch.float32, device="cpu")
-        settings = settings._replace(limit=limit.nextafter(0 * limit).item())
-    return _fields(settings)
+def _fields(settings: GluSettings, is_backward: bool = False) -> dict[str, Any]:
+    return activation_fields(settings, is_backward) | launch_options(settings)
 
 
 with torch.inference_mode(False), torch.enable_grad():
@@ -65,7 +65,7 @@ with torch.inference_mode(False), torch.enable_grad():
 
 _FORWARD: Final = kernel("Glu", "gate up -> y:gate", _fields)
 _BACKWARD: Final = kernel(
-    "GluBackward", "gate up dy -> dgate:gate dup:up product", _backward_fields
+    "GluBackward", "gate up dy -> dgate:gate dup:up product", lambda it: _fields(it, True)
 )
 _FORWARD_FP8: Final = kernel(
     "Glu",
@@ -90,7 +90,7 @@ def glu(
             `(clamp(up, -limit, limit) + 1) * g * sigmoid(1.702 * g)` with `g = min(gate, limit)`.
         limit: Required by "clamped", and refused by the others.
     """
-    settings = _checked_settings(activation, limit, batch_invariant, sm_margin)
+    settings = checked_settings(activation, limit, batch_invariant, sm_margin)
     y: Tensor = _GLU(settings, *_checked_operands(gate, up))[0]
     return y
 
@@ -108,7 +108,7 @@ def glu_fp8(
     sm_margin: int = 0,
 ) -> Fp8Output:
     """`glu` in FP8, with a scale for each block as in `rms_norm_fp8`. It has no gradient."""
-    settings = _checked_settings(activation, limit, batch_invariant, sm_margin)
+    settings = checked_settings(activation, limit, batch_invariant, sm_margin)
     gate, up = _checked_operands(gate, up)
     fp8.check_format(dtype)
     fp8.check_block(block, gate.size(-1) if gate.dim() else 1)
@@ -116,7 +116,7 @@ def glu_fp8(
     return Fp8Output(data, fp8.by_row(scales, gate, 1), None, None)
 
 
-def _checked_settings(
+def checked_settings(
     activation: Activation, limit: float | None, batch_invariant: bool, sm_margin: int
 ) -> GluSettings:
     check_choice("activation", activation, _ACTIVATIONS)

@@ -9,14 +9,12 @@ from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 from torch.compiler import is_dynamo_compiling
 
+from .._core.cards import PACKET
 from .._core.launch import kernel, launch_options
 from .._core.operator import Operator, Tensors
 from .._core.routing import RECORDED, SIMULATE
 from .._core.tensors import check_is_tensor, check_sm_margin
 from .._native import linear_directness
-
-# The values in 16 bytes. TMA takes rows that are a multiple of that apart.
-_PACKET: Final = 8
 
 
 class LinearSettings(NamedTuple):
@@ -24,12 +22,12 @@ class LinearSettings(NamedTuple):
     sm_margin: int = 0
 
 
-def _fields(key: tuple[LinearSettings, bool, bool]) -> dict[str, Any]:
+def kernel_fields(key: tuple[LinearSettings, bool, bool]) -> dict[str, Any]:
     settings, x, weight = key
     return {"transposed_x": x, "transposed_weight": weight, **launch_options(settings)}
 
 
-_KERNEL: Final = kernel("Linear", "x weight bias -> y:@weight", _fields)
+_KERNEL: Final = kernel("Linear", "x weight bias -> y:@weight", kernel_fields)
 _USUAL: Final = LinearSettings()
 _BY_ROWS: Final = _USUAL, False, False
 
@@ -64,14 +62,15 @@ def linear(
         check_sm_margin(sm_margin)
         settings = LinearSettings(bool(batch_invariant), sm_margin)
     if torch._C._is_any_autocast_enabled():
-        input, weight = _autocast(input), _autocast(weight)
-        bias = None if bias is None else _autocast(bias)
+        input, weight, bias = map(as_autocast_would, (input, weight, bias))
     y: Tensor = _LINEAR(settings, input, weight, bias)[0]
     return y
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    """As autocast treats an operand of PyTorch's product."""
+def as_autocast_would(tensor: Tensor | None) -> Any:
+    """As it treats an operand of PyTorch's product."""
+    if tensor is None or not torch._C._is_any_autocast_enabled():
+        return tensor
     device = tensor.device.type
     is_on = is_autocast_available(device) and torch.is_autocast_enabled(device)
     if is_on and tensor.is_floating_point() and tensor.dtype is not torch.float64:
@@ -90,11 +89,11 @@ def product(settings: LinearSettings, a: Tensor, b: Tensor, bias: Tensor | None 
 def _as_stored(matrix: Tensor) -> tuple[Tensor, bool]:
     """The matrix or its transpose, in rows that TMA can read, and which of the two it is."""
     down, across = matrix.stride()
-    if across == 1 and down > 0 and down % _PACKET == 0:
+    if across == 1 and down > 0 and down % PACKET == 0:
         return matrix, False
-    if down == 1 and across > 0 and across % _PACKET == 0:
+    if down == 1 and across > 0 and across % PACKET == 0:
         return matrix.t(), True
-    if matrix.size(1) % _PACKET:
+    if matrix.size(1) % PACKET:
         return matrix.t().contiguous(), True
     return matrix.contiguous(), False
 
@@ -113,7 +112,7 @@ class Linear(Operator):
         if input.layout is not torch.strided or weight.layout is not torch.strided:
             return False
         sizes = weight.shape
-        if len(sizes) != 2 or sizes[0] % _PACKET or sizes[1] % _PACKET:
+        if len(sizes) != 2 or sizes[0] % PACKET or sizes[1] % PACKET:
             return False
         if not input.dim() or input.size(-1) != sizes[1]:
             return False

@@ -1,6 +1,7 @@
 """Linears of one input as one autograd node, with their adapters and the norm or gate before them.
 
-The backward makes the norm's or the gate's result again. The products are PyTorch's.
+The backward makes the norm's or the gate's result again. The products are ours where that is
+faster, with the gate in their epilogues, and PyTorch's elsewhere.
 """
 
 from collections.abc import Sequence
@@ -14,11 +15,14 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from .._core.autograd import gradients, keeps_graph, node, save, saved, wanted_now
+from .._core.cards import PACKET, in_packets
 from .._core.interception import Obstacles
 from .._core.routing import backward_route
-from . import glu, norm
+from .._core.tensors import dense_like
+from . import glu, joined, norm
 from .glu import GluSettings
 from .head import product_dtype as product_dtype
+from .linear import LinearSettings
 from .norm import NormSettings
 
 
@@ -32,10 +36,20 @@ class Adapter(NamedTuple):
     dropout: float
 
 
+class Gate:
+    """Asks a projection for the gated product of its result: with that of the only other one, or of
+    its own halves. It may get none."""
+
+    settings: GluSettings
+    product: Tensor
+
+
 class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     adapters: Sequence[Adapter] = ()
+    gate: Gate | None = None
+    options: LinearSettings = LinearSettings()
 
 
 class _Bundle(NamedTuple):
@@ -50,6 +64,9 @@ class _Bundle(NamedTuple):
 class _Plan:
     # The forward leaves here what the products need.
     operands: Any = None
+    # The place of the projection that is a gate, and its request.
+    gate: tuple[int, Gate] | None = None
+    options = LinearSettings()
 
     def __init__(self, lead: Any, dtype: torch.dtype, size: int, *flags: bool) -> None:
         self.lead, self.dtype, self.size = lead, dtype, size
@@ -57,7 +74,8 @@ class _Plan:
         self.bundles: list[_Bundle] = []
 
 
-# A norm has x, the residual, its weight and its bias. A gate has two inputs, or one that is packed.
+# A norm has x, the residual, its weight and its bias. A gate has two inputs, or one that is packed,
+# and then their product if that is known.
 _INPUTS: Final = 4
 # How many tensors are saved for either, before the weights.
 _KEPT: Final = 6
@@ -83,6 +101,9 @@ def project(
     for each in projections:
         tensors += each[:2]
     for index, each in enumerate(projections):
+        plan.options = each[4]
+        if each[3] is not None:
+            plan.gate = index, each[3]
         for a, b, bias, scale, dropout in each[2]:
             if dropout or not bundles or bundles[-1][:2] != (scale, 0):
                 bundles.append(_Bundle(scale, dropout, []))
@@ -140,7 +161,7 @@ def _forward(
         is_kept = needs_x and (plan.is_checkpointed or passed[0].dtype is not dtype)
         kept = passed[-1], weight, bias, mean, rstd, x if is_kept else None
     elif lead is not None:
-        x = glu.forward(lead, x, second) if plan.bundles else None
+        x = glu.forward(lead, x, second) if plan.bundles and weight is None else weight
         kept = first, second, None, None, None, None
     else:
         kept = x if needs_x else None, None, None, None, None, None
@@ -200,12 +221,14 @@ def _first_products(bundle: _Bundle, x: Any, parameters: Sequence[Any], cast: li
 
 
 def _by_bundle(plan: _Plan, low_ranks: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """For each, itself, the mask, `a`, and each member's part of the product with its `b`."""
+    """For each, itself, the mask, `a`, each member's part of the product with its `b`, and the product."""
     found, start = [], 0
     for bundle in plan.bundles:
         mask, a, low_rank, *each_b = low_ranks[start : (start := start + 3 + len(bundle.members))]
         parts = low_rank.split([b.size(1) for b in each_b], 1) if each_b[1:] else [low_rank]
-        found.append((bundle, mask, a, list(zip(bundle.members, parts, each_b, strict=True))))
+        found.append(
+            (bundle, mask, a, list(zip(bundle.members, parts, each_b, strict=True)), low_rank)
+        )
     return found
 
 
@@ -213,9 +236,12 @@ def _products(plan: _Plan) -> list[Tensor]:
     (x, kept, cast, low_ranks), plan.operands = plan.operands, None
     if x is None:
         x = glu.forward(plan.lead, kept[0], kept[1])
+    bundles = _by_bundle(plan, low_ranks) if low_ranks else []
+    if joined.is_faster(x, cast[::2]) and (pair := _as_one_adapter(bundles, cast[::2])):
+        return _own_products(plan, x, cast[::2], cast[1::2], pair)
     # An adapter's result is written first, and the large product adds to it as it stores its own.
     sums: list[Any] = [None] * plan.size
-    for *_, members in _by_bundle(plan, low_ranks) if low_ranks else ():
+    for *_, members, _ in bundles:
         for (index, _), part, b in members:
             bias, start = cast[2 * index + 1], sums[index]
             sums[index] = F.linear(part, b, bias) if start is None else start.addmm_(part, b.t())
@@ -227,6 +253,41 @@ def _products(plan: _Plan) -> list[Tensor]:
             y = start.addmm_(_as_rows(x), weight.t()).view(*x.shape[:-1], -1)
         # Autograd would forbid the caller to write to a view.
         results.append(y.detach() if y._is_view() else y)
+    return results
+
+
+def _as_one_adapter(bundles: Any, weights: Sequence[Tensor]) -> joined.LowRank | None:
+    """All their first products side by side, and a matrix with each `b` in its own rows and columns."""
+    if not bundles:
+        return joined.NO_LOW_RANK
+    low_x = torch.cat([each[4] for each in bundles], 1) if bundles[1:] else bundles[0][4]
+    if low_x.size(1) % PACKET:
+        return None
+    blocks: list[Any] = [None] * len(weights)
+    for (index, _), _, b in (member for each in bundles for member in each[3]):
+        blocks[index] = b if blocks[index] is None else torch.cat([blocks[index], b], 1)
+    blocks = [
+        weight[:, :0] if it is None else it for it, weight in zip(blocks, weights, strict=True)
+    ]
+    return low_x, torch.block_diag(*blocks) if blocks[1:] else in_packets(blocks[0])  # type: ignore[no-untyped-call]
+
+
+def _own_products(plan: _Plan, x: Tensor, weights: Any, biases: Any, low_rank: Any) -> list[Tensor]:
+    place, gate = plan.gate or (0, None)
+    is_packed = gate is not None and gate.settings.order != ""
+    if gate is None or len(weights) != 2 - is_packed or len(weights[0]) % (PACKET << is_packed):
+        return joined.forward(plan.options, x, weights, biases, low_rank)
+    results = [x.new_empty(*x.shape[:-1], len(weight)) for weight in weights]
+    step = -1 if place or gate.settings.order == "up_first" else 1
+
+    def pair(tensors: Any, dim: int) -> Any:
+        if tensors[0] is None and len(tensors) == 1:
+            return None, None
+        return (tensors if tensors[1:] else tensors[0].tensor_split(2, dim))[::step]
+
+    low_rank = low_rank[0], pair(low_rank[1:], 0)
+    operands = pair(weights, 0), pair(biases, 0), low_rank, pair(results, -1)
+    gate.product = joined.gated(gate.settings, x, *operands)
     return results
 
 
@@ -262,6 +323,29 @@ def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     return torch.mm(left, right, out_dtype=torch.float32) if is_wider else left.mm(right)
 
 
+def _input_gradient(
+    options: LinearSettings | None, dys: Any, weights: Any, low_rank: Any, adapters: Any
+) -> Any:
+    """By our product if there are `options`. That takes `low_rank`, and the adapters are added to it."""
+    dx: Any = joined.input_gradient(options, dys, weights, low_rank) if options else None
+    for dlow_rank, a, mask in adapters:
+        if mask is not None:
+            dx = dlow_rank.mm(a).mul_(mask) if dx is None else dx.addcmul_(dlow_rank.mm(a), mask)
+        else:
+            dx = dlow_rank.mm(a) if dx is None else dx.addmm_(dlow_rank, a)
+    for dy, weight in () if options else zip(dys, weights, strict=True):
+        if dy is not None:
+            dx = dy.mm(weight) if dx is None else dx.addmm_(dy, weight)
+    return dx
+
+
+def _sides(gate: GluSettings, tensors: Any) -> Sequence[Tensor]:
+    """The gate and up as matrices, from the first two tensors or from the first that packs them."""
+    if tensors[1] is None:
+        return glu.parts(_as_rows(tensors[0]), gate.order)
+    return _as_rows(tensors[0]), _as_rows(tensors[1])
+
+
 def _gradients(
     ctx: Any, needed: Any, kept: Any, weights: Any, bundles: Any, upstream: Any, dsum: Any
 ) -> list[Tensor | None]:
@@ -270,12 +354,13 @@ def _gradients(
     needs_dx, wanted = any(needed[:_INPUTS]), needed[_INPUTS:]
     if not weights:
         return [*norm.backward(lead, kept[:5], upstream[0], dsum, needed, ctx.dtype)]
-    dys = [None if each is None else _as_rows(each) for each in upstream]
+    dys: Any = [None if each is None else _as_rows(each) for each in upstream]
     found: list[Any] = [None] * len(parameters)
 
-    dx: Any = None
-    waiting_for_x = []
-    for (scale, dropout, _), mask, a, members in bundles:
+    is_own = all(it is not None for it in dys) and joined.is_faster(upstream[0], weights)
+    dys = [*map(in_packets, dys)] if is_own else dys
+    adapters, waiting_for_x = [], []
+    for (scale, dropout, _), mask, a, members, _ in bundles:
         dparts = []
         for (index, place), part, b in members:
             dparts.append(torch.zeros_like(part) if (dy := dys[index]) is None else dy.mm(b))
@@ -284,24 +369,31 @@ def _gradients(
             if dy is not None and wanted[place + 2]:
                 found[place + 2] = scale * dy.sum(0, dtype=parameters[place + 2].dtype)
         dlow_rank = (torch.cat(dparts, 1) if dparts[1:] else dparts[0]).mul_(scale / (1 - dropout))
-        if needs_dx and mask is not None:
-            dx = dlow_rank.mm(a).mul_(mask) if dx is None else dx.addcmul_(dlow_rank.mm(a), mask)
-        elif needs_dx:
-            dx = dlow_rank.mm(a) if dx is None else dx.addmm_(dlow_rank, a)
+        adapters.append((dlow_rank, a, mask))
         if any(wanted[place] for (_, place), _, _ in members):
             waiting_for_x.append((dlow_rank, mask, members))
-    for dy, weight in zip(dys, weights, strict=True):
-        if needs_dx and dy is not None:
-            dx = dy.mm(weight) if dx is None else dx.addmm_(dy, weight)
-    dx = None if dx is None else dx.view(*ctx.shape, -1)
-
     needs_x = waiting_for_x or any(wanted[: 2 * len(dys) : 2])
+    options = ctx.plan.options if is_own else None
+    low_rank = joined.NO_LOW_RANK
+    if is_own and adapters and adapters[0][2] is None and len(adapters[0][1]) % PACKET == 0:
+        dlow_rank, a, _ = adapters.pop(0)
+        low_rank = dlow_rank, in_packets(a)
+    is_ungated = is_own and needs_dx and type(lead) is GluSettings and not adapters and not dys[1:]
+    dx: Any = None
+    if needs_dx and not is_ungated:
+        dx = _input_gradient(options, dys, weights, low_rank, adapters).view(*ctx.shape, -1)
+
     if type(lead) is NormSettings:
         x: Any = kept[5]
         if x is None and needs_x:
             x = norm.forward(lead, kept[0], kept[1], kept[2], None, False, ctx.plan.dtype)[0]
         if needs_dx:
             of_inputs = norm.backward(lead, kept[:5], dx, dsum, needed[:_INPUTS], ctx.dtype)
+    elif is_ungated:
+        x = dys[0].new_empty(len(dys[0]), weights[0].size(1)) if needs_x else None
+        of_inputs[:2] = [it if it is None else dense_like(it) for it in kept[:2]]
+        results = *_sides(lead, of_inputs), x
+        joined.ungated(lead, dys[0], weights[0], _sides(lead, kept), low_rank, results)
     elif type(lead) is GluSettings:
         # The kernel writes the product over the product's gradient.
         x = dx if needs_dx else glu.forward(lead, kept[0], kept[1])
@@ -311,8 +403,13 @@ def _gradients(
         x, of_inputs[0] = kept[0], dx
     x = _as_rows(x) if needs_x else x
 
+    places = slice(0, 2 * len(dys), 2)
+    if options and all(wanted[places]):
+        is_wider = all(it.dtype is torch.float32 for it in parameters[places])
+        dtype = torch.float32 if is_wider else x.dtype
+        found[places] = joined.weight_gradients(options, dys, x, dtype)
     for index, dy in enumerate(dys):
-        if dy is not None and wanted[2 * index]:
+        if dy is not None and wanted[2 * index] and found[2 * index] is None:
             found[2 * index] = _product(dy.t(), x, parameters[2 * index])
         if dy is not None and wanted[2 * index + 1]:
             found[2 * index + 1] = dy.sum(0)
@@ -345,7 +442,7 @@ def _gradients_in_torch(
             F.linear(x, as_saved(parameters[2 * index], each), biases[index])
             for index, each in enumerate(weights)
         ]
-        for (scale, dropout, _), mask, a, members in bundles:
+        for (scale, dropout, _), mask, a, members, _ in bundles:
             dropped = x if mask is None else x * mask.view(x.shape) / (1 - dropout)
             each_a = a.split([b.size(1) for _, _, b in members])
             for ((index, place), _, b), own in zip(members, each_a, strict=True):

@@ -113,7 +113,7 @@ class Steps:
             self._outputs["is_top1"] = self._outputs["is_top1"].view(torch.int32)
         else:
             names = "log_prob", "entropy", "is_top1", "peak", "log_sum"
-            self._outputs = dict(zip(names, _new_outputs(like), strict=True))
+            self._outputs = dict(zip(names, new_outputs(like), strict=True))
 
     def visit(self, logits: Tensor, target: Tensor, rows: slice | None = None) -> None:
         if self._width:
@@ -125,10 +125,7 @@ class Steps:
         _, _, ignore_index, shard = self._settings
         outputs = self._merged() if shard.groups else [*self._outputs.values()]
         stop_at_bad(target, shard.classes or self._width, ignore_index)
-        log_prob, entropy, is_top1, peak, log_sum = outputs
-        # A copy, so that the caller may write to the results.
-        saved = torch.stack([log_prob, entropy, peak, log_sum]) if with_statistics else None
-        return log_prob, entropy, is_top1, saved
+        return finished(outputs, with_statistics)
 
     def _merged(self) -> Tensors:
         rows = exchange(self._summary, self._settings.shard)
@@ -145,9 +142,16 @@ class Steps:
         return *floats, *(each.view(self._shape) for each in (is_top1, rows.peak, rows.log_sum))
 
 
-def _new_outputs(like: Tensor) -> Tensors:
+def new_outputs(like: Tensor) -> Tensors:
     log_prob, entropy, peak, log_sum = (per_row(like, 1) for _ in range(4))
     return log_prob, entropy, torch.empty_like(peak, dtype=torch.int32), peak, log_sum
+
+
+def finished(outputs: Tensors, with_statistics: bool) -> Tensors:
+    log_prob, entropy, is_top1, peak, log_sum = outputs
+    # A copy, so that the caller may write to the results.
+    saved = torch.stack([log_prob, entropy, peak, log_sum]) if with_statistics else None
+    return log_prob, entropy, is_top1, saved
 
 
 class LogProbOperator(TargetOperator):
@@ -160,7 +164,7 @@ class LogProbOperator(TargetOperator):
 
     def fake_forward(self, _settings: Any, _with: bool, like: Tensor, *_others: Any) -> Tensors:
         saved = like.new_empty((4, *like.shape[:-1]), dtype=torch.float32)
-        return *_new_outputs(like)[:3], saved
+        return *new_outputs(like)[:3], saved
 
 
 class LogProbsOfLogits(LogProbOperator):

@@ -19,6 +19,7 @@ from .._core.sharding import has_kernels
 from .._core.tensors import is_in_rows
 from .._ops import glu, linears, norm
 from .._ops.glu import GluSettings
+from .._ops.linear import LinearSettings
 from .lazy import ADDED, LAZY, Halves, Lazy, View, force, peek
 from .norms import forward as norms
 from .norms.forward import Operands
@@ -169,29 +170,45 @@ class Gated(Lazy):
             return glu.apply(*found)
         return force(self.operands[0]) * force(self.operands[1])
 
-    def inputs(self) -> tuple[GluSettings, Tensor, Tensor | None] | None:
+    def inputs(self, request: Any = None) -> tuple[GluSettings, Tensor, Tensor | None] | None:
+        """`request` is a `Gate`, for the linears that make the two if they have not run yet."""
         (activated, up), site = self.operands, self.scope.site
         if not activated.is_only_for(1):
             site.note("mlp", _SHARED)
             return None
-        (gate, activation, _), order = activated.operands, ""
+        gate, activation, _ = activated.operands
+        settings = GluSettings(activation, 0.0, site.batch_invariant, site.sm_margin)
         if type(gate) is type(up) is View and gate.is_only_for(1) and up.is_only_for(1):
             halves, _, (*index,) = gate.operands
             if type(halves) is Halves and halves is up.operands[0] and halves.value is None:
-                both = force(halves.operands[0])
+                packed = settings._replace(order="up_first" if index[0] else "gate_first")
+                both = force(_gating(halves.operands[0], None, packed, request))
                 if type(both) is Tensor and both.ndim and both.size(-1) % 2 == 0:
                     halves.is_absorbed = gate.is_absorbed = up.is_absorbed = True
-                    gate, up, order = both, None, "up_first" if index[0] else "gate_first"
-        gate, up = force(gate), force(up)
+                    gate, up, settings = both, None, packed
+        gate, up = force(_gating(gate, up, settings, request)), force(up)
         is_taken = has_kernels(gate, up) and gate.ndim and is_in_rows(gate)
         if not is_taken or not (up is None or (up.shape == gate.shape and up.dtype is gate.dtype)):
             site.note("mlp", NO_KERNELS)
             return None
-        return GluSettings(activation, 0.0, site.batch_invariant, site.sm_margin, order), gate, up
+        return settings, gate, up
 
     def ran(self) -> None:
         self.is_absorbed = self.operands[0].is_absorbed = True
         self.scope.site.note("mlp")
+
+
+def _gating(gate: Any, up: Any, settings: GluSettings, request: Any) -> Any:
+    """Hands the request to `gate`, if that and `up` are all the linears of a group."""
+    if request and type(gate) is Linear and gate.value is None:
+        members = [gate] if up is None else [gate, up]
+        is_alike = up is None or (type(up) is Linear and up is not gate and up.group is gate.group)
+        if is_alike and [it.operands[2][0].shape for it in gate.group] == [
+            gate.operands[2][0].shape
+        ] * len(members):
+            request.settings, (*others, projection) = settings, gate.operands
+            gate.operands = *others, projection._replace(gate=request)
+    return gate
 
 
 class Linear(Lazy):
@@ -202,9 +219,11 @@ class Linear(Lazy):
         last = (run := scope.run).last_linears
         if not (last and last[0].value is None and last[0].operands[0] is source):
             last = run.last_linears = []
-        if projection[2]:
-            # Dropout draws its numbers in the model's order.
-            if run.last_adapted and run.last_adapted is not last:
+        if projection[2] and any(each.dropout for each in projection[2]):
+            # Dropout draws its numbers in the model's order. A gate's linears come first anyway.
+            up = source.operands[1] if type(source) is Gated and source.operands else None
+            is_fed = type(up) is Linear and up.group is run.last_adapted
+            if run.last_adapted and run.last_adapted is not last and not is_fed:
                 run.last_adapted[0].get()
             run.last_adapted = last
         self.group = last
@@ -229,7 +248,10 @@ class Linear(Lazy):
         return x.new_empty(()).expand(*x.shape[:-1], len(weight))
 
     def _as_one_node(self, source: Any, projections: list[Any]) -> Any:
-        run, (weight, _, adapters) = self.scope.run, projections[0]
+        run, site, (weight, _, adapters, *_) = self.scope.run, self.scope.site, projections[0]
+        if site.batch_invariant or site.sm_margin:
+            options = LinearSettings(site.batch_invariant, site.sm_margin)
+            projections = [each._replace(options=options) for each in projections]
         dtype = linears.product_dtype(weight)
         is_cast, read_as = dtype is not weight.dtype, _is_any_autocast_enabled() and dtype
         if type(source) in LAZY and source.is_only_for(len(projections)):
@@ -237,11 +259,14 @@ class Linear(Lazy):
                 is_taken = found[0].dtype in (dtype, torch.float32) and found[2].plan != "apart"
                 if is_taken and (results := source.lead(projections, dtype, *found)):
                     return results
-            elif type(source) is Gated and (gating := source.inputs()):
-                inputs = *gating[1:], None, None
-                if results := linears.project(gating[0], inputs, projections, dtype, run):
-                    source.ran()
-                    return results
+            elif type(source) is Gated:
+                # A checkpoint's second forward may never read the product.
+                request = linears.Gate() if adapters or not run.is_second else None
+                if gating := source.inputs(request):
+                    inputs = *gating[1:], request and vars(request).pop("product", None), None
+                    if results := linears.project(gating[0], inputs, projections, dtype, run):
+                        source.ran()
+                        return results
         if is_cast or adapters or projections[1:]:
             return linears.project(None, (force(source), None, None, None), projections, dtype, run)
 

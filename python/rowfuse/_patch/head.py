@@ -166,7 +166,7 @@ class Loss(Traceable):
         if sharded_head.is_sharded(head):
             return terms.finished(sharded_head.call_as(head, input, loss_of).float())
         projection: Any = peft.projection(head, run.obstacle)
-        return terms.finished(loss_of(input, *projection).float())
+        return terms.finished(loss_of(input, *projection[:3]).float())
 
 
 def _fused_loss(transform: Transform, terms: Terms, rows: Any, input: Tensor, *own: Any) -> Tensor:

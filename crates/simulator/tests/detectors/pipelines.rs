@@ -27,6 +27,8 @@ fn ones(gpu: &Simulator, box_rows: u32) -> Mapped {
     gpu.write(address, bytemuck::bytes_of(&[ONES; 2048]))
         .unwrap();
     Mapped {
+        slabs: 1,
+        slab_bytes: 0,
         address,
         rows: 64,
         columns: 64,

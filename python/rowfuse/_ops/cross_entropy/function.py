@@ -94,7 +94,7 @@ def _checked_loss(
     if weight is not None:
         weight = companion("weight", weight, (classes,), input.dtype)
     if divisor is not None:
-        _check_divisor(divisor, settings)
+        check_divisor(divisor, settings)
     if bad_target is None:
         return _loss(settings, eager, input, target, weight, divisor)
     check_scalar("bad_target", bad_target, torch.int32)
@@ -178,7 +178,7 @@ def _on_shards(
     return targets.loss(loss_of, settings.reduction, settings.ignore_index, weight)
 
 
-def _check_divisor(divisor: Tensor | float, settings: LossSettings) -> None:
+def check_divisor(divisor: Tensor | float, settings: LossSettings) -> None:
     if not isinstance(divisor, Tensor):
         check_number("divisor", divisor)
     elif divisor.numel() != 1:

@@ -14,8 +14,11 @@ from ..log_probs import (
     LogProbSettings,
     Steps,
     checked_settings,
+    finished,
     in_torch,
+    new_outputs,
 )
+from . import epilogue
 from .call import (
     check_indices,
     checked_head,
@@ -25,7 +28,15 @@ from .call import (
     with_ignored,
     without_ignored,
 )
-from .products import HEAD_INPUTS, Head, HeadSettings, fake_gradients, late_gradients, sweep
+from .products import (
+    HEAD_INPUTS,
+    Head,
+    HeadSettings,
+    fake_gradients,
+    in_own_dtypes,
+    late_gradients,
+    sweep,
+)
 
 
 def linear_log_probs(
@@ -66,9 +77,14 @@ def _of_rows(
     head: Head, target: Tensor, settings: LogProbSettings, skip_ignored: bool
 ) -> list[Tensor]:
     targets, kept = target.reshape(-1).contiguous(), None
-    if skip_ignored and may_wait(head, targets):
+    is_in_epilogue = (
+        epilogue.takes(head, settings.shard) and (settings.softcap or 0) <= epilogue.LARGEST_CAP
+    )
+    if skip_ignored and not is_in_epilogue and may_wait(head, targets):
         head, targets, kept = without_ignored(head, targets, settings.ignore_index)
-    outputs = _LINEAR_LOG_PROBS(_Call(head.settings, settings), *head.tensors(), targets)
+    outputs = _LINEAR_LOG_PROBS(
+        _Call(head.settings, settings, is_in_epilogue), *head.tensors(), targets
+    )
     results = [outputs[0], outputs[1], outputs[2].bool()]
     return results if kept is None else [with_ignored(it, kept, target.numel()) for it in results]
 
@@ -76,6 +92,7 @@ def _of_rows(
 class _Call(NamedTuple):
     head: HeadSettings
     definition: LogProbSettings
+    is_in_epilogue: bool
 
 
 class LinearLogProbs(LogProbOperator):
@@ -87,6 +104,10 @@ class LinearLogProbs(LogProbOperator):
 
     def forward(self, call: _Call, with_statistics: bool, *inputs: Any) -> Tensors:
         head, target = Head._make([*inputs[:5], call.head]), inputs[5]
+        if call.is_in_epilogue:
+            results = new_outputs(head.input)
+            epilogue.log_probs(head, call.definition, target, results)
+            return finished(results, with_statistics)
         steps = Steps(call.definition, head.input, len(head.weight))
         sweep(head, lambda rows, logits: steps.visit(logits, target[rows], rows))
         return steps.finish(target, with_statistics)
@@ -94,6 +115,10 @@ class LinearLogProbs(LogProbOperator):
     def backward(self, call: _Call, needed: Sequence[bool], *tensors: Any) -> Tensors:
         head, (target, saved, *upstream, _) = Head._make([*tensors[:5], call.head]), tensors[5:]
         upstream = [None if each is None else each.contiguous() for each in upstream]
+        if call.is_in_epilogue:
+            found = epilogue.new_gradients(head, needed)
+            epilogue.log_probs_backward(head, call.definition, (target, *saved, *upstream), found)
+            return *in_own_dtypes(head, found), None
 
         def visit(rows: slice, logits: Tensor) -> None:
             operands = (None if it is None else it[rows] for it in (target, *saved, *upstream))

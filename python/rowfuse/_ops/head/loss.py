@@ -1,15 +1,19 @@
 """`linear_cross_entropy`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._core.class_shards import WHOLE, ClassShard, total_weight
 from ..._core.routing import needs_gradient
-from ..._core.sharding import share_a_mesh
-from ..._core.tensors import check_is_tensor, check_shape, companion
-from ..cross_entropy.function import in_pytorchs_dtype
+from ..._core.sharding import is_dtensor, share_a_mesh
+from ..._core.tensors import check_is_tensor, check_scalar, check_shape, companion
+from ..cross_entropy.function import check_divisor, in_pytorchs_dtype
 from ..cross_entropy.operator import is_covered
 from ..cross_entropy.settings import LossSettings, checked
+from ..targets import is_bad
+from . import epilogue
 from .call import (
     check_beside,
     check_indices,
@@ -39,6 +43,8 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     chunk_rows: int | None = None,
     skip_ignored: bool = False,
+    divisor: Tensor | float | None = None,
+    bad_target: Tensor | None = None,
 ) -> Tensor:
     """The `cross_entropy` of `linear(input, linear_weight, linear_bias) * logit_scale`, holding the
     logits of only one chunk of tokens at a time.
@@ -50,8 +56,10 @@ def linear_cross_entropy(
         weight: One for each class.
         ignore_index: None also means -100.
         chunk_rows: The number of tokens in a chunk. It changes only rounding, time and memory.
-        skip_ignored: Leaves ignored rows out of the matrix products. That waits for the GPU, so it
-            has no effect in compiled code or a CUDA graph.
+        skip_ignored: Our own products always leave out ignored rows. This has PyTorch's do so too.
+            That waits for the GPU, so it has no effect in compiled code or a CUDA graph.
+        divisor: As in `cross_entropy`.
+        bad_target: Likewise.
     """
     head = checked_head(input, linear_weight, linear_bias, logit_scale, chunk_rows)
     ignored = -100 if ignore_index is None else ignore_index
@@ -60,8 +68,36 @@ def linear_cross_entropy(
         weight = companion("weight", weight, linear_weight.shape[:1], head.settings.dtype)
         check_beside("weight", weight, input)
         weight = weight.contiguous()
-    loss = head_loss(head, target, settings, None, weight, skip_ignored)
+    if bad_target is not None:
+        head, target = _with_bad_rows_spoilt(head, target, checked(settings), bad_target)
+    if divisor is not None:
+        check_divisor(divisor, checked(settings))
+    of_sum = divisor if reduction == "sum" else None
+    loss = head_loss(head, target, settings, of_sum, weight, skip_ignored)
+    if divisor is not None and of_sum is None:
+        loss = loss / (
+            divisor.reshape(()).to(loss.device) if isinstance(divisor, Tensor) else divisor
+        )
     return in_pytorchs_dtype(loss, input, target)
+
+
+def _with_bad_rows_spoilt(
+    head: Head, target: Tensor, settings: LossSettings, flag: Tensor
+) -> tuple[Head, Tensor]:
+    """A row whose target is out of range gets a class, and NaN for its input, on any route."""
+    check_scalar("bad_target", flag, torch.int32)
+    check_is_tensor("target", target)
+    if target.is_floating_point():
+        return head, target
+    check_indices(target, head.input)
+    bad = is_bad(target, len(head.weight), settings.ignore_index)
+    is_any: Any = bad.any()
+    flag.masked_fill_(
+        is_any.full_tensor() if is_dtensor(is_any) and not is_dtensor(flag) else is_any, 1
+    )
+    factors = torch.ones_like(bad, dtype=head.input.dtype).masked_fill(bad, torch.nan)
+    stand_in = int(settings.ignore_index == 0)
+    return head.with_rows(lambda it: it * factors[..., None]), target.masked_fill(bad, stand_in)
 
 
 def head_loss(
@@ -114,8 +150,9 @@ def _of_rows(
     shard: ClassShard,
     skip_ignored: bool,
 ) -> Tensor:
+    is_in_epilogue = epilogue.takes(head, shard)
     if is_covered(settings, target, class_weights) and (head.weight.shape[0] or shard.groups):
-        if skip_ignored and may_wait(head, target):
+        if skip_ignored and not is_in_epilogue and may_wait(head, target):
             fewer, targets, kept = without_ignored(head, target, settings.ignore_index)
             loss = _of_rows(fewer, targets, class_weights, divisor, settings, shard, False)
             return with_ignored(loss, kept, len(target)) if settings.reduction == "none" else loss
@@ -126,6 +163,6 @@ def _of_rows(
     for place, each in enumerate(head.tensors()):
         if settings.reduction == "sum" and needs_gradient(each):
             early += 1 << place
-    call = Call(head.settings, settings, shard, early)
+    call = Call(head.settings, settings, shard, early, is_in_epilogue)
     total: Tensor = LINEAR_CROSS_ENTROPY(call, *head.tensors(), target, class_weights, divisor)[0]
     return total

@@ -19,12 +19,14 @@ from ..cross_entropy.settings import FORWARD, Launch, LossSettings
 from ..cross_entropy.shards import ShardLoss, new_merged
 from ..rescale import rescaled
 from ..targets import TargetOperator, stop_at_bad
+from . import epilogue
 from .products import (
     HEAD_INPUTS,
     Gradients,
     Head,
     HeadSettings,
     fake_gradients,
+    in_own_dtypes,
     late_gradients,
     new_gradients,
     sweep,
@@ -41,6 +43,7 @@ class Call(NamedTuple):
     loss: LossSettings  # The kernels take a mean as a sum with a divisor.
     shard: ClassShard
     early: int  # a bit for each of the head's tensors whose gradient the forward computes
+    is_in_epilogue: bool
 
 
 class LinearCrossEntropy(TargetOperator):
@@ -57,6 +60,9 @@ class LinearCrossEntropy(TargetOperator):
     def forward(self, call: Call, _with_statistics: bool, *inputs: Any) -> Tensors:
         head, (target, class_weights, divisor) = _head(call, inputs), inputs[5:]
         settings, gradients = call.loss, _early_gradients(call, head)
+        if call.is_in_epilogue:
+            loss = epilogue.loss(head, settings, inputs[5:], gradients)
+            return loss, *gradients, loss.new_ones(()) if call.early else None, None, None
         losses, merged = per_row(head.input, 1), [None, None]
         # The kernel divides by this, and the factor makes up the difference.
         applied = losses.new_ones(()) if divisor is None else divisor.where(divisor != 0, 1.0)
@@ -105,6 +111,10 @@ class LinearCrossEntropy(TargetOperator):
     def backward(self, call: Call, needed: Sequence[bool], *tensors: Any) -> Tensors:
         head, (target, class_weights, divisor) = _head(call, tensors), tensors[5:8]
         peak, sums, upstream = tensors[-3:]
+        if call.is_in_epilogue:
+            found = epilogue.new_gradients(head, needed)
+            epilogue.loss(head, call.loss, tensors[5:8], found, upstream.contiguous())
+            return *in_own_dtypes(head, found), None, None, None
         upstream, losses = _share(upstream, divisor).contiguous(), per_row(head.input, 1)
         launch = Launch(call.loss._replace(reduction="none"))
         steps = ShardLoss(call.shard, len(head.weight), class_weights, call.loss)
@@ -135,6 +145,8 @@ def _head(call: Call, inputs: Tensors) -> Head:
 
 def _early_gradients(call: Call, head: Head) -> Gradients:
     wanted = [bool(call.early >> place & 1) for place in range(5)]
+    if call.is_in_epilogue:
+        return epilogue.new_gradients(head, wanted)
     # Only f32 can hold sums at the scale that fills f16.
     return new_gradients(head, wanted, wide=call.head.dtype == torch.float16)
 

@@ -1,0 +1,186 @@
+//! What a layer of experts does around its products: it moves rows between tokens and slots.
+
+use crate::routing::{self, BAD, Either, Indices, NONE, Routes, WARP_COLUMNS, across_warp};
+use rowfuse_device::{Slice, WARP_SIZE, shared_array, thread, warp};
+use rowfuse_rows::{Float, Vector, entries};
+use rowfuse_tiles::{Bf16, F32, Input, Output, PANEL, Piece};
+
+/// The columns of a token that one warp of `combine` has.
+pub const COMBINED_COLUMNS: u32 = 2 * WARP_COLUMNS;
+/// The warps in a block of `sum_slots`.
+pub const SUMMING_WARPS: u32 = 8;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Args {
+    pub routes: Routes,
+    /// The experts that each token chooses.
+    pub choices: u32,
+    /// A row for each token, or none for weights of 1.
+    pub weights: Either,
+    pub source: Input<Bf16>,
+    pub target: Output<Bf16>,
+    /// A column with the weight of each slot, or empty.
+    pub slot_weights: Output<F32>,
+}
+
+impl Args {
+    /// The token of an entry, and which of its choices it is.
+    fn place_of(&self, entry: u32) -> [u32; 2] {
+        let choices = self.choices.max(1);
+        if entry == NONE {
+            [NONE, 0]
+        } else {
+            [entry / choices, entry % choices]
+        }
+    }
+}
+
+/// A warp gives a slot its token's row and its weight. Padding gets zeros.
+fn gather<T: Float>(args: &Args) {
+    let slot = routing::start();
+    if slot >= args.routes.used.get(0) {
+        return;
+    }
+    let place = args.place_of(args.routes.entries.get(slot as usize));
+    routing::copy_row(&args.source, place[0], &args.target, slot);
+    if warp::lane_id() == 0 {
+        args.slot_weights
+            .set([slot, 0], args.weights.get::<T>(place).unwrap_or(1.0));
+    }
+}
+
+/// A warp adds up some columns of a token's slots, with their weights, in the order of its choices.
+fn combine<T: Float>(args: &Args) {
+    let (warp, [tokens, width]) = (routing::start(), args.target.as_input().size());
+    let across = width.div_ceil(COMBINED_COLUMNS).max(1);
+    let (token, first) = (
+        warp / across,
+        warp % across * COMBINED_COLUMNS + 8 * warp::lane_id(),
+    );
+    if token >= tokens {
+        return;
+    }
+    let (columns, mut sums) = ([first, first + WARP_COLUMNS], [Vector::<T>::splat(0.0); 2]);
+    for choice in 0..args.choices {
+        let slot = args
+            .routes
+            .slots
+            .get((token * args.choices + choice) as usize);
+        let weight = match slot {
+            NONE => continue,
+            BAD => f32::NAN,
+            _ => args.weights.get::<T>([token, choice]).unwrap_or(1.0),
+        };
+        let rows = columns.map(|column| args.source.cast().vector([slot, column]));
+        sums = [0, 1].map(|at| rows[at].mul_add(Vector::splat(weight), sums[at]));
+    }
+    for (&column, &sums) in columns.iter().zip(&sums) {
+        args.target.cast::<T>().set_vector([token, column], sums);
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct WeighArgs {
+    pub slots: Slice<u32>,
+    pub indices: Indices,
+    pub choices: u32,
+    /// Each slot's share from the product, in parts.
+    pub parts: Input<F32>,
+    pub dy: Input<Bf16>,
+    /// A row for each expert, or empty.
+    pub down_bias: Input<Bf16>,
+    pub dweights: Either,
+}
+
+/// A warp finds the gradient of an entry's weight: `dy` times what its expert gave.
+fn weigh<T: Float>(args: &WeighArgs) {
+    let (entry, choices) = (routing::start(), args.choices.max(1));
+    if entry as usize >= args.slots.len() {
+        return;
+    }
+    let (slot, token) = (args.slots.get(entry as usize), entry / choices);
+    let mut sum = routing::lanes(args.parts.size()[1])
+        .fold(0.0, |sum, part| sum + args.parts.get([slot, part]));
+    if slot < BAD {
+        let expert = args.indices.get(entry) as u32;
+        for column in routing::packets(args.down_bias.size()[1]) {
+            let bias = args.down_bias.cast::<T>().vector([expert, column]);
+            sum += bias.dot(args.dy.cast().vector([token, column]));
+        }
+    }
+    let sum = across_warp(sum, |one, other| one + other);
+    if warp::lane_id() == 0 {
+        let gradient = if slot == BAD { f32::NAN } else { sum };
+        args.dweights.set::<T>([token, entry % choices], gradient);
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct SumArgs {
+    pub by_depth: Slice<u32>,
+    pub rows: Input<Bf16>,
+    /// A column, or empty for weights of 1.
+    pub slot_weights: Input<F32>,
+    pub sums: Either,
+}
+
+/// A block adds up some columns of an expert's slots, for the gradient of a bias.
+fn sum_slots<T: Float>(args: &SumArgs) {
+    let (warp, across) = (
+        routing::start(),
+        args.rows.size()[1].div_ceil(WARP_COLUMNS).max(1),
+    );
+    let (expert, share) = (warp / SUMMING_WARPS / across, warp % SUMMING_WARPS);
+    let column = warp / SUMMING_WARPS % across * WARP_COLUMNS + 8 * warp::lane_id();
+    let piece = Piece::read(args.by_depth, expert).unwrap_or(Piece {
+        steps: 0,
+        ..Piece::END
+    });
+    let mut sums = Vector::<T>::splat(0.0);
+    for step in piece.first_step..piece.first_step + piece.steps {
+        let slots: [u32; (PANEL / SUMMING_WARPS) as usize] =
+            core::array::from_fn(|at| step * PANEL + at as u32 * SUMMING_WARPS + share);
+        let packets = slots.map(|slot| args.rows.packet([slot, column]));
+        for (&slot, &packet) in slots.iter().zip(&packets) {
+            let weight = if args.slot_weights.is_empty() {
+                1.0
+            } else {
+                args.slot_weights.get([slot, 0])
+            };
+            sums = Vector::unpack(packet).mul_add(Vector::splat(weight), sums);
+        }
+    }
+    let shares = shared_array![f32; (SUMMING_WARPS * WARP_COLUMNS) as usize];
+    let place = |share: u32, at: usize| {
+        ((share as usize * 8 + at) * WARP_SIZE as usize) + warp::lane_id() as usize
+    };
+    (0..8).for_each(|at| shares.set(place(share, at), sums.lane(at)));
+    thread::sync_threads();
+    if share == 0 {
+        let total =
+            |at| (0..SUMMING_WARPS).fold(0.0, |sum, share| sum + shares.get(place(share, at)));
+        args.sums
+            .set_vector::<T>([expert, column], Vector::from_fn(total));
+    }
+}
+
+entries! {
+    pub static GATHER: Args = gather::<T> => {
+        linear_routes_gather: [F16, Bf16];
+    }
+
+    pub static COMBINE: Args = combine::<T> => {
+        linear_routes_combine: [F16, Bf16];
+    }
+
+    pub static WEIGH: WeighArgs = weigh::<T> => {
+        linear_routes_weigh: [F16, Bf16];
+    }
+
+    pub static SUM_SLOTS: SumArgs = sum_slots::<T> => {
+        linear_routes_sum: [F16, Bf16] registers [96, 96];
+    }
+}

@@ -1,0 +1,259 @@
+//! Sorts tokens into *slots* on the device, for products that then run only on the rows that count.
+//!
+//! An *entry* is a token, or one of its choices of an expert. A group's slots keep the order of its
+//! entries, and are padded to a whole step of a product.
+
+use rowfuse_device::{Slice, SliceMut, WARP_SIZE, grid, shared, thread, warp};
+use rowfuse_rows::{Float, Vector, entries};
+use rowfuse_tiles::{Bf16, F32, Input, Output, PANEL, Piece};
+
+/// The entry of a slot that is padding, and the slot of an entry that is skipped.
+pub const NONE: u32 = u32::MAX;
+/// The slot of an entry whose index is out of range.
+pub const BAD: u32 = NONE - 1;
+/// The columns that a warp moves in one access.
+pub const WARP_COLUMNS: u32 = 8 * WARP_SIZE;
+
+/// i64 or i32. The other is empty.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Indices(pub Slice<i64>, pub Slice<i32>);
+
+impl Indices {
+    #[inline(always)]
+    pub fn get(&self, at: u32) -> i64 {
+        match self.0.is_empty() {
+            true => self.1.get(at as usize).into(),
+            false => self.0.get(at as usize),
+        }
+    }
+}
+
+/// A matrix in 16 bits or in f32. The other is empty.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Either(pub Output<Bf16>, pub Output<F32>);
+
+impl Either {
+    /// `T` is the 16-bit type.
+    #[inline(always)]
+    pub fn get<T: Float>(&self, place: [u32; 2]) -> Option<f32> {
+        match (self.0.cast::<T>().as_input(), self.1.as_input()) {
+            (narrow, _) if !narrow.is_empty() => Some(narrow.get(place)),
+            (_, wide) => (!wide.is_empty()).then(|| wide.get(place)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn set<T: Float>(&self, place: [u32; 2], value: f32) {
+        self.0.cast::<T>().set(place, value);
+        self.1.set(place, value);
+    }
+
+    #[inline(always)]
+    pub fn set_vector<T: Float>(&self, place: [u32; 2], values: Vector<T>) {
+        self.0.cast::<T>().set_vector(place, values);
+        self.1.set_vector(place, values);
+    }
+}
+
+/// What the sort finds.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Routes {
+    /// The entry of each slot, and the slot of each entry.
+    pub entries: SliceMut<u32>,
+    pub slots: SliceMut<u32>,
+    /// One word: the slots in use, with their padding.
+    pub used: SliceMut<u32>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Args {
+    pub indices: Indices,
+    pub skipped: i64,
+    /// Whether all other indices make one group.
+    pub is_one_group: bool,
+    pub routes: Routes,
+    /// Lists of [`Piece`]s, which may be empty: each group's slots as rows, and as steps along K.
+    pub by_rows: SliceMut<u32>,
+    pub by_depth: SliceMut<u32>,
+    pub bad_index: SliceMut<i32>,
+}
+
+impl Args {
+    /// Visits a warp's share of the entries with their groups, a lane each. Those past the end are skipped.
+    #[inline(always)]
+    fn each_entry(&self, mut visit: impl FnMut(u32, u32)) {
+        const AHEAD: usize = 4;
+        const STRETCH: u32 = AHEAD as u32 * WARP_SIZE;
+        let len = self.routes.slots.len() as u32;
+        let share = len
+            .div_ceil(warps_in_block().max(1))
+            .next_multiple_of(STRETCH);
+        let start = thread::thread_idx_x() / WARP_SIZE * share;
+        for first in (start..len.min(start + share)).step_by(STRETCH as usize) {
+            let entries: [u32; AHEAD] =
+                core::array::from_fn(|at| first + at as u32 * WARP_SIZE + warp::lane_id());
+            let indices = entries.map(|entry| self.indices.get(entry.min(len - 1)));
+            for (&entry, &index) in entries.iter().zip(&indices) {
+                let group = match u32::try_from(index) {
+                    _ if entry >= len || index == self.skipped => NONE,
+                    _ if self.is_one_group => 0,
+                    Ok(group) if group < thread::grid_dim_x() => group,
+                    _ => BAD,
+                };
+                visit(entry, group);
+            }
+        }
+    }
+}
+
+/// A block for each group, with a word of shared memory for each group and each warp. Every block
+/// counts all the entries, so none waits for another.
+fn sort(args: &Args) {
+    let (own, groups) = (thread::block_idx_x(), thread::grid_dim_x());
+    let (
+        me,
+        Routes {
+            entries,
+            slots,
+            used,
+        },
+    ) = (thread::thread_idx_x(), args.routes);
+    let (counts, of_warps) = shared::slice::<u32>().split_at(groups as usize);
+    for group in (me..groups).step_by(thread::block_dim_x().max(1) as usize) {
+        counts.set(group as usize, 0);
+    }
+    start();
+    thread::sync_threads();
+    let mut found = 0;
+    args.each_entry(|_, group| {
+        if group < own {
+            counts.fetch_add(group as usize, 1);
+        }
+        found += warp::warp_vote_ballot(group == own).count_ones();
+    });
+    if warp::lane_id() == 0 {
+        of_warps.set((me / WARP_SIZE) as usize, found);
+    }
+    thread::sync_threads();
+
+    let total = |end: u32, term: &dyn Fn(usize) -> u32| {
+        let own = lanes(end).fold(0, |sum, at| sum + term(at as usize));
+        across_warp(own, u32::wrapping_add)
+    };
+    let first = total(own, &|group| counts.get(group).next_multiple_of(PANEL));
+    let rank = total(own, &|group| counts.get(group).min(1));
+    let count = total(warps_in_block(), &|warp| of_warps.get(warp));
+    let mut next = first + total(me / WARP_SIZE, &|warp| of_warps.get(warp));
+    args.each_entry(|entry, group| {
+        let members = warp::warp_vote_ballot(group == own);
+        if group == own {
+            let slot = next + (members & ((1 << warp::lane_id()) - 1)).count_ones();
+            entries.set(slot as usize, entry);
+            slots.set(entry as usize, slot);
+        } else if own == 0 && group >= BAD && (entry as usize) < slots.len() {
+            slots.set(entry as usize, group);
+            if group == BAD {
+                raise(args.bad_index);
+            }
+        }
+        next += members.count_ones();
+    });
+    if me >= WARP_SIZE {
+        return;
+    }
+    let end = first + count.next_multiple_of(PANEL);
+    lanes(end - first - count).for_each(|at| entries.set((first + count + at) as usize, NONE));
+    if me == 0 && own + 1 == groups {
+        used.set(0, end);
+    }
+    if me == 0 && !args.by_rows.is_empty() {
+        let (all, [first_step, steps]) = (
+            Piece {
+                group: own,
+                ..Piece::ALL
+            },
+            [first, end - first].map(|it| it / PANEL),
+        );
+        Piece {
+            first_step,
+            steps,
+            ..all
+        }
+        .write(args.by_depth, own);
+        if count > 0 {
+            Piece {
+                row: first,
+                end_row: end,
+                ..all
+            }
+            .write(args.by_rows, rank);
+        }
+        if own + 1 == groups {
+            Piece::END.write(args.by_rows, rank + count.min(1));
+        }
+    }
+}
+
+entries! {
+    // It reads no floats.
+    pub static SORT: Args = sort => {
+        linear_routes_sort: [Bf16];
+    }
+}
+
+/// Waits for the kernel before, and gives this warp's place in the grid.
+#[inline(always)]
+pub fn start() -> u32 {
+    grid::wait_for_producers();
+    grid::launch_dependents();
+    (thread::index_1d() / WARP_SIZE as usize) as u32
+}
+
+fn warps_in_block() -> u32 {
+    thread::block_dim_x() / WARP_SIZE
+}
+
+/// Sets a flag, if there is one.
+#[inline(always)]
+pub fn raise(flag: SliceMut<i32>) {
+    if !flag.is_empty() {
+        flag.fetch_max(0, 1);
+    }
+}
+
+/// This lane's share of `0..end`.
+#[inline(always)]
+pub fn lanes(end: u32) -> impl Iterator<Item = u32> {
+    (warp::lane_id()..end).step_by(WARP_SIZE as usize)
+}
+
+/// The first columns of this lane's packets in a row of a matrix of 16-bit values.
+#[inline(always)]
+pub fn packets(columns: u32) -> impl Iterator<Item = u32> {
+    lanes(columns.div_ceil(8)).map(|packet| 8 * packet)
+}
+
+/// Combines the values of all lanes, and gives each the result.
+#[inline(always)]
+pub fn across_warp<T: bytemuck::Pod>(value: T, combine: impl Fn(T, T) -> T) -> T {
+    let step = |own, apart| combine(own, warp::warp_shuffle_xor(own, apart));
+    (0..5).map(|power| 16 >> power).fold(value, step)
+}
+
+/// A warp copies row `from` to row `to`. One that the source lacks gives zeros.
+#[inline(always)]
+pub fn copy_row(source: &Input<Bf16>, from: u32, target: &Output<Bf16>, to: u32) {
+    const AHEAD: usize = 8;
+    let columns = source.size()[1];
+    for first in (8 * warp::lane_id()..columns).step_by(AHEAD * WARP_COLUMNS as usize) {
+        let columns: [u32; AHEAD] = core::array::from_fn(|at| first + at as u32 * WARP_COLUMNS);
+        let packets = columns.map(|column| source.packet([from, column]));
+        for (&column, &packet) in columns.iter().zip(&packets) {
+            target.set_packet([to, column], packet);
+        }
+    }
+}

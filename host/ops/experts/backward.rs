@@ -1,0 +1,247 @@
+//! The launches of the experts' backward. It sorts the tokens again, which gives the forward's slots.
+
+use super::{
+    layer::{Layer, halves},
+    raw::{Experts, ExpertsBackward},
+};
+use crate::{
+    ops::{
+        linear::{Extras, in_packets},
+        linear_glu::Grouping,
+        routing::{either, indices, one, warps},
+    },
+    raw::{Linear, LinearGluBackward},
+};
+use gpu_kernels::{
+    experts::{SUM_SLOTS, SUMMING_WARPS, SumArgs, WEIGH, WeighArgs},
+    routing::WARP_COLUMNS,
+};
+use rowfuse_device::WARP_SIZE;
+use rowfuse_ops::product::{
+    EngineKind, Matrices, Product, ProductKernels, ProductLaunch, Scratch, slice,
+};
+use rowfuse_runtime::{DType, Device, Grid, Matrix, Result};
+
+rowfuse_ops::product_operation!(ExpertsBackward);
+
+/// Each has a row for every slot.
+struct Buffers {
+    /// Holds dy, then x, and then dx.
+    rows: Matrix,
+    /// The gradients of the gates and ups, and the gated product. The routing weight is in both.
+    dsides: Matrix,
+    gated: Option<Matrix>,
+    slot_weights: Matrix,
+    dweight_parts: Matrix,
+}
+
+impl ExpertsBackward {
+    fn cut(&self, scratch: &mut Scratch) -> Result<(Layer, Buffers)> {
+        let Self {
+            layout,
+            activation,
+            x,
+            indices,
+            weights,
+            gate_up,
+            down,
+            dy,
+            ..
+        } = *self;
+        let mut inputs = Experts::new(layout, activation, x, indices, weights, gate_up, down, dy);
+        (inputs.kept, inputs.down_bias) = (Some(self.kept), self.down_bias);
+        let layer = Layer::new(&inputs, scratch)?;
+        let parts = layer
+            .gates
+            .div_ceil(EngineKind::Wgmma192x128.tile()[1] as usize);
+        let [slot_weights, dweight_parts] = [1, parts].map(|columns| {
+            let slots = layer.routes.capacity();
+            Matrix::new(
+                scratch.array(DType::F32, slots * columns).address,
+                DType::F32,
+                slots,
+                columns,
+            )
+        });
+        let buffers = Buffers {
+            rows: layer.rows(scratch, layer.width),
+            dsides: layer.rows(scratch, 2 * layer.gates),
+            gated: self.ddown.map(|_| layer.rows(scratch, layer.gates)),
+            slot_weights,
+            dweight_parts,
+        };
+        Ok((layer, buffers))
+    }
+
+    /// Queues the gradients of a weight and its bias, from each slot's upstream gradient and input.
+    unsafe fn queue_parameters(
+        layer: &Layer,
+        launch: &ProductLaunch,
+        [dweight, dbias]: [Option<Matrix>; 2],
+        (upstream, slot_weights, input): (Matrix, Option<Matrix>, Option<Matrix>),
+    ) -> Result<()> {
+        let (experts, pieces) = (layer.layout.experts, layer.pieces(true));
+        if let Some((dweight, input)) = dweight.zip(input) {
+            let [x, weight] = if layer.layout.transposed {
+                [input, upstream]
+            } else {
+                [upstream, input]
+            };
+            let mut linear = Linear::new(x, weight, layer.first_of(dweight));
+            (linear.transposed_x, linear.transposed_weight) = (true, true);
+            let extras = Extras {
+                pieces,
+                results: Some(experts),
+                ..Extras::default()
+            };
+            // SAFETY: the caller vouches for the operands.
+            unsafe { linear.queue_beside(launch, &extras)? };
+        }
+        if dbias.is_none() {
+            return Ok(());
+        }
+        let blocks = experts * upstream.columns.div_ceil(WARP_COLUMNS as usize);
+        // SAFETY: as above.
+        unsafe {
+            let args = SumArgs {
+                by_depth: slice(pieces.map(|(_, list)| list)),
+                rows: Matrices::input("workspace", one(upstream))?,
+                slot_weights: Matrices::input("workspace", one(slot_weights))?,
+                sums: either("dbias", dbias)?,
+            };
+            launch.beside(
+                &SUM_SLOTS,
+                layer.dtype,
+                Grid::new(blocks as u32, SUMMING_WARPS * WARP_SIZE),
+                args,
+            )
+        }
+    }
+
+    unsafe fn queue_dweights(
+        &self,
+        layer: &Layer,
+        launch: &ProductLaunch,
+        parts: Matrix,
+    ) -> Result<()> {
+        let bias = self
+            .down_bias
+            .map(|it| Matrix::new(it.address, it.dtype, self.layout.experts, layer.width));
+        let count = self.dweights.map_or(0, |_| self.indices.len);
+        // SAFETY: the caller vouches for the operands.
+        unsafe {
+            let args = WeighArgs {
+                slots: slice(layer.routes.slots),
+                indices: indices(self.indices),
+                choices: layer.choices as u32,
+                parts: Matrices::input("workspace", one(parts))?,
+                dy: Matrices::input("dy", one(self.dy))?,
+                down_bias: Matrices::input("down_bias", one(bias))?,
+                dweights: either("dweights", self.dweights)?,
+            };
+            launch.beside(&WEIGH, layer.dtype, warps(count), args)
+        }
+    }
+}
+
+// SAFETY: as for the forward.
+unsafe impl ProductKernels for ExpertsBackward {
+    const BUILD: &'static str = crate::BUILD;
+
+    fn product(&self) -> Result<Product> {
+        let (layer, _) = self.cut(&mut Scratch::at(0))?;
+        let (either, experts) = ([layer.dtype, DType::F32], self.layout.experts);
+        for operand in [("dy", Some(self.dy)), ("dx", self.dx)] {
+            in_packets(operand, &[layer.dtype], [layer.tokens, layer.width])?;
+        }
+        layer.check_weights("dweights", self.dweights)?;
+        layer.check_stacks(
+            [("dgate_up", self.dgate_up), ("ddown", self.ddown)],
+            &either,
+        )?;
+        in_packets(
+            ("dgate_up_bias", self.dgate_up_bias),
+            &either,
+            [experts, 2 * layer.gates],
+        )?;
+        in_packets(
+            ("ddown_bias", self.ddown_bias),
+            &either,
+            [experts, layer.width],
+        )?;
+        Ok(layer.by_rows(LinearGluBackward::product_of([
+            layer.routes.capacity(),
+            layer.gates,
+            layer.width,
+        ])))
+    }
+
+    fn scratch_bytes(&self, _: &Device) -> Result<usize> {
+        let mut scratch = Scratch::at(0);
+        self.cut(&mut scratch).map(|_| scratch.bytes())
+    }
+
+    unsafe fn queue(&self, launch: &ProductLaunch) -> Result<()> {
+        let (layer, buffers) = self.cut(&mut Scratch::at(launch.scratch))?;
+        let Buffers {
+            rows,
+            dsides,
+            gated,
+            slot_weights,
+            dweight_parts,
+        } = buffers;
+        let (layout, down) = (self.layout, layer.first_of(self.down));
+        let grouping = Grouping {
+            pieces: layer.pieces(false).map(|(_, list)| list),
+            stack: Some((layout.experts, [down.rows as i64 * down.row_stride, 0])),
+            is_transposed: layout.transposed,
+            is_interleaved: layout.interleaved,
+        };
+        let ([gate, up], [dgate, dup]) = (
+            halves(self.kept),
+            if layout.interleaved {
+                [dsides; 2]
+            } else {
+                halves(dsides)
+            },
+        );
+        let mut ungated = LinearGluBackward::new(self.activation, rows, down, gate, up, dgate, dup);
+        ungated.product = gated;
+        // SAFETY: the caller has checked the operands, and the scratch has room for the rest.
+        unsafe {
+            let routes = layer
+                .routes
+                .sort(launch, (self.indices, layout.experts as i64), None)?;
+            layer.gather(
+                launch,
+                routes,
+                [self.dy, rows],
+                Some([self.weights, slot_weights]),
+            )?;
+            ungated.queue_with(launch, &grouping, Some([slot_weights, dweight_parts]))?;
+            self.queue_dweights(&layer, launch, dweight_parts)?;
+            Self::queue_parameters(
+                &layer,
+                launch,
+                [self.ddown, self.ddown_bias],
+                (rows, Some(slot_weights), gated),
+            )?;
+            if self.dgate_up.is_some() {
+                layer.gather(launch, routes, [self.x, rows], None)?;
+            }
+            Self::queue_parameters(
+                &layer,
+                launch,
+                [self.dgate_up, self.dgate_up_bias],
+                (dsides, None, Some(rows)),
+            )?;
+            let Some(dx) = self.dx else {
+                return Ok(());
+            };
+            let mut linear = Linear::new(dsides, self.gate_up, rows);
+            linear.transposed_weight = !layout.transposed;
+            layer.multiply(launch, linear)?;
+            layer.combine(launch, routes, [rows, dx], None)
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! To come.
+use crate::spec::Kind;
+pub static KINDS: &[Kind] = &[];

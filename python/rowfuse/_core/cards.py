@@ -1,0 +1,44 @@
+"""What the GPU of a tensor can do, and what its products need of their operands."""
+
+from functools import cache
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .routing import SIMULATE
+
+# The 16-bit values in 16 bytes. The rows of a product's operands start and end on multiples of that.
+PACKET: Final = 8
+HALVES: Final = torch.bfloat16, torch.float16
+
+_has_wgmma: Final = cache(_native.has_wgmma)
+
+
+def has_products(tensor: Tensor) -> bool:
+    """Whether its device runs the products that have row work in their epilogues."""
+    if tensor.is_cuda:
+        return _is_hopper(tensor.device.index)
+    return SIMULATE and tensor.is_cpu and _is_hopper(-1)
+
+
+@torch.compiler.assume_constant_result
+def _is_hopper(ordinal: int) -> bool:
+    # Fake tensors may be on a GPU that this machine lacks.
+    return (ordinal < 0 or torch.cuda.is_available()) and _has_wgmma(ordinal)
+
+
+def is_in_packets(tensor: Tensor) -> bool:
+    """Whether a product can read it as it lies, given that its rows are whole packets."""
+    if tensor.data_ptr() % 16:
+        return False
+    if tensor.is_contiguous():
+        return True
+    rows = tensor.stride(0)
+    return tensor.ndim == 2 and tensor.stride(1) == 1 and rows > 0 and rows % PACKET == 0
+
+
+def in_packets(tensor: Tensor) -> Tensor:
+    """Itself, or else a copy."""
+    return tensor if is_in_packets(tensor) else tensor.clone(memory_format=torch.contiguous_format)

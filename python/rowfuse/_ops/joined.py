@@ -1,0 +1,108 @@
+"""The products of linears that share an input, each kind as one launch of our own product.
+
+A low-rank pair, such as LoRA's, is one more step of that product. An operand is a matrix, or a
+contiguous tensor whose last dimension makes its rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from .._core.cards import HALVES, PACKET, has_products, in_packets, is_in_packets
+from .._core.launch import kernel, launch_options
+from .glu import GluSettings, activation_fields
+from .linear import LinearSettings, kernel_fields
+
+# Two tensors whose product is added to the sums, or two Nones.
+LowRank = tuple[Any, Any]
+
+NO_LOW_RANK: Final[LowRank] = None, None
+# With fewer multiplications than this, the tiles fill no GPU, and cuBLAS has kernels that do.
+LEAST_WORK = 1 << 32
+LEAST_ROWS = 256
+# Matrices are joined at multiples of this.
+_JOINT: Final = 64
+_ABSENT: Final = (), (None,), (None, None)
+
+_JOINED: Final = kernel(
+    "Linear",
+    "x second_x third_x weight second_weight third_weight low_x low_weight bias -> "
+    "y second_y third_y",
+    kernel_fields,
+)
+_GATED: Final = kernel(
+    "LinearGlu",
+    "x gate_weight up_weight gate_bias up_bias low_x low_gate_weight low_up_weight -> y gate up",
+    lambda it: activation_fields(it) | launch_options(it),
+)
+_UNGATED: Final = kernel(
+    "LinearGluBackward",
+    "dy down_weight gate up low_dy low_weight -> dgate dup product",
+    lambda it: activation_fields(it, is_backward=True) | launch_options(it),
+)
+
+
+def is_faster(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether these linears should run here, and not on cuBLAS. The weights are cast already."""
+    width, outputs = weights[0].size(-1), 0
+    if len(weights) > 3 or not width or width % PACKET or weights[0].dtype not in HALVES:
+        return False
+    for weight in weights:
+        if outputs % _JOINT or weight.ndim != 2 or not is_in_packets(weight):
+            return False
+        outputs += weight.size(0)
+        if outputs % PACKET or not weight.size(0) or weight.size(1) != width:
+            return False
+    rows = x.shape[:-1].numel()
+    return rows >= LEAST_ROWS and rows * outputs * width >= LEAST_WORK and has_products(x)
+
+
+def _three(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return *tensors, *_ABSENT[3 - len(tensors)]
+
+
+def forward(
+    settings: LinearSettings, x: Tensor, weights: Any, biases: Any, low_rank: LowRank
+) -> list[Tensor]:
+    """`linear(x, weight, bias)` for each. The second of `low_rank` has the rows of all the weights."""
+    rows, bias = x.shape[:-1], biases[0]
+    ys = [x.new_empty(*rows, weight.size(0)) for weight in weights]
+    if len(biases) > 1 and any(each is not None for each in biases):
+        pairs = zip(weights, biases, strict=True)
+        bias = torch.cat([x.new_zeros(len(weight)) if it is None else it for weight, it in pairs])
+    key = settings, False, False
+    _JOINED(key, in_packets(x), None, None, *_three(weights), *low_rank, bias, *ys)
+    return ys
+
+
+def input_gradient(settings: LinearSettings, dys: Any, weights: Any, low_rank: LowRank) -> Tensor:
+    """The sum of each `dy @ weight`."""
+    dx: Tensor = dys[0].new_empty(dys[0].size(0), weights[0].size(1))
+    _JOINED((settings, False, True), *_three(dys), *_three(weights), *low_rank, None, dx)
+    return dx
+
+
+def weight_gradients(settings: LinearSettings, dys: Any, x: Tensor, dtype: Any) -> list[Tensor]:
+    """Each `dy.T @ x`, in the operands' dtype or f32."""
+    found = [x.new_empty(dy.size(1), x.size(1), dtype=dtype) for dy in dys]
+    _JOINED((settings, True, True), *_three(dys), in_packets(x), *[None] * 5, *found)
+    return found
+
+
+def gated(
+    settings: GluSettings, x: Tensor, weights: Any, biases: Any, low_rank: LowRank, sides: Any
+) -> Tensor:
+    """`glu` of the gate's and up's linears. `sides` get those two, unless they are None."""
+    y = x.new_empty(*x.shape[:-1], weights[0].size(0))
+    low_x, low_weights = low_rank[0], low_rank[1] or NO_LOW_RANK
+    _GATED(settings, in_packets(x), *weights, *biases, low_x, *low_weights, y, *sides)
+    return y
+
+
+def ungated(
+    settings: GluSettings, dy: Tensor, weight: Tensor, sides: Any, low_rank: LowRank, results: Any
+) -> None:
+    """Gives `results` the gradients of `sides` and their product again, from `dy @ weight`."""
+    _UNGATED(settings, dy, weight, *map(in_packets, sides), *low_rank, *results)
