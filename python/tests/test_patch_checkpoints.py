@@ -67,6 +67,18 @@ def test_two_backwards_and_a_second_derivative(run, stops_early):
     assert_same_results(*results, 1e-4)
 
 
+@pytest.mark.fallback
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_autograd_whose_saved_tensors_have_no_history():
+    original, x = randomised(Block()), normal(3, 8, grad=True)
+    patched = patched_copy(original)
+    expected = torch.autograd.grad(original(x).sum(), [x, *original.parameters()])
+    loss = checkpoint(patched, x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_same_results([each.grad for each in (x, *patched.parameters())], expected, 2e-5)
+
+
 def test_pytorchs_hooks_run_once_for_a_block(monkeypatch):
     block, seen = patched_copy(Block()), []
     monkeypatch.setitem(checkpointing._allowed_determinism_checks_to_fns, "default", seen.append)

@@ -125,15 +125,22 @@ def gradients(
     function: Callable[..., Any],
     inputs: Sequence[Tensor | None],
     upstream: Tensor | Sequence[Tensor | None],
+    needed: Sequence[bool] = (),
 ) -> list[Tensor | None]:
     """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on.
 
-    A function with several results has an upstream gradient, or None, for each.
+    A function with several results has an upstream gradient, or None, for each. An input that is
+    `needed` gets its gradient even with no history, as after a checkpoint in compiled autograd.
     """
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep the derivatives partial when one input was computed from another.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        for place, (each, is_needed) in enumerate(zip(aliases, needed, strict=False)):
+            if is_needed and each is not None and not each.requires_grad:
+                # Inside `vmap`, `requires_grad_` would be refused.
+                zero = torch.zeros((), dtype=each.dtype, device=each.device, requires_grad=True)
+                aliases[place] = each + zero
         output = function(*aliases)
     wanted = {i: each for i, each in enumerate(aliases) if each is not None and each.requires_grad}
     pairs = (

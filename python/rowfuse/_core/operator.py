@@ -116,7 +116,7 @@ class Operator:
         self, settings: Any, needed: Sequence[bool], kept: Tensors, upstream: Tensors
     ) -> Tensors:
         """For a backward that is itself differentiated, or batched."""
-        return autograd.gradients(lambda *it: self.fall_back(settings, *it), kept, upstream)
+        return autograd.gradients(lambda *it: self.fall_back(settings, *it), kept, upstream, needed)
 
     def eager(self, forward: Any, backward: Any) -> tuple[Any, ...]:
         """The functions of its `autograd.node`. One whose host time counts may cut them short."""

@@ -455,9 +455,8 @@ def _gradients_in_torch(
     x = inputs[0]
     if x is None:
         x = weights[0].new_zeros(*ctx.shape, weights[0].size(1))
-    if any(needed[:2]) and not x.requires_grad:
-        x = x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
-    found = gradients(in_torch, [x, *inputs[1:_INPUTS], *ctx.parameters], upstream)
+    wanted = any(needed[:2]), *needed[1:]
+    found = gradients(in_torch, [x, *inputs[1:_INPUTS], *ctx.parameters], upstream, wanted)
     if type(lead) is NormSettings:
         found[0] = found[1] = dsum if found[0] is None else found[0] + (0 if dsum is None else dsum)
     return [each if is_needed else None for each, is_needed in zip(found, needed, strict=True)]

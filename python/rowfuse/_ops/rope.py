@@ -318,10 +318,7 @@ class Rope(Operator):
         inputs = list(kept)
         for side, like in enumerate(upstream):
             if inputs[side] is None and like is not None:
-                # Inside `vmap`, `requires_grad_` would be refused.
-                inputs[side] = torch.zeros(
-                    like.shape, dtype=like.dtype, device=like.device, requires_grad=needed[side]
-                )
+                inputs[side] = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
         return Operator.gradients_in_torch(self, settings, needed, inputs, upstream)
 
     def in_torch(self, settings: RopeSettings, *inputs: Any) -> Tensors:

@@ -69,7 +69,7 @@ class CrossEntropy(TargetOperator):
             flat = self.fall_back(settings, rows, target.flatten(), weight)[0]
             return flat.reshape(upstream[0].shape)
 
-        return autograd.gradients(loss, [logits], upstream[0])[0], None, None
+        return autograd.gradients(loss, [logits], upstream[0], needed)[0], None, None
 
     def in_torch(self, call: Call, logits: Tensor, target: Tensor, weight: Any) -> Tensors:
         """A soft target has its classes where PyTorch has them."""

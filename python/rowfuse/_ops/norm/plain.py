@@ -167,7 +167,8 @@ class Norm(Operator):
         def normalise(*inputs: Any) -> Any:
             return self.fall_back(settings, *inputs, None, upstream[0].dtype)[0]
 
-        dx, dweight, dbias = autograd.gradients(normalise, kept[:3], upstream[0])
+        wanted = needed[0] or needed[3], *needed[1:3]
+        dx, dweight, dbias = autograd.gradients(normalise, kept[:3], upstream[0], wanted)
         dx = dx if dx is None or upstream[1] is None else dx + upstream[1]
         return dx, dweight, dbias, dx if needed[3] else None
 
