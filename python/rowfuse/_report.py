@@ -35,7 +35,8 @@ class Report(dict[str, str]):
 
     def _of(self, blocks: bool) -> Iterator[Entry]:
         """A model's mask is no module, and has no place in either dict."""
-        return (it for it in self.entries if (it.part in BLOCKS) == blocks and it.part != "masks")
+        parts = {*BLOCKS, "experts"} - {"masks"} if blocks else {"norms", "loss", "head"}
+        return (each for each in self.entries if each.part in parts)
 
     @property
     def left_alone(self) -> dict[str, str]:
@@ -44,7 +45,7 @@ class Report(dict[str, str]):
 
     @property
     def blocks(self) -> "Report":
-        """The same report, as a dict of MLPs, attention and layers."""
+        """The same report, as a dict of MLPs, experts, attention and layers."""
         return Report(self.entries, of_blocks=True)
 
     @property

@@ -9,7 +9,7 @@ from torch import nn
 from .._core import sites
 from .._core.sites import Site, site_of
 from .._core.tensors import check_sm_margin
-from .._integrations import diffusers, trainer
+from .._integrations import diffusers, experts, trainer
 from .._modules import LaunchOptions
 from .._report import BLOCKS, Entry, Report
 from . import finding
@@ -17,7 +17,7 @@ from .norms.registry import register_norm
 
 __all__ = ["patch", "register_norm", "report", "unpatch"]
 
-PARTS: Final = "norms", "loss", "head", *BLOCKS
+PARTS: Final = "norms", "loss", "head", "experts", *BLOCKS
 _USUAL: Final = tuple(each for each in PARTS if each != "head")
 
 
@@ -36,7 +36,7 @@ def patch(
 
     Args:
         parts: Some of "norms", "loss", "mlp", "rope", "residual", "modulation", "linears",
-            "masks" and "head". The default is all but the last.
+            "masks", "experts" and "head". The default is all but the last.
         fused_head: Adds "head". Given labels, a language model then returns its loss and no logits,
             except in evaluation mode with gradients off.
         batch_invariant: As in `rms_norm`, for each of those parts that is or becomes rowfuse's.
@@ -79,6 +79,8 @@ def unpatch(model: Any, *, parts: str | Iterable[str] | None = None) -> Report:
         for part in [each for each in site.parts if each in chosen]:
             entries.append(_named(name, finding.entry(module, part, site.parts[part])))
             del site.parts[part]
+            if part == "experts":
+                experts.restore(module)
         if "head" in chosen:
             site.head, site.holds_head = "", False
         if not site.parts and not site.holds_head:

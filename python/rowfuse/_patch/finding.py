@@ -9,7 +9,7 @@ from torch import nn
 from .._core import sites
 from .._core.interception import Obstacles
 from .._core.sites import Site, Unproven, own_class, site_of
-from .._integrations import next_token_loss, transformers
+from .._integrations import experts, next_token_loss, transformers
 from .._integrations.next_token_loss import ATTRIBUTE
 from .._native import is_our_norm
 from .._report import BLOCKS, Entry
@@ -35,7 +35,7 @@ def find(module: nn.Module, parts: Collection[str], swaps: bool) -> Iterator[Ent
     """Those of `parts` that it has, and that are not yet swapped."""
     site = site_of(module)
     wanted = [each for each in parts if site is None or each not in site.parts]
-    for part in ("norms", "loss", "head"):
+    for part in _FINDERS:
         if part in wanted and not (part == "norms" and site):
             try:
                 if detail := _FINDERS[part](module, swaps):
@@ -79,7 +79,8 @@ def _blocks(module: nn.Module, wanted: list[str], swaps: bool) -> Iterator[Entry
     # PyTorch's own layers have fast paths, and traced ones are pickled in a way of their own.
     is_ordinary = kind.__reduce__ is object.__reduce__ and kind.forward is not nn.Module.forward
     is_pytorchs = str(getattr(kind.forward, "__module__", "")).startswith(("torch.", "peft."))
-    if not workers or not is_ordinary or is_pytorchs or (site and "norms" in site.parts):
+    is_taken = site and site.parts.keys() & {"norms", "experts"}
+    if not workers or not is_ordinary or is_pytorchs or is_taken:
         return
     try:
         survey = _survey(module)
@@ -133,4 +134,4 @@ def _head(model: Any, swaps: bool) -> str | None:
     return survey.found["head"]
 
 
-_FINDERS = {"norms": _norm, "loss": _loss, "head": _head}
+_FINDERS = {"norms": _norm, "loss": _loss, "head": _head, "experts": experts.find}
