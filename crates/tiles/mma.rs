@@ -41,7 +41,7 @@ impl Engine for Mma {
         grid::wait_for_producers();
         grid::launch_dependents();
         let mut writer = Writer::DIRECT;
-        for tile in scheduler.tiles() {
+        for tile in scheduler.tiles(shared::slice().split_at(0).0) {
             // The layouts are part of the instructions.
             let sums = match source.transposed() {
                 _ if !source.is_aligned() => sum_unaligned(source, &tile),

@@ -1,7 +1,9 @@
 //! The stages of shared memory that some warps fill while others multiply.
 
 use crate::Tile;
-use rowfuse_device::{WARP_SIZE, cluster, mbarrier::Mbarrier, shared, thread, warp};
+use rowfuse_device::{
+    Packet, SharedSlice, WARP_SIZE, cluster, mbarrier::Mbarrier, shared, thread, warp,
+};
 
 /// A stage's two barriers, and then eight words: whether there is a tile, and its fields.
 const HEADER_BYTES: u32 = 2 * Mbarrier::BYTES + 32;
@@ -24,11 +26,12 @@ pub struct Ring {
 
 impl Ring {
     /// The threads that fill each stage.
-    pub const PRODUCERS: u32 = 4;
+    pub const FETCHERS: u32 = 3;
     pub const MAX_STAGES: u32 = 8;
     /// The warps that multiply.
     const WARPS: u32 = 8;
-    pub const HEADERS_BYTES: u32 = Self::MAX_STAGES * HEADER_BYTES + Self::WARPS * BATON_BYTES;
+    pub const HEADERS_BYTES: u32 =
+        Self::MAX_STAGES * HEADER_BYTES + Self::WARPS * BATON_BYTES + HEADER_BYTES;
 
     /// As many stages as fit in the shared memory after its first `skipped` bytes. Every thread of
     /// the cluster calls this, once.
@@ -55,15 +58,33 @@ impl Ring {
         let stage = thread::thread_idx_x();
         if stage < stages {
             let own = Self { stage, ..ring };
-            own.full().init(Self::PRODUCERS);
+            own.full().init(Self::FETCHERS);
             own.empty().init(consumers / WARP_SIZE * cluster::size());
         }
         if stage < Self::WARPS {
             ring.baton(stage).0.init(1);
         }
+        if stage == 0 {
+            let [posted, taken] = ring.mailbox().barriers();
+            posted.init(1);
+            taken.init(Self::FETCHERS);
+        }
         cluster::arrive();
         cluster::wait();
         ring
+    }
+
+    #[inline(always)]
+    pub fn mailbox(&self) -> Mailbox {
+        let header = self.headers + Self::HEADERS_BYTES - HEADER_BYTES;
+        Mailbox { header, parity: 0 }
+    }
+
+    /// The shared memory after the ring.
+    #[inline(always)]
+    pub fn spare(&self) -> SharedSlice<u32> {
+        let used = self.headers + Self::HEADERS_BYTES - shared::base();
+        shared::slice().split_at(used as usize / 4).1
     }
 
     #[inline(always)]
@@ -121,33 +142,20 @@ impl Ring {
         barrier.arrive_if(is_first);
     }
 
-    /// A producer waits until this stage is free.
+    /// A fetcher waits until this stage is free.
     #[inline(always)]
     pub fn wait_until_empty(&self) {
         self.empty().wait(self.lap ^ 1);
     }
 
-    /// The first producer names the tile that starts here, or says that none is left.
+    /// The first fetcher names the tile that starts here, or says that none is left.
     #[inline(always)]
     pub fn write_tile(&self, tile: Option<Tile>) {
-        let Tile {
-            row,
-            column,
-            end_row,
-            shift,
-            first_step,
-            steps,
-            group,
-        } = tile.unwrap_or_default();
-        let words = self.header() + 2 * Mbarrier::BYTES;
-        // SAFETY: the words are in the header.
-        unsafe {
-            shared::store(words, [tile.is_some().into(), row, column, first_step]);
-            shared::store(words + 16, [steps, group, end_row, shift]);
-        }
+        // SAFETY: it is a header.
+        unsafe { write_tile(self.header(), tile) };
     }
 
-    /// Each producer arrives, and one of them says that the stage `has_panels`.
+    /// Each fetcher arrives, and one of them says that the stage `has_panels`.
     #[inline(always)]
     pub fn announce(&self, has_panels: bool) {
         self.full()
@@ -158,33 +166,14 @@ impl Ring {
     #[inline(always)]
     pub fn read_tile(&self) -> Option<Tile> {
         self.wait_until_full();
-        let address = self.header() + 2 * Mbarrier::BYTES;
         // Only the lane that will release the stage reads it.
         let words = match warp::lane_id() {
-            // SAFETY: the words are in the header.
-            0 => unsafe { [shared::load(address), shared::load(address + 16)] },
+            // SAFETY: it is a header.
+            0 => unsafe { read_words(self.header()) },
             _ => [[0; 4]; 2],
         };
         // Shuffles show the assembler that each is the same in all lanes.
-        let [
-            is_some,
-            row,
-            column,
-            first_step,
-            steps,
-            group,
-            end_row,
-            shift,
-        ] = core::array::from_fn(|at| warp::warp_shuffle_idx(words[at / 4][at % 4], 0));
-        (is_some != 0).then_some(Tile {
-            row,
-            column,
-            end_row,
-            shift,
-            first_step,
-            steps,
-            group,
-        })
+        tile_of(words.map(|words| words.map(|word| warp::warp_shuffle_idx(word, 0))))
     }
 
     /// A consumer's warp tells every block of the cluster that it is done with this stage.
@@ -194,7 +183,7 @@ impl Ring {
         // racecheck sees no order in an arrival through a cluster's address, even the block's own.
         self.empty().arrive_if(lane == 0);
         let tells_other = lane == 0 && cluster::size() == 2;
-        // SAFETY: each block's producers stay until it has had these arrivals.
+        // SAFETY: each block's fetchers stay until it has had these arrivals.
         unsafe { self.empty().arrive_in(cluster::rank() ^ 1, tells_other) };
     }
 
@@ -218,7 +207,7 @@ impl Ring {
         self
     }
 
-    /// A producer's last act. It ends the consumers, and keeps the block alive until no other can
+    /// A fetcher's last act. It ends the consumers, and keeps the block alive until no other can
     /// touch its barriers.
     #[inline(always)]
     pub fn close(mut self, is_first: bool) {
@@ -232,4 +221,78 @@ impl Ring {
             self.wait_until_empty();
         }
     }
+}
+
+/// A header with no stage, through which the fetchers get each tile.
+pub struct Mailbox {
+    header: u32,
+    parity: u32,
+}
+
+impl Mailbox {
+    /// They say that a tile has been posted, and that every fetcher has taken it.
+    #[inline(always)]
+    fn barriers(&self) -> [Mbarrier; 2] {
+        // SAFETY: as for a stage's.
+        [0, Mbarrier::BYTES].map(|offset| unsafe { Mbarrier::at(self.header + offset) })
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, tile: Option<Tile>) {
+        let [posted, taken] = self.barriers();
+        self.parity ^= 1;
+        taken.wait(self.parity);
+        // SAFETY: it is a header.
+        unsafe { write_tile(self.header, tile) };
+        posted.arrive_if(true);
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<Tile> {
+        let [posted, taken] = self.barriers();
+        posted.wait(self.parity);
+        self.parity ^= 1;
+        // SAFETY: it is a header.
+        let words = unsafe { read_words(self.header) };
+        taken.arrive_if(true);
+        tile_of(words)
+    }
+}
+
+/// # Safety
+/// For this and the next: [`HEADER_BYTES`] from `header` on are in shared memory, and aligned.
+#[inline(always)]
+unsafe fn write_tile(header: u32, tile: Option<Tile>) {
+    let (it, words) = (tile.unwrap_or_default(), header + 2 * Mbarrier::BYTES);
+    // SAFETY: the caller makes the same promise.
+    unsafe {
+        shared::store(
+            words,
+            [tile.is_some().into(), it.row, it.column, it.first_step],
+        );
+        shared::store(words + 16, [it.steps, it.group, it.end_row, it.shift]);
+    }
+}
+
+#[inline(always)]
+unsafe fn read_words(header: u32) -> [Packet; 2] {
+    // SAFETY: the caller makes the same promise.
+    [0, 16].map(|offset| unsafe { shared::load(header + 2 * Mbarrier::BYTES + offset) })
+}
+
+#[inline(always)]
+fn tile_of(words: [Packet; 2]) -> Option<Tile> {
+    let [
+        [is_some, row, column, first_step],
+        [steps, group, end_row, shift],
+    ] = words;
+    (is_some != 0).then_some(Tile {
+        row,
+        column,
+        end_row,
+        shift,
+        first_step,
+        steps,
+        group,
+    })
 }

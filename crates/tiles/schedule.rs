@@ -3,7 +3,7 @@
 use crate::{Fragment, PANEL};
 use bytemuck::{Pod, Zeroable};
 use core::{array, iter, ops::Range};
-use rowfuse_device::{Slice, SliceMut, cluster, thread};
+use rowfuse_device::{SharedSlice, Slice, SliceMut, cluster, thread};
 
 /// A block's piece of work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,8 +36,11 @@ pub enum Sharing {
 /// Hands out tiles. Any of a block's threads may ask, and must get the same ones. The blocks of a
 /// cluster must get as many tiles, with as many steps.
 pub trait Scheduler {
-    /// This block's tiles.
-    fn tiles(&self) -> impl Iterator<Item = Tile>;
+    /// This block's tiles. `spare` is shared memory that the engine has no use for, and may be empty.
+    fn tiles(&self, spare: SharedSlice<u32>) -> impl Iterator<Item = Tile>;
+
+    /// Fills that memory. So many `threads` from the block's first call it, and then meet.
+    fn prepare(&self, _spare: SharedSlice<u32>, _threads: u32) {}
 
     /// What the tiles of a cluster have in common in every turn.
     fn sharing(&self) -> Sharing {
@@ -94,12 +97,17 @@ impl Piece {
     /// The one at place `at`, if the list is so long.
     #[inline(always)]
     pub fn read(list: Slice<u32>, at: u32) -> Option<Self> {
+        Self::of_words(list.len(), at, |index| list.get(index))
+    }
+
+    #[inline(always)]
+    fn of_words(len: usize, at: u32, word: impl Fn(usize) -> u32) -> Option<Self> {
         let first = at as usize * Self::WORDS;
-        if first + Self::WORDS > list.len() {
+        if first + Self::WORDS > len {
             return None;
         }
         let [end_row, row, shift, first_step, steps, group] =
-            array::from_fn(|index| list.get(first + index));
+            array::from_fn(|index| word(first + index));
         (end_row != 0).then_some(Self {
             row,
             end_row,
@@ -267,7 +275,7 @@ impl Raster {
 
 impl Scheduler for Raster {
     #[inline(always)]
-    fn tiles(&self) -> impl Iterator<Item = Tile> {
+    fn tiles(&self, _: SharedSlice<u32>) -> impl Iterator<Item = Tile> {
         self.walk(|at| self.part(at))
     }
 
@@ -293,11 +301,23 @@ pub struct Listed {
 
 impl Scheduler for Listed {
     #[inline(always)]
-    fn tiles(&self) -> impl Iterator<Item = Tile> {
-        self.raster.walk(|at| match self.pieces.is_empty() {
-            true => self.raster.part(at),
-            false => Piece::read(self.pieces, at),
-        })
+    fn tiles(&self, spare: SharedSlice<u32>) -> impl Iterator<Item = Tile> {
+        let copied = self.pieces.len().min(spare.len());
+        self.raster
+            .walk(move |at| match (at as usize + 1) * Piece::WORDS {
+                _ if self.pieces.is_empty() => self.raster.part(at),
+                end if end <= copied => Piece::of_words(copied, at, |index| spare.get(index)),
+                _ => Piece::read(self.pieces, at),
+            })
+    }
+
+    /// Behind an epilogue's stores, each load from global memory would take longer than the ring lasts.
+    #[inline(always)]
+    fn prepare(&self, spare: SharedSlice<u32>, threads: u32) {
+        let copied = self.pieces.len().min(spare.len());
+        for index in (thread::thread_idx_x() as usize..copied).step_by(threads as usize) {
+            spare.set(index, self.pieces.get(index));
+        }
     }
 
     fn sharing(&self) -> Sharing {

@@ -1,8 +1,7 @@
 //! The main loop on Hopper. One warpgroup fetches panels with TMA, and two multiply them.
 
 use crate::{
-    Engine, Epilogue, Factor, Fragment, PANEL, Scheduler, Sharing, Source, Tile, Writer,
-    fetch::Route, ring::Ring,
+    Engine, Epilogue, Factor, Fragment, PANEL, Scheduler, Source, Tile, Writer, fetch, ring::Ring,
 };
 use core::array;
 use rowfuse_device::{
@@ -10,7 +9,7 @@ use rowfuse_device::{
     wgmma::{self, Descriptor, PANEL_BYTES, Sums},
 };
 
-/// Hopper's engine, for tiles that are `PANELS` panels wide: 2, 3 or 4. Every factor needs a tensor
+/// Hopper's engine, for tiles that are `PANELS` panels wide: 2, 3 or 4. It should have all the shared memory. Every factor needs a tensor
 /// map, and so rows that start on multiples of 16 bytes.
 ///
 /// A warpgroup multiplies `OWN` panels of `a`, and has registers for six panels of sums. With one, the
@@ -29,47 +28,6 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
     const WARP_BYTES: u32 = Self::BUFFERS * Writer::BUFFER_BYTES;
     /// The panels of `a`, and then those of `b`.
     const STAGE_BYTES: u32 = (Self::ROWS / PANEL + PANELS as u32) * PANEL_BYTES;
-
-    /// The shared memory that a block uses, of the `most` that it may have.
-    pub fn shared_bytes(most: u32) -> u32 {
-        let fixed = 8 * Self::WARP_BYTES + Ring::HEADERS_BYTES;
-        let stages = most.saturating_sub(fixed) / Self::STAGE_BYTES;
-        fixed + stages.clamp(2, Ring::MAX_STAGES) * Self::STAGE_BYTES
-    }
-
-    /// Producer `index` fetches that panel of each factor. One thread could not keep up with them all.
-    #[inline(always)]
-    fn produce(mut ring: Ring, index: u32, source: &impl Source, scheduler: &impl Scheduler) {
-        let a = Route::of(index, Self::ROWS / PANEL, scheduler.sharing() == Sharing::A);
-        let b = Route::of(index, PANELS as u32, scheduler.sharing() == Sharing::B);
-        let is_first = index == 0;
-        for tile in scheduler.tiles() {
-            ring.wait_until_empty();
-            if is_first {
-                ring.write_tile(Some(tile));
-            }
-            if tile.steps == 0 {
-                ring.announce(false);
-                ring.advance();
-            }
-            let (mut step, end) = (tile.first_step, tile.first_step + tile.steps);
-            while step < end {
-                let stop = source.end_of_run(step).max(step + 1).min(end);
-                let [is_a_transposed, is_b_transposed] = source.transposed();
-                let mut a = a.run(is_a_transposed, || source.a(&tile, index, step));
-                let mut b = b.run(is_b_transposed, || source.b(&tile, index, step));
-                for _ in step..stop {
-                    ring.wait_until_empty();
-                    ring.announce(is_first);
-                    a.fetch(&ring, index);
-                    b.fetch(&ring, Self::ROWS / PANEL + index);
-                    ring.advance();
-                }
-                step = stop;
-            }
-        }
-        ring.close(is_first);
-    }
 
     /// `warp` counts the consumers' warps.
     #[inline(always)]
@@ -301,19 +259,20 @@ impl<const PANELS: usize, const OWN: usize> Engine for Wgmma<PANELS, OWN> {
         // The shuffle shows the assembler that this is the same in all lanes.
         match warp::warp_shuffle_idx(thread::thread_idx_x() / WARP_SIZE, 0) {
             warp @ ..4 => {
-                match Self::TAKES_TURNS {
-                    true => wgmma::release_registers::<40>(),
-                    false => wgmma::release_registers::<56>(),
-                }
-                if warp::elect() {
-                    Self::produce(ring, warp, source, scheduler);
+                wgmma::release_registers::<40>();
+                scheduler.prepare(ring.spare(), wgmma::THREADS);
+                thread::sync_named::<1>(wgmma::THREADS);
+                match (warp::elect(), warp) {
+                    (false, _) => {}
+                    (_, Ring::FETCHERS) => fetch::schedule(ring, scheduler),
+                    (_, index) => {
+                        let panels = [Self::ROWS / PANEL, PANELS as u32];
+                        fetch::fetch(ring, index, panels, source, scheduler.sharing());
+                    }
                 }
             }
             warp => {
-                match Self::TAKES_TURNS {
-                    true => wgmma::claim_registers::<232>(),
-                    false => wgmma::claim_registers::<224>(),
-                }
+                wgmma::claim_registers::<232>();
                 Self::consume(ring, warp - 4, source, epilogue);
             }
         }

@@ -62,6 +62,12 @@ pub fn ordered(bits: i32) -> i32 {
 type Square = Vector<Bf16>;
 
 impl Logits {
+    /// A capped logit after the temperature. It is finite, or masked logits would give `exp(-inf + inf)`.
+    #[inline(always)]
+    pub fn reference_at(&self, capped: f32) -> f32 {
+        (capped * self.inverse_temperature).max(f32::MIN)
+    }
+
     /// Whether a fragment has a target, or columns beyond the classes.
     #[inline(always)]
     fn has_gaps(&self, sums: &Fragment, targets: [u32; 2]) -> bool {
@@ -275,19 +281,62 @@ impl Epilogue for Terms<'_> {
     }
 }
 
-/// For each row of a tile but its target: the largest logit, the sums of the terms relative to that and
-/// of the terms times their logarithms, and the largest logit that is left of the target.
+/// Of some logits: the largest, and the sums of the terms relative to that and of the terms times their
+/// logarithms.
+#[derive(Clone, Copy)]
+pub struct Measure {
+    pub top: f32,
+    pub sum: f32,
+    pub moment: f32,
+}
+
+impl Measure {
+    pub const NONE: Self = Self {
+        top: f32::NEG_INFINITY,
+        sum: 0.0,
+        moment: 0.0,
+    };
+
+    /// The same sums, relative to a logit that is no less.
+    #[inline(always)]
+    pub fn under(self, top: f32, logits: &Logits) -> Self {
+        let gap = (logits.reference_at(self.top) - logits.reference_at(top)).max(LEAST_LOG);
+        Self {
+            top,
+            sum: exp(gap) * self.sum,
+            moment: exp(gap) * math::fma(gap, self.sum, self.moment),
+        }
+    }
+}
+
+/// For each row of a tile but its target: a [`Measure`], and the largest logit that is left of the target.
 struct Measures<'a>(&'a Args);
+
+impl Measures<'_> {
+    #[inline(always)]
+    fn include(&self, squares: [Square; 4], measures: &mut [Measure; 2]) {
+        let (logits, mut tops) = (&self.0.logits, measures.map(|it| it.top));
+        let capped = |index: usize| squares[index / 8].lane(index % 8);
+        (0..32).for_each(|index| tops[half(index)] = tops[half(index)].max(capped(index)));
+        *measures = [0, 1].map(|half| measures[half].under(tops[half], logits));
+        let references = tops.map(|top| logits.reference_at(top));
+        for index in 0..32 {
+            let gap = capped(index) * logits.inverse_temperature - references[half(index)];
+            let measure = &mut measures[half(index)];
+            measure.sum += exp(gap);
+            measure.moment = math::fma(exp(gap), gap.max(LEAST_LOG), measure.moment);
+        }
+    }
+}
 
 impl Epilogue for Measures<'_> {
     #[inline(always)]
     fn finish<const PANELS: usize>(&self, tile: &Tile, strip: [Fragment; PANELS], _: &mut Writer) {
         let (args, logits, rows) = (self.0, &self.0.logits, rows_of(&strip[0]));
         let targets = rows.map(|row| logits.columns.get(row));
-        let [mut peaks, mut before] = [[f32::NEG_INFINITY; 2]; 2];
-        let mut all = [[Square::splat(0.0); 4]; PANELS];
-        for (squares, sums) in all.iter_mut().zip(&strip) {
-            let sums = &logits.biased(*sums);
+        let (mut measures, mut before) = ([Measure::NONE; 2], [f32::NEG_INFINITY; 2]);
+        for &sums in &strip {
+            let (sums, mut squares) = (&logits.biased(sums), [Square::splat(0.0); 4]);
             if logits.has_gaps(sums, targets) {
                 for (at, square) in squares.iter_mut().enumerate() {
                     *square = logits.with_gaps(sums, at, targets, &mut before);
@@ -297,37 +346,27 @@ impl Epilogue for Measures<'_> {
                     *square = logits.capped(sums, at);
                 }
             }
-            for index in 0..32 {
-                peaks[half(index)] = peaks[half(index)].max(squares[index / 8].lane(index % 8));
-            }
+            self.include(squares, &mut measures);
             let is_left = |half: usize| sums.place[1] + PANEL <= targets[half];
             before = array::from_fn(|half| {
                 if is_left(half) {
-                    peaks[half]
+                    measures[half].top
                 } else {
                     before[half]
                 }
             });
         }
-        let peaks = peaks.map(|peak| across_row(peak, f32::max));
-        let references = peaks.map(|peak| (peak * logits.inverse_temperature).max(f32::MIN));
-        let [mut sums, mut moments] = [[0.0; 2]; 2];
-        for index in 0..32 * PANELS {
-            let (capped, half) = (all.as_flattened()[index / 8].lane(index % 8), half(index));
-            let gap = capped * logits.inverse_temperature - references[half];
-            sums[half] += exp(gap);
-            moments[half] = math::fma(exp(gap), gap.max(LEAST_LOG), moments[half]);
-        }
         for half in 0..2 {
-            let [sum, moment] =
-                [sums[half], moments[half]].map(|it| across_row(it, |one, other| one + other));
-            let measures = [peaks[half], sum, moment, across_row(before[half], f32::max)];
+            let Measure { top, sum, moment } =
+                measures[half].under(across_row(measures[half].top, f32::max), logits);
+            let [sum, moment] = [sum, moment].map(|it| across_row(it, |one, other| one + other));
+            let packet = [top, sum, moment, across_row(before[half], f32::max)];
             if warp::lane_id().is_multiple_of(4) {
                 let place = [
                     rows[half] as u32,
                     4 * (tile.column / (PANELS as u32 * PANEL)),
                 ];
-                args.parts.set_packet(place, measures.map(f32::to_bits));
+                args.parts.set_packet(place, packet.map(f32::to_bits));
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::{
     chunk::{Chunk, Goal, Gradient, Slot},
-    epilogues::{HEADROOM, LEAST_LOG},
+    epilogues::{HEADROOM, LEAST_LOG, Measure},
 };
 use crate::{
     log_probs::backward::exp_m1,
@@ -81,15 +81,11 @@ impl LogProbs {
                 [top.max(part[0]), before.max(part[3])]
             })
             .map(|it| across_warp(it, f32::max));
-        let scaled = |capped: f32| (capped * inverse_temperature).max(f32::MIN);
-        let peak = scaled(top.max(capped));
+        let (highest, peak) = (top.max(capped), chunk.logits.reference_at(top.max(capped)));
         let [others, moment] = parts()
-            .fold([0.0; 2], |[others, moments], [top, sum, moment, _]| {
-                let gap = (scaled(top) - peak).max(LEAST_LOG);
-                [
-                    others + exp(gap) * sum,
-                    moments + exp(gap) * math::fma(gap, sum, moment),
-                ]
+            .map(|[top, sum, moment, _]| Measure { top, sum, moment }.under(highest, &chunk.logits))
+            .fold([0.0; 2], |[sum, moment], part| {
+                [sum + part.sum, moment + part.moment]
             })
             .map(|it| across_warp(it, |one, other| one + other));
         let gap = capped * inverse_temperature - peak;

@@ -1,6 +1,7 @@
 //! Up to three matrices that a product takes for one, as those of q, k and v.
 
 use core::marker::PhantomData;
+use rowfuse_device::hint;
 use rowfuse_tiles::{Bf16, Factor, Input, PANEL, Panel, Source, Tile};
 
 #[derive(Clone, Copy)]
@@ -69,14 +70,13 @@ impl<T: Factor> Source for JoinedFactors<'_, T> {
             (self.x.starts, !self.transposed[0]),
             (self.weight.starts, self.transposed[1]),
         ];
-        let [of_x, of_weight] =
-            joints.map(
-                |(starts, is_along_k)| match starts.map(|start| start / PANEL) {
-                    [second, _] if is_along_k && step < second => second,
-                    [_, third] if is_along_k && step < third => third,
-                    _ => u32::MAX,
-                },
-            );
+        let [of_x, of_weight] = joints.map(|(starts, is_along_k)| {
+            match starts.map(|start| hint::unhoisted(start) / PANEL) {
+                [second, _] if is_along_k && step < second => second,
+                [_, third] if is_along_k && step < third => third,
+                _ => u32::MAX,
+            }
+        });
         of_x.min(of_weight)
     }
 

@@ -34,14 +34,10 @@ impl EngineKind {
 
     /// The threads of a block and its shared memory, of the `most` that it may have.
     fn block(self, most: u32) -> (u32, u32) {
-        let shared_bytes = match self {
-            Self::Mma => return (Mma::THREADS, Mma::SHARED_BYTES),
-            Self::Wgmma128x128 => Wgmma::<2>::shared_bytes(most),
-            Self::Wgmma128x256 => Wgmma::<4>::shared_bytes(most),
-            Self::Wgmma128x192 => Wgmma::<3, 2>::shared_bytes(most),
-            Self::Wgmma192x128 => Wgmma::<2, 3>::shared_bytes(most),
-        };
-        (Wgmma::<2>::THREADS, shared_bytes)
+        match self {
+            Self::Mma => (Mma::THREADS, Mma::SHARED_BYTES),
+            _ => (Wgmma::<2>::THREADS, most),
+        }
     }
 }
 
@@ -259,13 +255,15 @@ impl Product {
         } else {
             0.6 * work.ceil() + 0.4 * work
         };
-        // Two blocks that wait for each other gain a little by sharing, and only over several turns.
-        let pairing = match plan.pairing {
-            Pairing::Alone => 1.0,
-            _ if turns <= 1.0 => 1.01,
-            _ => 0.995,
+        // L2 bounds the speed, or takes the power. Two blocks that share a factor wait for each other,
+        // which pays only over several turns.
+        let (pairing, fetched) = match plan.pairing {
+            Pairing::Alone => (1.0, rows + columns),
+            _ if turns <= 1.0 => (1.01, rows + columns),
+            Pairing::Below => (1.0, rows + columns / 2.0),
+            Pairing::Beside => (1.0, rows / 2.0 + columns),
         };
-        let step = rows * columns / 32.0 + 0.2 * (rows + columns);
+        let step = rows * columns / 32.0 + 0.15 * (rows + columns + fetched);
         let steps = match self.listing {
             Some(Listing::Depth(pieces)) => tiles.steps_per_tile().div_ceil(pieces.max(1)),
             _ => tiles.steps_per_tile(),

@@ -62,7 +62,8 @@ impl EncodedMaps {
     pub fn fill(&mut self, maps: &[Mapped]) -> Result<&Self> {
         const UINT16: u32 = 1;
         const SWIZZLE_128B: u32 = 3;
-        const L2_PROMOTION_256B: u32 = 3;
+        // With 256 bytes, a product has a tenth more traffic in L2, which costs power.
+        const L2_PROMOTION_128B: u32 = 2;
         for (encoded, map) in self.0.iter_mut().zip(maps) {
             // SAFETY: the map is aligned, and the arrays have the lengths for a rank of 3. The zeros
             // ask for no interleaving, and for zeros beyond the edges.
@@ -78,7 +79,7 @@ impl EncodedMaps {
                     &[1; 3],
                     0,
                     SWIZZLE_128B,
-                    L2_PROMOTION_256B,
+                    L2_PROMOTION_128B,
                     0,
                 )
             };

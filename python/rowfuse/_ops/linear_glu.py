@@ -79,7 +79,7 @@ class LinearGlu(Operator):
         options, x = LinearSettings(*settings[2:4]), input.reshape(-1, input.size(-1))
         dsides = [
             it.view(len(x), gate.size(-1)) for it in glu.backward(settings, gate, up, dy, None)
-        ]  # type: ignore[union-attr]
+        ]
         dx = None
         if needed[0] and len(x) and joined.is_faster(x, weights):
             dx = joined.input_gradient(options, dsides, weights, joined.NO_LOW_RANK)
