@@ -1,4 +1,4 @@
-"""The head on our own products: the softmax in the epilogue, and ignored tokens skipped on the device."""
+"""The head on our own products, with the softmax in the epilogue."""
 
 import math
 
@@ -45,7 +45,7 @@ def results(function, tensors, upstream):
     """The results that are floats, and then the gradients."""
     found = [it for it in function(*tensors) if it.is_floating_point()]
     gradients = torch.autograd.grad(
-        found, tensors, [it.to(of.dtype) for it, of in zip(upstream, found)]
+        found, tensors, [it.to(of.dtype) for it, of in zip(upstream, found, strict=True)]
     )
     return [*found, *gradients]
 
@@ -177,7 +177,8 @@ def test_f32_weights_under_autocast_get_sums_in_f32():
     expected = F.cross_entropy(F.linear(*references), target, reduction="sum") / 7
     assert_near_in_norm(loss, expected, 1e-5)
     for found, right in zip(
-        *(torch.autograd.grad(*it) for it in ((loss, (x, weight)), (expected, references)))
+        *(torch.autograd.grad(*it) for it in ((loss, (x, weight)), (expected, references))),
+        strict=True,
     ):
         assert_near_in_norm(found, right, 2.5e-3)
 

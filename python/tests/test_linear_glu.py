@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import VOCABULARY, assert_all_ran, gradients, optional, patched_copy, tiny_model
+from models import VOCABULARY, assert_all_ran, optional, patched_copy, tiny_model
 from support import (
     DEVICE,
     assert_near_in_norm,

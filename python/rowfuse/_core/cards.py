@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _native
 from .routing import SIMULATE
 
-# The 16-bit values in 16 bytes. The rows of a product's operands start and end on multiples of that.
+# The 16-bit values in 16 bytes. A product's rows start and end on multiples of that.
 PACKET: Final = 8
 HALVES: Final = torch.bfloat16, torch.float16
 
@@ -18,15 +18,16 @@ _has_wgmma: Final = cache(_native.has_wgmma)
 
 def has_products(tensor: Tensor) -> bool:
     """Whether its device runs the products that have row work in their epilogues."""
-    if tensor.is_cuda:
-        return _is_hopper(tensor.device.index)
-    return SIMULATE and tensor.is_cpu and _is_hopper(-1)
+    is_simulated = SIMULATE and tensor.is_cpu
+    return (tensor.is_cuda or is_simulated) and _is_hopper(tensor.get_device())
 
 
-@torch.compiler.assume_constant_result
 def _is_hopper(ordinal: int) -> bool:
     # Fake tensors may be on a GPU that this machine lacks.
     return (ordinal < 0 or torch.cuda.is_available()) and _has_wgmma(ordinal)
+
+
+torch.compiler.assume_constant_result(_is_hopper)
 
 
 def is_in_packets(tensor: Tensor) -> bool:

@@ -66,7 +66,7 @@ def _three(tensors: Sequence[Any]) -> tuple[Any, ...]:
 def forward(
     settings: LinearSettings, x: Tensor, weights: Any, biases: Any, low_rank: LowRank
 ) -> list[Tensor]:
-    """`linear(x, weight, bias)` for each. The second of `low_rank` has the rows of all the weights."""
+    """`linear(x, weight, bias)` for each. `low_rank[1]` has the rows of all the weights."""
     rows, bias = x.shape[:-1], biases[0]
     ys = [x.new_empty(*rows, weight.size(0)) for weight in weights]
     if len(biases) > 1 and any(each is not None for each in biases):

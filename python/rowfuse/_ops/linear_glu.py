@@ -29,16 +29,15 @@ def linear_glu(
 ) -> Tensor:
     """`glu(linear(input, gate_weight, gate_bias), linear(input, up_weight, up_bias), activation)`.
 
-    The weights may be the halves of one matrix, and are not copied. The kernel needs Hopper, bf16 or
-    f16, and weights whose sides are multiples of 8. Other calls run as the three that are written here.
+    The weights may be the halves of one matrix, and are not copied. The kernel needs Hopper, bf16
+    or f16, and weights whose sides are multiples of 8. Other calls run as it is written here.
     """
     settings = glu.checked_settings(activation, limit, batch_invariant, sm_margin)
     check_is_float("input", input)
     check_is_float("gate_weight", gate_weight)
     if gate_weight.dim() != 2 or gate_weight.shape[1:] != input.shape[-1:]:
-        raise ValueError(
-            f"`gate_weight` has shape {list(gate_weight.shape)}, but `input` has {list(input.shape)}"
-        )
+        found, expected = list(gate_weight.shape), list(input.shape)
+        raise ValueError(f"`gate_weight` has shape {found}, but `input` has {expected}")
     check_shape("up_weight", up_weight, gate_weight.shape)
     for name, bias in ("gate_bias", gate_bias), ("up_bias", up_bias):
         if bias is not None:
@@ -77,9 +76,8 @@ class LinearGlu(Operator):
     def backward(self, settings: GluSettings, needed: Sequence[bool], *tensors: Any) -> Tensors:
         input, *weights, _, _, gate, up, dy = tensors
         options, x = LinearSettings(*settings[2:4]), input.reshape(-1, input.size(-1))
-        dsides = [
-            it.view(len(x), gate.size(-1)) for it in glu.backward(settings, gate, up, dy, None)
-        ]
+        pair: Any = glu.backward(settings, gate, up, dy, None)
+        dsides = [each.view(len(x), gate.size(-1)) for each in pair]
         dx = None
         if needed[0] and len(x) and joined.is_faster(x, weights):
             dx = joined.input_gradient(options, dsides, weights, joined.NO_LOW_RANK)

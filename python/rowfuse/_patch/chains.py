@@ -214,6 +214,8 @@ def _gating(gate: Any, up: Any, settings: GluSettings, request: Any) -> Any:
 class Linear(Lazy):
     """Its operands are the input, the module, and the module's `Projection`."""
 
+    group: list["Linear"]
+
     def __init__(self, scope: Any, source: Any, module: Any, projection: Any) -> None:
         # Those of one input that come in a row are computed together.
         last = (run := scope.run).last_linears

@@ -80,7 +80,7 @@ def loss(
     gradients: Gradients,
     upstream: Tensor | None = None,
 ) -> Tensor:
-    """Also fills `gradients`. The `constants` are the targets, the class weights and the divisor."""
+    """Also fills `gradients`. `constants` are the targets, the class weights and the divisor."""
     result = per_row(head.input, 1 if settings.reduction == "none" else 2)
     operands = *_operands(head), *constants, upstream, result, *gradients[:3]
 

@@ -1,0 +1,216 @@
+"""The forward of a node of linears."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any, Final
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._core.autograd import node, save
+from ..._core.cards import PACKET, in_packets
+from ..._core.interception import Obstacles
+from .. import glu, joined, norm
+from ..glu import GluSettings
+from ..head import product_dtype
+from ..norm import NormSettings
+from .backward import backward
+from .plan import INPUTS, Bundle, Plan, Projection, as_rows, by_bundle
+
+
+def project(
+    lead: NormSettings | GluSettings | None,
+    inputs: tuple[Any, ...],
+    projections: Sequence[Projection],
+    dtype: torch.dtype,
+    obstacles: Obstacles,
+    copies_input: bool = False,
+) -> Sequence[Tensor] | None:
+    """Each projection's result in `dtype`, or None if the tensors are not for one node.
+
+    A norm with no projection gives its own result. After a norm one more result follows: the sum
+    with the residual, or else x itself, whose gradient the norm's backward adds in the same pass.
+    With `copies_input`, the caller may overwrite a norm's x before the backward.
+    """
+    flags = obstacles.is_checkpointed, obstacles.is_second and type(lead) is not NormSettings
+    plan = Plan(lead, dtype, len(projections), *flags, copies_input)
+    tensors, bundles, x = [*inputs], plan.bundles, inputs[0]
+    for each in projections:
+        tensors += each[:2]
+    for index, each in enumerate(projections):
+        plan.options = each[4]
+        if each[3] is not None:
+            plan.gate = index, each[3]
+        for a, b, bias, scale, dropout in each[2]:
+            if dropout or not bundles or bundles[-1][:2] != (scale, 0):
+                bundles.append(Bundle(scale, dropout, []))
+            bundles[-1].members.append((index, len(tensors) - INPUTS))
+            tensors += a, b, bias
+    if not obstacles.allows_a_node(tuple(tensors)) or not x.ndim:
+        return None
+    if x.dtype is not dtype:
+        if type(lead) is GluSettings or product_dtype(x) is not dtype:
+            return None
+        tensors[0] = x if lead else x.to(dtype)
+    elif lead is None and bundles and _peft_would_copy(x, projections) and not _is_attentions(x):
+        tensors[0] = x.clone()
+    # Without autocast, PEFT takes an adapter's products in f32, whose range f16 lacks.
+    if bundles and dtype is torch.float16 and product_dtype(tensors[-2]) is not dtype:
+        return None
+    results: Sequence[Tensor] = _record(plan, *tensors)
+    if plan.operands is not None:
+        # The second forward of a checkpoint stops once it has saved its last tensor. So if this
+        # node is the last, the products are never made.
+        with torch.no_grad():
+            for result, product in zip(results, _products(plan), strict=False):
+                result.data = product
+    return results
+
+
+def _peft_would_copy(x: Tensor, projections: Sequence[Projection]) -> bool:
+    """Then the caller is free to overwrite x before the backward."""
+    adapters = (adapter for each in projections for adapter in each.adapters)
+    return torch.is_grad_enabled() and all(it.dropout or it.a.dtype != x.dtype for it in adapters)
+
+
+def _is_attentions(x: Tensor) -> bool:
+    """Attention's backward reads its result, so nobody overwrites that."""
+    return x._base is not None and "Attention" in type(x._base.grad_fn).__name__
+
+
+def _forward(
+    ctx: Any, plan: Plan, x: Any, second: Any, weight: Any, bias: Any, *others: Any
+) -> Any:
+    lead, dtype, needed = plan.lead, plan.dtype, ctx.needs_input_grad
+    passed: Any = ()
+    ctx.plan, ctx.parameters, ctx.shape, ctx.dtype = plan, others, x.shape[:-1], x.dtype
+    ctx.materialize_grads = False
+    # Only the gradient of a weight reads x, and a bias's does not.
+    first, needs_x = x, True in needed[1 + INPUTS :: 1 if plan.bundles else 2]
+    if type(lead) is NormSettings:
+        x, total, mean, rstd = norm.forward(lead, x, weight, bias, second, True in needed, dtype)
+        passed = (first,) if total is None else (total,)
+        if plan.copies_input and total is None and rstd is not None:
+            # As a result, the copy has the history that a second derivative needs.
+            passed = first, first.clone()
+        # Under checkpointing the result lives only for one layer's backward. Beside an f32 sum it
+        # is small, and slow to make again.
+        is_kept = needs_x and (plan.is_checkpointed or passed[0].dtype is not dtype)
+        kept = passed[-1], weight, bias, mean, rstd, x if is_kept else None
+    elif lead is not None:
+        x = glu.forward(lead, x, second) if plan.bundles and weight is None else weight
+        kept = first, second, None, None, None, None
+    else:
+        kept = x if needs_x else None, None, None, None, None, None
+
+    # A weight's cast is kept, so the original may change, as it may under autocast.
+    cast = [
+        it if it is None or it.dtype is dtype else it.to(dtype) for it in others[: 2 * plan.size]
+    ]
+    low_ranks: list[Any] = []
+    for bundle in plan.bundles:
+        low_ranks += _first_products(bundle, x, others, cast)
+    save(ctx, *kept, *cast[::2], *low_ranks)
+    if not plan.size:
+        results = [x]
+    elif plan.may_be_last:
+        # The graph must not hold the operands if the forward stops here.
+        ctx.plan = copy(plan)
+        plan.operands = x, kept, cast, low_ranks
+        shapes, strides = [(*ctx.shape, it.shape[0]) for it in cast[::2]], (0,) * first.ndim
+        results = [first.new_empty_strided(shape, strides, dtype=dtype) for shape in shapes]
+    else:
+        plan.operands = x, kept, cast, low_ranks
+        results = _products(plan)
+    if not (needed[1] or needed[2]):
+        learns = needed[3] or needed[4]
+        ctx.mark_non_differentiable(
+            *passed, *() if learns else _constants(plan, needed[5:], results)
+        )
+    return *results, *passed
+
+
+def _constants(plan: Plan, needed: Sequence[bool], results: list[Tensor]) -> list[Tensor]:
+    learning = {index for index in range(plan.size) if any(needed[2 * index : 2 * index + 2])}
+    for bundle in plan.bundles:
+        learning |= {index for index, place in bundle.members if any(needed[place : place + 3])}
+    return [each for index, each in enumerate(results) if index not in learning]
+
+
+def _first_products(bundle: Bundle, x: Any, parameters: Sequence[Any], cast: list[Any]) -> Any:
+    """The dropout's mask, all the `a` as one matrix, their scaled product, and then each `b`."""
+    scale, dropout, members = bundle
+    # The numbers are drawn in the order in which x lies in memory.
+    x, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
+    x, mask = as_rows(x), None if mask is None else as_rows(mask)
+    each_a = [parameters[place] for _, place in members]
+    a = (torch.cat(each_a) if len(each_a) > 1 else each_a[0]).to(x.dtype)
+    low_rank = x.new_empty(x.size(0), a.size(0)).addmm_(x, a.t(), beta=0, alpha=scale)
+    for index, place in members:
+        if (bias := parameters[place + 2]) is not None:
+            own = cast[2 * index + 1]
+            cast[2 * index + 1] = (scale * bias if own is None else own + scale * bias).to(x.dtype)
+    return mask, a, low_rank, *(parameters[place + 1].to(x.dtype) for _, place in members)
+
+
+def _products(plan: Plan) -> list[Tensor]:
+    (x, kept, cast, low_ranks), plan.operands = plan.operands, None
+    if x is None:
+        x = glu.forward(plan.lead, kept[0], kept[1])
+    bundles = by_bundle(plan, low_ranks) if low_ranks else []
+    if joined.is_faster(x, cast[::2]) and (pair := _as_one_adapter(bundles, cast[::2])):
+        return _own_products(plan, x, cast[::2], cast[1::2], pair)
+    # An adapter's result is written first, and the large product adds to it as it stores its own.
+    sums: list[Any] = [None] * plan.size
+    for *_, members, _ in bundles:
+        for (index, _), part, b in members:
+            bias, start = cast[2 * index + 1], sums[index]
+            sums[index] = F.linear(part, b, bias) if start is None else start.addmm_(part, b.t())
+    results = []
+    for start, weight, bias in zip(sums, cast[::2], cast[1::2], strict=True):
+        if start is None:
+            y = F.linear(x, weight, bias)
+        else:
+            y = start.addmm_(as_rows(x), weight.t()).view(*x.shape[:-1], -1)
+        # Autograd would forbid the caller to write to a view.
+        results.append(y.detach() if y._is_view() else y)
+    return results
+
+
+def _as_one_adapter(bundles: Any, weights: Sequence[Tensor]) -> joined.LowRank | None:
+    """Their first products side by side, and a matrix with each `b` in its own rows and columns."""
+    if not bundles:
+        return joined.NO_LOW_RANK
+    low_x = torch.cat([each[4] for each in bundles], 1) if bundles[1:] else bundles[0][4]
+    if low_x.size(1) % PACKET:
+        return None
+    blocks: list[Any] = [None] * len(weights)
+    for (index, _), _, b in (member for each in bundles for member in each[3]):
+        blocks[index] = b if blocks[index] is None else torch.cat([blocks[index], b], 1)
+    blocks = [
+        weight[:, :0] if it is None else it for it, weight in zip(blocks, weights, strict=True)
+    ]
+    return low_x, torch.block_diag(*blocks) if blocks[1:] else in_packets(blocks[0])
+
+
+def _own_products(plan: Plan, x: Tensor, weights: Any, biases: Any, low_rank: Any) -> list[Tensor]:
+    place, gate = plan.gate or (0, None)
+    is_packed = gate is not None and gate.settings.order != ""
+    if gate is None or len(weights) != 2 - is_packed or len(weights[0]) % (PACKET << is_packed):
+        return joined.forward(plan.options, x, weights, biases, low_rank)
+    results = [x.new_empty(*x.shape[:-1], len(weight)) for weight in weights]
+    step = -1 if place or gate.settings.order == "up_first" else 1
+
+    def pair(tensors: Any, dim: int) -> Any:
+        if tensors[0] is None and len(tensors) == 1:
+            return None, None
+        return (tensors if tensors[1:] else tensors[0].tensor_split(2, dim))[::step]
+
+    low_rank = low_rank[0], pair(low_rank[1:], 0)
+    operands = pair(weights, 0), pair(biases, 0), low_rank, pair(results, -1)
+    gate.product = joined.gated(gate.settings, x, *operands)
+    return results
+
+
+_record: Final = node("Linears", _forward, backward)

@@ -1,0 +1,81 @@
+"""What a node of linears is given, and what its forward tells its backward."""
+
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..glu import GluSettings
+from ..linear import LinearSettings
+
+
+class Adapter(NamedTuple):
+    """It adds `scale * linear(linear(dropout(x), a), b, bias)`."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    scale: float
+    dropout: float
+
+
+class Gate:
+    """Asks a projection for the gated product of its result: with that of the only other one, or of
+    its own halves. It may get none."""
+
+    settings: GluSettings
+    product: Tensor
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    adapters: Sequence[Adapter] = ()
+    gate: Gate | None = None
+    options: LinearSettings = LinearSettings()
+
+
+class Bundle(NamedTuple):
+    """Adapters whose first products are one."""
+
+    scale: float
+    dropout: float
+    # Each one's projection, and the place of its `a`, `b` and bias among the parameters.
+    members: list[tuple[int, int]]
+
+
+class Plan:
+    # The forward leaves here what the products need.
+    operands: Any = None
+    # The place of the projection that is a gate, and its request.
+    gate: tuple[int, Gate] | None = None
+    options = LinearSettings()
+
+    def __init__(self, lead: Any, dtype: torch.dtype, size: int, *flags: bool) -> None:
+        self.lead, self.dtype, self.size = lead, dtype, size
+        self.is_checkpointed, self.may_be_last, self.copies_input = flags
+        self.bundles: list[Bundle] = []
+
+
+# A norm has x, the residual, its weight and its bias. A gate has two inputs, or one that is packed,
+# and then their product if that is known.
+INPUTS: Final = 4
+# How many tensors are saved for either, before the weights.
+KEPT: Final = 6
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+def by_bundle(plan: Plan, low_ranks: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """For each: itself, the mask, `a`, each member's part of the product and `b`, the product."""
+    found, start = [], 0
+    for bundle in plan.bundles:
+        mask, a, low_rank, *each_b = low_ranks[start : (start := start + 3 + len(bundle.members))]
+        parts = low_rank.split([b.size(1) for b in each_b], 1) if each_b[1:] else [low_rank]
+        found.append(
+            (bundle, mask, a, list(zip(bundle.members, parts, each_b, strict=True)), low_rank)
+        )
+    return found
