@@ -1,8 +1,9 @@
 """Trains a language model on real text twice, as it is and patched, and compares the two losses.
 
 Both runs have the same start and the same batches. With no `--model`, a small Qwen3 learns from
-scratch, byte by byte. With no `--text`, it reads the language reference that comes with Python.
-The exit status is 1 if the curves part. Without a GPU, set ROWFUSE_SIM=1 for a tiny model.
+scratch, byte by byte, or with `--mixture` a Qwen3-MoE. With no `--text`, it reads the language
+reference that comes with Python. The exit status is 1 if the curves part. Without a GPU, set
+ROWFUSE_SIM=1 for a tiny model.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from typing import Any
 import peft
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config, Qwen3MoeConfig
 
 import rowfuse
 
@@ -24,15 +25,24 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The width, the layers, the sequences of a batch and their length.
 WIDTH, LAYERS, SEQUENCES, LENGTH = (256, 4, 32, 256) if DEVICE == "cuda" else (64, 1, 2, 8)
 LINES = 10
+# The router's own loss keeps all the experts in use.
+EXPERTS: dict[str, Any] = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": WIDTH,
+    "norm_topk_prob": True,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.01,
+}
 
 
-def load(name: str | None, text: str) -> tuple[Any, Tensor]:
+def load(name: str | None, text: str, is_a_mixture: bool = False) -> tuple[Any, Tensor]:
     """The model in bf16, and the text as its tokens."""
     if name is not None:
         tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         return model, torch.tensor(tokens)
-    config = Qwen3Config(
+    config = (Qwen3MoeConfig if is_a_mixture else Qwen3Config)(
         vocab_size=256,
         hidden_size=WIDTH,
         intermediate_size=3 * WIDTH,
@@ -40,6 +50,7 @@ def load(name: str | None, text: str) -> tuple[Any, Tensor]:
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=WIDTH // 4,
+        **EXPERTS if is_a_mixture else {},
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -76,7 +87,9 @@ def train(model: Any, tokens: Tensor, steps: int, rate: float) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", help="a name on the Hub, or a folder, to fine-tune")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--model", help="a name on the Hub, or a folder, to fine-tune")
+    start("--mixture", action="store_true", help="give the small model 8 experts, 2 for a token")
     add("--lora", action="store_true", help="train only adapters of rank 16")
     add("--text", type=Path, help="a file in UTF-8")
     add("--steps", type=int, default=300)
@@ -89,7 +102,7 @@ def main() -> int:
         parser.error("--steps must be at least 1")
     try:
         text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
-        model, tokens = load(options.model, text)
+        model, tokens = load(options.model, text, options.mixture)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if len(tokens) < LENGTH:

@@ -45,6 +45,7 @@ class Count(NamedTuple):
     has_our_loss: bool
     keeps_logits: str  # the reason, or nothing if the head is fused
     fused_blocks: set[str]  # the parts that it has
+    keeps_experts: list[str]  # the reason for each layer of them that is left alone
 
 
 def count(model: nn.Module) -> Count:
@@ -63,8 +64,10 @@ def count(model: nn.Module) -> Count:
     has_our_loss = bool(rowfuse.patch(model, parts="loss"))
     heads = rowfuse.patch(model, parts="head")
     keeps_logits = "" if heads else next(iter(heads.left_alone.values()), "it was not seen")
-    blocks = {each.part for each in rowfuse.patch(model).entries if each.is_swapped}
-    return Count(len(report), missed, has_our_loss, keeps_logits, blocks)
+    entries = rowfuse.patch(model).entries
+    blocks = {each.part for each in entries if each.is_swapped}
+    experts = [each.detail for each in entries if each.part == "experts" and not each.is_swapped]
+    return Count(len(report), missed, has_our_loss, keeps_logits, blocks, experts)
 
 
 def count_causal_models() -> tuple[dict[str, Count], list[str]]:
@@ -87,6 +90,8 @@ def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count
     def number(test: Callable[[Count], object]) -> int:
         return sum(bool(test(each)) for each in counts.values())
 
+    mixtures = number(lambda each: "experts" in each.fused_blocks or each.keeps_experts)
+    fused = number(lambda each: "experts" in each.fused_blocks and not each.keeps_experts)
     lines = [
         f"| Causal language models in Transformers {release('transformers')} | {len(counts)} |",
         "|---|---|",
@@ -97,6 +102,7 @@ def tables(counts: dict[str, Count], unbuilt: list[str], others: dict[str, Count
             f"| {title} | {sum(part in each.fused_blocks for each in counts.values())} |"
             for part, title in BLOCKS.items()
         ),
+        f"| All experts are fused, of the {mixtures} that stack their weights | {fused} |",
         "",
         f"Another {len(unbuilt)} cannot be built from their default configuration on PyTorch "
         f"{release('torch')}.",
@@ -145,7 +151,9 @@ def main() -> None:
     if options.reasons:
         norms = {family: list(it.missed.values()) for family, it in (counts | others).items()}
         heads = {family: [it.keeps_logits] for family, it in counts.items() if it.keeps_logits}
-        print("\n".join(reasons_table("norm", norms) + reasons_table("head", heads)))
+        experts = {family: it.keeps_experts for family, it in counts.items()}
+        for part, reasons in ("norm", norms), ("head", heads), ("layer of experts", experts):
+            print("\n".join(reasons_table(part, reasons)))
     before, rest = PAGE.read_text().split(START)
     old, after = rest.split(END)
     if not options.check:

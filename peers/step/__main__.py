@@ -2,7 +2,7 @@
 
 Each way runs in a process of its own. One that is missing or fails gets a note, and the exit status
 is 1 if it is rowfuse's. It needs Transformers, PEFT for LoRA, and no download. Models with a `+`
-are fine-tuning recipes, which run only if they are named.
+are fine-tuning recipes. Those and the mixtures of experts run only if they are named.
 """
 
 import argparse
@@ -35,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
         parser.error("timing needs a GPU, and PyTorch sees none")
-    models = options.models or [name for name, each in MODELS.items() if not each.recipe]
+    models = options.models or [
+        name for name, each in MODELS.items() if not (each.recipe or each.experts)
+    ]
     results: Results = {}
     for way in options.ways or (_FOR_GENERATION if options.generate else _FOR_TRAINING):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:

@@ -1,6 +1,6 @@
 """The models, at their published sizes and with random weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 import torch
@@ -20,6 +20,8 @@ class Model:
     is_tied: bool = True
     # Any of "lora", "checkpoint" and "f32", which is for the weights. A recipe runs under autocast.
     recipe: tuple[str, ...] = ()
+    # Of a mixture: the settings of its experts, by the names in its configuration.
+    experts: dict[str, int] = field(default_factory=dict)
 
     def build(self, device: str) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -36,6 +38,7 @@ class Model:
             tie_word_embeddings=self.is_tied,
             max_position_embeddings=8192,
             use_cache=False,
+            **self.experts,
         )
         torch.manual_seed(0)
         dtype = torch.float32 if "f32" in self.recipe else torch.bfloat16
@@ -51,7 +54,14 @@ class Model:
         return model
 
 
-# A "quarter" has that share of the model's layers.
+_QWEN3_EXPERTS: Final = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_GPT_OSS_EXPERTS: Final = {"num_local_experts": 32, "num_experts_per_tok": 4}
+# A "quarter" has that share of the model's layers. The mixtures have four.
 MODELS: Final = {
     "llama-3.2-1b": Model("llama", 2048, 8192, 16, 32, 8, 64, 128256),
     "qwen3-0.6b": Model("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
@@ -59,6 +69,13 @@ MODELS: Final = {
     "gemma3-1b": Model("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144),
     "phi3-mini-quarter": Model("phi3", 3072, 8192, 8, 32, 32, 96, 32064, is_tied=False),
     "olmo2-1b": Model("olmo2", 2048, 8192, 16, 16, 16, 128, 100352, is_tied=False),
+    "moe-qwen3-30b": Model(
+        "qwen3_moe", 2048, 6144, 4, 32, 4, 128, 151936, is_tied=False, experts=_QWEN3_EXPERTS
+    ),
+    # Its attention is eager, so its sequences are short.
+    "moe-gpt-oss-20b": Model(
+        "gpt_oss", 2880, 2880, 4, 64, 8, 64, 201088, (16, 512), False, experts=_GPT_OSS_EXPERTS
+    ),
 }
 _RECIPES: Final = (
     ("qwen3-8b-quarter", "lora", "checkpoint"),

@@ -13,10 +13,17 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 os.environ.setdefault("ROWFUSE_SIM", "0" if DEVICE == "cuda" else "1")
 
 
-@pytest.mark.parametrize("recipe", [(), ("lora", "checkpoint", "f32")])
-def test_the_ways_do_the_same_work(recipe):
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3-0.6b", {}),
+        ("qwen3-0.6b", {"recipe": ("lora", "checkpoint", "f32")}),
+        ("moe-gpt-oss-20b", {"experts": {"num_local_experts": 2, "num_experts_per_tok": 2}}),
+    ],
+)
+def test_the_ways_do_the_same_work(name, changes):
     sizes = {"width": 32, "inner_width": 48, "head_size": 8, "vocabulary": 64, "batch": (2, 5)}
-    size = replace(MODELS["qwen3-0.6b"], layers=1, heads=2, kv_heads=1, recipe=recipe, **sizes)
+    size = replace(MODELS[name], layers=1, heads=2, kv_heads=1, **changes, **sizes)
     losses = []
     for way in ("eager", "rowfuse", "rowfuse-logits"):
         model = size.build(DEVICE)

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import rowfuse
+from rowfuse._core.cards import has_products
 
 
 def train(model, tokens, has_logits=True, **keywords):
@@ -212,6 +213,42 @@ def tensor_parallel_with_fsdp(grid):
         assert_has_our_nodes(loss)
 
 
+def split_the_experts(block, mesh):
+    """As Transformers' plans do. Since 5.17 they have come to send the tokens to the experts."""
+    for name in ("gate_up_proj", "down_proj"):
+        ALL_PARALLEL_STYLES["grouped_gemm"].shard_param(block.experts, name, mesh)
+    if "ep_dispatch_experts" in ALL_PARALLEL_STYLES:
+        style = ALL_PARALLEL_STYLES["ep_dispatch_experts"]
+        style.install_forward(block.experts, mesh, tp_mesh=mesh, ep_implementation="all_reduce")
+    else:
+        ALL_PARALLEL_STYLES["ep_router"].install_forward(block.gate, mesh)
+        ALL_PARALLEL_STYLES["moe_tp_experts"].install_forward(
+            block.experts, mesh, is_expert_parallel=True
+        )
+
+
+def sharded_experts(pair):
+    x = normal(1, 6, 32, dtype=torch.bfloat16, grad=True)
+    if not has_products(x):
+        return
+    whole = tiny_model("qwen3_moe", num_experts=4, num_local_experts=4).model.layers[0].mlp
+    expected = torch.autograd.grad(whole.bfloat16()(x).square().sum(), [x, *whole.parameters()])
+    for shard in (split_the_experts, lambda block, mesh: fully_shard(block.experts, mesh=mesh)):
+        for is_patched_first in (False, True):
+            block, x.grad = copy.deepcopy(whole), None
+            if is_patched_first:
+                rowfuse.patch(block)
+            shard(block, pair)
+            rowfuse.patch(block)
+            block(x).square().sum().backward()
+            assert rowfuse.report(block).fused == {"experts": 1}
+            for found, right in zip([x, *block.parameters()], expected, strict=True):
+                is_spread = isinstance(found.grad, DTensor)
+                assert_near_in_norm(
+                    found.grad.full_tensor() if is_spread else found.grad, right, 0.04
+                )
+
+
 ON_ANY_LINE = (tensor_parallel,)
-ON_A_PAIR = (data_parallel, attention_of_dtensors, head_alone_in_parallel)
+ON_A_PAIR = (data_parallel, attention_of_dtensors, head_alone_in_parallel, sharded_experts)
 ON_A_GRID = (tensor_parallel_with_fsdp,)

@@ -23,6 +23,7 @@ SLOW_IMPORTS = [
     "torch.distributed.tensor.parallel",
     "transformers.models.llama.modeling_llama",
     "transformers.models.qwen3.modeling_qwen3",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
 ]
 
 

@@ -17,8 +17,9 @@ from .head.call import check_beside, product_dtype
 from .head.products import fake_gradients
 from .targets import is_bad, stopping_at_bad
 
-# The sort has a word of shared memory for each expert, and pads each one's tokens to a multiple of this.
+# The sort has a word of shared memory for each expert.
 _MOST_EXPERTS: Final = 8192
+# It pads each one's tokens to a multiple of this.
 _PADDED_TO: Final = 64
 
 
@@ -65,13 +66,13 @@ def experts(
     """The sum over k of `weights[t, k] * down[e] @ glu(gate_up[e] @ input[t])`, where `e` is
     `indices[t, k]`. It is taken in f32, in the order of k.
 
-    The kernels need Hopper, bf16 or f16, and sizes H and I that are multiples of 8. They never wait for
-    the GPU. Any other call is a loop in PyTorch, which does.
+    The kernels need Hopper, bf16 or f16, and sizes H and I that are multiples of 8. They never wait
+    for the GPU. Any other call is a loop in PyTorch, which does.
 
     Args:
         input: `[T, H]`.
-        indices: `[T, K]`. An index of E marks an expert that is elsewhere, and adds nothing. Any other
-            that is out of range raises an `IndexError`, as a target does in `cross_entropy`.
+        indices: `[T, K]`. An index of E marks an expert that is elsewhere, and adds nothing. Any
+            other that is out of range raises an `IndexError`, as a target does in `cross_entropy`.
         weights: `[T, K]`.
         gate_up: `[E, 2I, H]`, with the gates first.
         down: `[E, H, I]`.
