@@ -5,7 +5,7 @@
 
 use rowfuse_device::{Slice, SliceMut, WARP_SIZE, grid, shared, thread, warp};
 use rowfuse_rows::{Float, Vector, entries};
-use rowfuse_tiles::{Bf16, F32, Input, Output, PANEL, Piece};
+use rowfuse_tiles::{Bf16, F32, Output, PANEL, Piece};
 
 /// The entry of a slot that is padding, and the slot of an entry that is skipped.
 pub const NONE: u32 = u32::MAX;
@@ -242,18 +242,4 @@ pub fn packets(columns: u32) -> impl Iterator<Item = u32> {
 pub fn across_warp<T: bytemuck::Pod>(value: T, combine: impl Fn(T, T) -> T) -> T {
     let step = |own, apart| combine(own, warp::warp_shuffle_xor(own, apart));
     (0..5).map(|power| 16 >> power).fold(value, step)
-}
-
-/// A warp copies row `from` to row `to`. One that the source lacks gives zeros.
-#[inline(always)]
-pub fn copy_row(source: &Input<Bf16>, from: u32, target: &Output<Bf16>, to: u32) {
-    const AHEAD: usize = 8;
-    let columns = source.size()[1];
-    for first in (8 * warp::lane_id()..columns).step_by(AHEAD * WARP_COLUMNS as usize) {
-        let columns: [u32; AHEAD] = core::array::from_fn(|at| first + at as u32 * WARP_COLUMNS);
-        let packets = columns.map(|column| source.packet([from, column]));
-        for (&column, &packet) in columns.iter().zip(&packets) {
-            target.set_packet([to, column], packet);
-        }
-    }
 }

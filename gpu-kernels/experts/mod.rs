@@ -24,29 +24,32 @@ pub struct Args {
     pub slot_weights: Output<F32>,
 }
 
-impl Args {
-    /// The token of an entry, and which of its choices it is.
-    fn place_of(&self, entry: u32) -> [u32; 2] {
-        let choices = self.choices.max(1);
-        if entry == NONE {
-            [NONE, 0]
-        } else {
-            [entry / choices, entry % choices]
-        }
-    }
-}
-
-/// A warp gives a slot its token's row and its weight. Padding gets zeros.
+/// A warp reads a token's row once, and gives it and its weights to its slots. It also gives zeros to the
+/// slot of its own number, if that is padding.
 fn gather<T: Float>(args: &Args) {
-    let slot = routing::start();
-    if slot >= args.routes.used.get(0) {
+    const AHEAD: usize = 8;
+    let (own, [tokens, width], routes) = (routing::start(), args.source.size(), &args.routes);
+    if own < routes.used.get(0) && routes.entries.get(own as usize) == NONE {
+        routing::packets(width).for_each(|column| args.target.set_packet([own, column], [0; 4]));
+        routing::lanes(1).for_each(|_| args.slot_weights.set([own, 0], 0.0));
+    }
+    if own >= tokens {
         return;
     }
-    let place = args.place_of(args.routes.entries.get(slot as usize));
-    routing::copy_row(&args.source, place[0], &args.target, slot);
-    if warp::lane_id() == 0 {
-        args.slot_weights
-            .set([slot, 0], args.weights.get::<T>(place).unwrap_or(1.0));
+    // An entry that has no slot has one beyond the edges.
+    let slot = |choice: u32| routes.slots.get((own * args.choices + choice) as usize);
+    for choice in routing::lanes(args.choices) {
+        args.slot_weights.set(
+            [slot(choice), 0],
+            args.weights.get::<T>([own, choice]).unwrap_or(1.0),
+        );
+    }
+    for first in (8 * warp::lane_id()..width).step_by(AHEAD * WARP_COLUMNS as usize) {
+        let column = |at: usize| first + at as u32 * WARP_COLUMNS;
+        let packets: [_; AHEAD] = core::array::from_fn(|at| args.source.packet([own, column(at)]));
+        for slot in (0..args.choices).map(slot) {
+            (0..AHEAD).for_each(|at| args.target.set_packet([slot, column(at)], packets[at]));
+        }
     }
 }
 
@@ -169,7 +172,7 @@ fn sum_slots<T: Float>(args: &SumArgs) {
 
 entries! {
     pub static GATHER: Args = gather::<T> => {
-        linear_routes_gather: [F16, Bf16];
+        linear_routes_gather: [F16, Bf16] registers [80, 80];
     }
 
     pub static COMBINE: Args = combine::<T> => {

@@ -178,12 +178,13 @@ pub(super) fn gather<T: Float, G: Goal>(Args { chunk, goal }: &Args<G>) {
     }
     let slot = chunk.slot(row);
     if row < chunk.used() {
-        routing::copy_row(
-            &chunk.input,
-            slot.map_or(NONE, |it| it.token),
-            &chunk.gathered,
-            row,
-        );
+        // Padding gets zeros.
+        let token = slot.map_or(NONE, |it| it.token);
+        for column in routing::packets(width) {
+            chunk
+                .gathered
+                .set_packet([row, column], chunk.input.packet([token, column]));
+        }
     }
     let reference = goal.prepare::<T>(chunk, row as usize, slot);
     if is_first_lane {

@@ -257,7 +257,10 @@ impl Product {
         };
         // L2 bounds the speed, or takes the power. Two blocks that share a factor wait for each other,
         // which pays only over several turns.
+        let is_odd = self.size[1].div_ceil(columns as usize) % 2 == 1;
         let (pairing, fetched) = match plan.pairing {
+            // Clusters with an idle block fall out of step, and each reads the weights for itself.
+            Pairing::Beside if is_odd && self.listing.is_some() => (1.3, rows + columns),
             Pairing::Alone => (1.0, rows + columns),
             _ if turns <= 1.0 => (1.01, rows + columns),
             Pairing::Below => (1.0, rows + columns / 2.0),

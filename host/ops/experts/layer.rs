@@ -180,7 +180,12 @@ impl Layer {
         unsafe {
             let mut args = self.args(routes, rows, weights.map(|it| it[0]))?;
             args.slot_weights = Matrices::output("workspace", one(weights.map(|it| it[1])))?;
-            launch.beside(&GATHER, self.dtype, warps(self.routes.capacity()), args)
+            launch.beside(
+                &GATHER,
+                self.dtype,
+                warps(self.routes.capacity().max(self.tokens)),
+                args,
+            )
         }
     }
 
