@@ -22,6 +22,21 @@ pub enum Activation {
 }
 
 impl Activation {
+    /// The gradients of the gate and of up, from that of their product, and that product.
+    #[inline(always)]
+    pub(crate) fn gradients<T: Float>(
+        self,
+        limit: f32,
+        [gate, up, dy]: [Vector<T>; 3],
+    ) -> [Vector<T>; 3] {
+        let [gate, up] = self.factors(limit, [gate, up]);
+        [
+            dy * up.value * gate.slope,
+            dy * gate.value * up.slope,
+            gate.value * up.value,
+        ]
+    }
+
     /// The two things that a gated unit multiplies.
     #[inline(always)]
     pub(crate) fn factors<T: Float>(

@@ -18,10 +18,6 @@ pub trait Epilogue {
         strip: [Fragment; PANELS],
         writer: &mut Writer,
     );
-
-    /// Says that a strip of so many fragments will be finished at `place`. It is the time to
-    /// [prefetch](crate::Input::prefetch).
-    fn expect(&self, _place: [u32; 2], _fragments: u32) {}
 }
 
 impl<F: Fn(Fragment, &mut Writer)> Epilogue for F {
@@ -39,14 +35,7 @@ impl<F: Fn(Fragment, &mut Writer)> Epilogue for F {
 }
 
 impl Tile {
-    /// Where the strip that starts `down` rows into the tile lies in the result, if it is the tile's.
-    #[inline(always)]
-    pub(crate) fn place_of(&self, down: u32) -> Option<[u32; 2]> {
-        let row = self.row + down;
-        (row < self.end_row).then_some([row.wrapping_add(self.shift), self.column])
-    }
-
-    /// Hands that strip to the epilogue.
+    /// Hands the epilogue the strip that starts `down` rows into the tile, if that is the tile's.
     #[inline(always)]
     pub(crate) fn finish<const PANELS: usize>(
         &self,
@@ -55,7 +44,8 @@ impl Tile {
         epilogue: &impl Epilogue,
         writer: &mut Writer,
     ) {
-        if let Some([row, column]) = self.place_of(down) {
+        if self.row + down < self.end_row {
+            let (row, column) = ((self.row + down).wrapping_add(self.shift), self.column);
             let strip = array::from_fn::<_, PANELS, _>(|panel| Fragment {
                 values: sums[panel],
                 place: [row, column + panel as u32 * PANEL],

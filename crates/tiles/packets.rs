@@ -1,6 +1,6 @@
 //! Matrices by rows, in accesses of 16 bytes.
 
-use crate::{Input, Output, PANEL, Placed};
+use crate::{Input, Output, Placed};
 use rowfuse_device::{Packet, global, hint, warp::lane_id};
 use rowfuse_rows::{Float, Vector};
 
@@ -77,21 +77,6 @@ impl<T: Float> Input<T> {
         let load = |(address, is_inside)| unsafe { global::load_if(is_inside, address) };
         let packets = self.0.each_packet::<T>(place).map(load);
         Packets { packets, place }
-    }
-
-    /// Asks L2 for a strip of so many fragments. All the lanes of a warp call this together.
-    #[inline(always)]
-    pub fn prefetch(&self, [row, column]: [u32; 2], fragments: u32) {
-        const LINE_BYTES: u32 = 128;
-        let (lane, per_line) = (hint::unhoisted(lane_id()), LINE_BYTES / T::BYTES as u32);
-        for pair in 0..(fragments * PANEL).div_ceil(2 * per_line) {
-            let offset = (2 * pair + lane / 16) * per_line;
-            let place = [row + lane % 16, column + offset];
-            if (offset < fragments * PANEL) & (place[0] < self.0.rows) & (place[1] < self.0.columns)
-            {
-                global::prefetch(self.0.unchecked_address::<T>(place));
-            }
-        }
     }
 }
 

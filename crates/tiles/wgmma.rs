@@ -45,7 +45,6 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
             Self::take_turn(&mut ring, warp, &mut parity);
         }
         while let Some(tile) = ring.read_tile() {
-            Self::expect(&tile, top, epilogue);
             let (ring, steps) = (&mut ring, tile.steps);
             // The layouts are part of the instruction.
             let sums = match source.transposed() {
@@ -71,14 +70,6 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
         tma::wait_for_stores::<0>();
     }
 
-    /// It comes only one strip ahead, or L2 would evict what it has fetched.
-    #[inline(always)]
-    fn expect(tile: &Tile, down: u32, epilogue: &impl Epilogue) {
-        if let Some(place) = tile.place_of(down) {
-            epilogue.expect(place, PANELS as u32);
-        }
-    }
-
     #[inline(always)]
     fn finish(
         tile: &Tile,
@@ -88,9 +79,6 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
         writer: &mut Writer,
     ) {
         if let Some(sums) = sums {
-            if Self::TAKES_TURNS && down + PANEL < Self::ROWS {
-                Self::expect(tile, down + PANEL, epilogue);
-            }
             // What follows from these would otherwise be worked out once, and hold registers.
             let [column, group] = [tile.column, tile.group].map(hint::unhoisted);
             Tile {

@@ -1,7 +1,8 @@
 //! What a layer of experts does around its products: it moves rows between tokens and slots.
 
+use crate::activation::Activation;
 use crate::routing::{self, BAD, Either, Indices, NONE, Routes, WARP_COLUMNS, across_warp};
-use rowfuse_device::{Slice, WARP_SIZE, shared_array, thread, warp};
+use rowfuse_device::{Packet, Slice, WARP_SIZE, shared_array, thread, warp};
 use rowfuse_rows::{Float, Vector, entries};
 use rowfuse_tiles::{Bf16, F32, Input, Output, PANEL, Piece};
 
@@ -85,12 +86,67 @@ fn combine<T: Float>(args: &Args) {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
+pub struct UngateArgs {
+    pub activation: Activation,
+    pub limit: f32,
+    /// One word: the slots in use.
+    pub used: Slice<u32>,
+    /// Each slot's gates, and then its ups.
+    pub kept: Input<Bf16>,
+    /// Has the gradient of their product before the slot's weight, and gets that product times the weight.
+    pub gated: Output<Bf16>,
+    /// Gets the gradients of `kept`, or of the same in alternate columns.
+    pub dsides: Output<Bf16>,
+    pub is_interleaved: bool,
+    /// Columns: each slot's weight, and the product's share of its gradient.
+    pub slot_weights: Input<F32>,
+    pub dots: Output<F32>,
+}
+
+/// A warp finds the gradients of a slot's gates and ups. In a product's epilogue, this traffic would
+/// evict the weights that the other blocks have yet to read.
+fn ungate<T: Float>(args: &UngateArgs) {
+    let (slot, gates) = (routing::start(), args.kept.size()[1] / 2);
+    if slot >= args.used.get(0) {
+        return;
+    }
+    let (weight, mut dot) = (args.slot_weights.get([slot, 0]), 0.0);
+    let (kept, gated) = (args.kept.cast::<T>(), args.gated.cast::<T>());
+    for column in routing::packets(gates) {
+        let [gate, up] = [column, gates + column].map(|column| kept.vector([slot, column]));
+        let dy = gated.as_input().vector([slot, column]);
+        let [dgate, dup, product] = args
+            .activation
+            .gradients(args.limit, [gate, up, dy * weight]);
+        dot += product.dot(dy);
+        gated.set_vector([slot, column], product * weight);
+        let (columns, packets) = match [dgate, dup].map(|it| it.pack::<T>(0)) {
+            both if args.is_interleaved => ([2 * column, 2 * column + 8], zipped(both)),
+            both => ([column, gates + column], both),
+        };
+        (0..2).for_each(|at| args.dsides.set_packet([slot, columns[at]], packets[at]));
+    }
+    let dot = across_warp(dot, |one, other| one + other);
+    routing::lanes(1).for_each(|_| args.dots.set([slot, 0], dot));
+}
+
+/// Eight gates and their ups, in alternate columns.
+fn zipped([gates, ups]: [Packet; 2]) -> [Packet; 2] {
+    let pair = |at: usize| match at % 2 {
+        0 => gates[at / 2] & 0xFFFF | ups[at / 2] << 16,
+        _ => gates[at / 2] >> 16 | ups[at / 2] & 0xFFFF_0000,
+    };
+    [0, 4].map(|first| core::array::from_fn(|at| pair(first + at)))
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
 pub struct WeighArgs {
     pub slots: Slice<u32>,
     pub indices: Indices,
     pub choices: u32,
-    /// Each slot's share from the product, in parts.
-    pub parts: Input<F32>,
+    /// A column: each slot's share from its gated product.
+    pub dots: Input<F32>,
     pub dy: Input<Bf16>,
     /// A row for each expert, or empty.
     pub down_bias: Input<Bf16>,
@@ -104,8 +160,7 @@ fn weigh<T: Float>(args: &WeighArgs) {
         return;
     }
     let (slot, token) = (args.slots.get(entry as usize), entry / choices);
-    let mut sum = routing::lanes(args.parts.size()[1])
-        .fold(0.0, |sum, part| sum + args.parts.get([slot, part]));
+    let mut sum = 0.0;
     if slot < BAD {
         let expert = args.indices.get(entry) as u32;
         for column in routing::packets(args.down_bias.size()[1]) {
@@ -115,7 +170,11 @@ fn weigh<T: Float>(args: &WeighArgs) {
     }
     let sum = across_warp(sum, |one, other| one + other);
     if warp::lane_id() == 0 {
-        let gradient = if slot == BAD { f32::NAN } else { sum };
+        let gradient = if slot == BAD {
+            f32::NAN
+        } else {
+            sum + args.dots.get([slot, 0])
+        };
         args.dweights.set::<T>([token, entry % choices], gradient);
     }
 }
@@ -177,6 +236,10 @@ entries! {
 
     pub static COMBINE: Args = combine::<T> => {
         linear_routes_combine: [F16, Bf16];
+    }
+
+    pub static UNGATE: UngateArgs = ungate::<T> => {
+        linear_routes_ungate: [F16, Bf16] registers [96, 96];
     }
 
     pub static WEIGH: WeighArgs = weigh::<T> => {

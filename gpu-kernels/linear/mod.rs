@@ -102,15 +102,6 @@ impl<T: Factor, Y: Float, Stored: Float> Epilogue for Finish<'_, T, Y, Stored> {
             writer.store(&y.cast::<Y>(), sums.at(place));
         }
     }
-
-    #[inline(always)]
-    fn expect(&self, place: [u32; 2], fragments: u32) {
-        for addend in &self.0.addends {
-            if !addend.is_empty() {
-                addend.prefetch(place, fragments);
-            }
-        }
-    }
 }
 
 #[inline(always)]

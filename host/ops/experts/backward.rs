@@ -1,25 +1,22 @@
 //! The launches of the experts' backward. It sorts the tokens again, which gives the forward's slots.
 
 use super::{
-    layer::{Layer, halves},
+    layer::Layer,
     raw::{Experts, ExpertsBackward},
 };
 use crate::{
     ops::{
         linear::{Extras, in_packets},
-        linear_glu::Grouping,
         routing::{either, indices, one, warps},
     },
-    raw::{Linear, LinearGluBackward},
+    raw::{Linear, LinearGlu},
 };
 use gpu_kernels::{
-    experts::{SUM_SLOTS, SUMMING_WARPS, SumArgs, WEIGH, WeighArgs},
+    experts::{SUM_SLOTS, SUMMING_WARPS, SumArgs, UNGATE, UngateArgs, WEIGH, WeighArgs},
     routing::WARP_COLUMNS,
 };
 use rowfuse_device::WARP_SIZE;
-use rowfuse_ops::product::{
-    EngineKind, Matrices, Product, ProductKernels, ProductLaunch, Scratch, slice,
-};
+use rowfuse_ops::product::{Matrices, Product, ProductKernels, ProductLaunch, Scratch, slice};
 use rowfuse_runtime::{DType, Device, Grid, Matrix, Result};
 
 rowfuse_ops::product_operation!(ExpertsBackward);
@@ -30,9 +27,9 @@ struct Buffers {
     rows: Matrix,
     /// The gradients of the gates and ups, and the gated product. The routing weight is in both.
     dsides: Matrix,
-    gated: Option<Matrix>,
+    gated: Matrix,
     slot_weights: Matrix,
-    dweight_parts: Matrix,
+    dots: Matrix,
 }
 
 impl ExpertsBackward {
@@ -51,24 +48,21 @@ impl ExpertsBackward {
         let mut inputs = Experts::new(layout, activation, x, indices, weights, gate_up, down, dy);
         (inputs.kept, inputs.down_bias) = (Some(self.kept), self.down_bias);
         let layer = Layer::new(&inputs, scratch)?;
-        let parts = layer
-            .gates
-            .div_ceil(EngineKind::Wgmma192x128.tile()[1] as usize);
-        let [slot_weights, dweight_parts] = [1, parts].map(|columns| {
+        let [slot_weights, dots] = [(); 2].map(|()| {
             let slots = layer.routes.capacity();
             Matrix::new(
-                scratch.array(DType::F32, slots * columns).address,
+                scratch.array(DType::F32, slots).address,
                 DType::F32,
                 slots,
-                columns,
+                1,
             )
         });
         let buffers = Buffers {
             rows: layer.rows(scratch, layer.width),
             dsides: layer.rows(scratch, 2 * layer.gates),
-            gated: self.ddown.map(|_| layer.rows(scratch, layer.gates)),
+            gated: layer.rows(scratch, layer.gates),
             slot_weights,
-            dweight_parts,
+            dots,
         };
         Ok((layer, buffers))
     }
@@ -78,10 +72,10 @@ impl ExpertsBackward {
         layer: &Layer,
         launch: &ProductLaunch,
         [dweight, dbias]: [Option<Matrix>; 2],
-        (upstream, slot_weights, input): (Matrix, Option<Matrix>, Option<Matrix>),
+        (upstream, slot_weights, input): (Matrix, Option<Matrix>, Matrix),
     ) -> Result<()> {
         let (experts, pieces) = (layer.layout.experts, layer.pieces(true));
-        if let Some((dweight, input)) = dweight.zip(input) {
+        if let Some(dweight) = dweight {
             let [x, weight] = if layer.layout.transposed {
                 [input, upstream]
             } else {
@@ -122,7 +116,7 @@ impl ExpertsBackward {
         &self,
         layer: &Layer,
         launch: &ProductLaunch,
-        parts: Matrix,
+        dots: Matrix,
     ) -> Result<()> {
         let bias = self
             .down_bias
@@ -134,7 +128,7 @@ impl ExpertsBackward {
                 slots: slice(layer.routes.slots),
                 indices: indices(self.indices),
                 choices: layer.choices as u32,
-                parts: Matrices::input("workspace", one(parts))?,
+                dots: Matrices::input("workspace", one(dots))?,
                 dy: Matrices::input("dy", one(self.dy))?,
                 down_bias: Matrices::input("down_bias", one(bias))?,
                 dweights: either("dweights", self.dweights)?,
@@ -169,7 +163,7 @@ unsafe impl ProductKernels for ExpertsBackward {
             &either,
             [experts, layer.width],
         )?;
-        Ok(layer.by_rows(LinearGluBackward::product_of([
+        Ok(layer.by_rows(LinearGlu::product_of([
             layer.routes.capacity(),
             layer.gates,
             layer.width,
@@ -188,25 +182,11 @@ unsafe impl ProductKernels for ExpertsBackward {
             dsides,
             gated,
             slot_weights,
-            dweight_parts,
+            dots,
         } = buffers;
-        let (layout, down) = (self.layout, layer.first_of(self.down));
-        let grouping = Grouping {
-            pieces: layer.pieces(false).map(|(_, list)| list),
-            stack: Some((layout.experts, [down.rows as i64 * down.row_stride, 0])),
-            is_transposed: layout.transposed,
-            is_interleaved: layout.interleaved,
-        };
-        let ([gate, up], [dgate, dup]) = (
-            halves(self.kept),
-            if layout.interleaved {
-                [dsides; 2]
-            } else {
-                halves(dsides)
-            },
-        );
-        let mut ungated = LinearGluBackward::new(self.activation, rows, down, gate, up, dgate, dup);
-        ungated.product = gated;
+        let (layout, (activation, limit)) = (self.layout, self.activation.for_kernel());
+        let mut of_gated = Linear::new(rows, self.down, gated);
+        of_gated.transposed_weight = !layout.transposed;
         // SAFETY: the caller has checked the operands, and the scratch has room for the rest.
         unsafe {
             let routes = layer
@@ -218,8 +198,20 @@ unsafe impl ProductKernels for ExpertsBackward {
                 [self.dy, rows],
                 Some([self.weights, slot_weights]),
             )?;
-            ungated.queue_with(launch, &grouping, Some([slot_weights, dweight_parts]))?;
-            self.queue_dweights(&layer, launch, dweight_parts)?;
+            layer.multiply(launch, of_gated)?;
+            let args = UngateArgs {
+                activation,
+                limit,
+                used: *routes.used,
+                kept: Matrices::input("kept", one(self.kept))?,
+                gated: Matrices::output("workspace", one(gated))?,
+                dsides: Matrices::output("workspace", one(dsides))?,
+                is_interleaved: layout.interleaved,
+                slot_weights: Matrices::input("workspace", one(slot_weights))?,
+                dots: Matrices::output("workspace", one(dots))?,
+            };
+            launch.beside(&UNGATE, layer.dtype, warps(layer.routes.capacity()), args)?;
+            self.queue_dweights(&layer, launch, dots)?;
             Self::queue_parameters(
                 &layer,
                 launch,
@@ -233,7 +225,7 @@ unsafe impl ProductKernels for ExpertsBackward {
                 &layer,
                 launch,
                 [self.dgate_up, self.dgate_up_bias],
-                (dsides, None, Some(rows)),
+                (dsides, None, rows),
             )?;
             let Some(dx) = self.dx else {
                 return Ok(());

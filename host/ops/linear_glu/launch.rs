@@ -24,12 +24,9 @@ pub struct Grouping {
     pub stack: Option<(usize, [i64; 2])>,
     /// Says that a weight is stored the other way round.
     pub is_transposed: bool,
-    /// The gate's weight, bias and gradient then have both sides, in alternate columns.
+    /// The gate's weight and bias then have both sides, in alternate columns.
     pub is_interleaved: bool,
 }
-
-/// A column that multiplies the rows of the backward's results, and room for the parts of its gradient.
-pub type Weighting = Option<[Matrix; 2]>;
 
 impl Grouping {
     /// Operand `kind` is 0 for a weight, and 1 for a bias.
@@ -195,28 +192,10 @@ unsafe impl ProductKernels for LinearGluBackward {
         ] {
             in_packets(operand, &[dtype], size)?;
         }
-        Ok(Self::product_of([m, n, depth]))
+        Ok(gated(m, n, depth))
     }
 
     unsafe fn queue(&self, launch: &ProductLaunch) -> Result<()> {
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.queue_with(launch, &Grouping::default(), None) }
-    }
-}
-
-impl LinearGluBackward {
-    pub(crate) fn product_of([m, n, k]: [usize; 3]) -> Product {
-        gated(m, n, k)
-    }
-
-    /// # Safety
-    /// As for [`LinearGlu::queue_with`].
-    pub(crate) unsafe fn queue_with(
-        &self,
-        launch: &ProductLaunch,
-        grouping: &Grouping,
-        weighting: Weighting,
-    ) -> Result<()> {
         let (matrices, (activation, limit)) = (
             &mut Matrices::new(launch.stream.device()),
             self.activation.for_kernel(),
@@ -228,9 +207,8 @@ impl LinearGluBackward {
                 limit,
                 factors: [
                     matrices.factor("dy", one(self.dy))?,
-                    matrices.factor("down_weight", grouping.stacked(Some(self.down_weight), 0))?,
+                    matrices.factor("down_weight", one(self.down_weight))?,
                 ],
-                is_transposed: !grouping.is_transposed,
                 steps: (self.dy.columns as u32).div_ceil(PANEL),
                 low_rank: [
                     matrices.factor("low_dy", one(self.low_dy))?,
@@ -240,15 +218,12 @@ impl LinearGluBackward {
                     Matrices::input("gate", one(self.gate))?,
                     Matrices::input("up", one(self.up))?,
                 ],
-                gradients: [
+                results: [
                     Matrices::output("dgate", one(self.dgate))?,
                     Matrices::output("dup", one(self.dup))?,
+                    Matrices::output("product", one(self.product))?,
                 ],
-                is_interleaved: grouping.is_interleaved,
-                product: Matrices::output("product", one(self.product))?,
-                row_weights: Matrices::input("workspace", one(weighting.map(|it| it[0])))?,
-                parts: Matrices::output("workspace", one(weighting.map(|it| it[1])))?,
-                tiles: grouping.tiles(launch),
+                tiles: launch.tiles,
             };
             launch.main(&BACKWARD, self.dy.dtype, args, &matrices.maps)
         }
