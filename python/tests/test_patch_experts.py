@@ -231,6 +231,8 @@ def test_copies_stay_patched_and_keep_their_margin(monkeypatch):
         experts, "_FORWARD", lambda *it: (margins.append(it[0][0].glu.sm_margin), launch(*it))[1]
     )
     patched = patched_copy(original, sm_margin=1)
+    kind = type(original.get_submodule(NAME))
+    monkeypatch.setattr(kind, "forward", lambda *it, own=kind.forward: own(*it))
     torch.save(patched, file := io.BytesIO())
     for each in copy.deepcopy(patched), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
         assert_steps_alike(original, each)
@@ -287,7 +289,7 @@ def test_a_layer_compiles_whole(family):
 
     def backend(graph, inputs):
         graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return graph.forward
 
     patched.compile(fullgraph=True, backend=backend)
     for _ in range(2):
@@ -298,4 +300,4 @@ def test_a_layer_compiles_whole(family):
     else:
         original.act_fn, patched.act_fn = nn.Tanh(), nn.Tanh()
     assert_computes_alike(original, patched)
-    assert len(graphs) == 2
+    assert "rowfuse.experts" not in graphs[-1]

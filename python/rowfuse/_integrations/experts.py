@@ -49,7 +49,8 @@ def find(module: Any, swaps: bool) -> str | None:
         if has_stacks and hasattr(module, "num_experts"):
             raise Unproven("it does not use Transformers' registry of experts")
         return None
-    known = _class(kind, kind.forward)
+    if _read(kind).loop is not (known := _class(kind)).loop:
+        raise Unproven("its forward was replaced")
     if site_of(module) or "config" not in vars(module):
         raise Unproven("its forward does more than call its experts")
     if isinstance(gate := _gate(module, known, _own(module, known)), str):
@@ -61,9 +62,9 @@ def find(module: Any, swaps: bool) -> str | None:
     return detail
 
 
-@cache
-def _class(kind: Any, forward: Any) -> _Class:
-    home, forwards = sys.modules[_HOME], (vars(each).get("forward") for each in kind.__mro__)
+def _read(kind: Any) -> _Class:
+    home, forward = sys.modules[_HOME], kind.forward
+    forwards = (vars(each).get("forward") for each in kind.__mro__)
     found = [inspect.getclosurevars(each).nonlocals for each in forwards if _dispatches(each)]
     calls_its_base = "super" in getattr(getattr(forward, "__code__", None), "co_names", ())
     if len(found) != 1 or not (_dispatches(forward) or calls_its_base):
@@ -73,6 +74,10 @@ def _class(kind: Any, forward: Any) -> _Class:
     functions = (getattr(home, f"{name}_experts_forward", None) for name in _STANDARD)
     standard = tuple(each for each in functions if _is_from_home(each))
     return _Class(registry, found[0]["original_forward"], standard, [], [])
+
+
+# It outlasts a later wrapper around the forward, so a patched module can still be copied.
+_class: Final = cache(_read)
 
 
 def _is_from_home(function: Any) -> bool:
@@ -113,7 +118,7 @@ def restore(module: Any) -> None:
 
 def members(original: Any) -> dict[str, object]:
     """Of the class of a swapped module."""
-    known = _class(original, original.forward)
+    known = _class(original)
     known.registry.register(_NAME, _forward)
 
     def load(module: Any, state: Any) -> None:
