@@ -87,9 +87,9 @@ def train(model: Any, tokens: Tensor, steps: int, rate: float) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    start = parser.add_mutually_exclusive_group().add_argument
-    start("--model", help="a name on the Hub, or a folder, to fine-tune")
-    start("--mixture", action="store_true", help="give the small model 8 experts, 2 for a token")
+    add_one = parser.add_mutually_exclusive_group().add_argument
+    add_one("--model", help="a name on the Hub, or a folder, to fine-tune")
+    add_one("--mixture", action="store_true", help="give the small model 8 experts, 2 for a token")
     add("--lora", action="store_true", help="train only adapters of rank 16")
     add("--text", type=Path, help="a file in UTF-8")
     add("--steps", type=int, default=300)

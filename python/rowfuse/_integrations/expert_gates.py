@@ -102,7 +102,7 @@ class _Probe:
             raise Unproven("its experts have no gate")
         if self.reads["has_post_expert_norm"] not in (False, MISSING):
             raise Unproven("a norm follows each expert")
-        if getattr(self.module._apply_gate, "__self__", None) is not self.module:
+        if id(getattr(self.module._apply_gate, "__self__", None)) != id(self.module):
             raise Unproven("its gate was replaced on the instance")
         if (activation := self.module._modules.get("act_fn")) is not None:
             self._replace(activation)

@@ -44,7 +44,8 @@ class _Class(NamedTuple):
 
 def find(module: Any, swaps: bool) -> str | None:
     """What it becomes, or None if it is no layer of experts."""
-    if not hasattr(kind := own_class(module), "_apply_gate") or _HOME not in sys.modules:
+    kind: Any = own_class(module)
+    if not hasattr(kind, "_apply_gate") or _HOME not in sys.modules:
         has_stacks = any(each.dim() == 3 for each in module.parameters(recurse=False))
         if has_stacks and hasattr(module, "num_experts"):
             raise Unproven("it does not use Transformers' registry of experts")
@@ -182,7 +183,7 @@ def _fused(
     # Each is read once, since a parametrisation, such as an adapter's, computes it.
     gate_up, down = module.gate_up_proj, module.down_proj
     biases = [getattr(module, name) if module.has_bias else None for name in PARAMETERS[2:]]
-    inputs = x, indices, weights, gate_up, down, *biases
+    inputs: Any = x, indices, weights, gate_up, down, *biases
     if not isinstance(gate_up, Tensor) or not isinstance(down, Tensor) or route(*inputs) == "torch":
         return NO_KERNELS
     # As in Transformers, the states are rounded to the weights' dtype.
