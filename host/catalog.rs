@@ -33,6 +33,14 @@ pub fn kinds() -> Vec<crate::spec::Kind> {
     kinds
 }
 
+/// The kinds that have kernels for a device.
+#[cfg(feature = "cli")]
+pub fn kinds_on(device: &crate::Device) -> Vec<crate::spec::Kind> {
+    let mut kinds = all_kinds();
+    kinds.retain(|kind| device.info().has_wgmma() || !kind.needs_hopper());
+    kinds
+}
+
 /// The PTX of every entry. That of a folder with several operations comes several times.
 #[cfg(feature = "cli")]
 pub fn library_modules() -> impl Iterator<Item = &'static rowfuse_device::Module> {

@@ -35,6 +35,7 @@ impl Case {
         let mut case = self.clone();
         case.options.plan = self.plan.resolve(self, device)?;
         case.plan = PlanChoice::Default;
+        case.is_on_hopper = device.info().has_wgmma();
         case.workspace_bytes = case.unplaced().workspace_bytes(device)?;
         Ok(case)
     }

@@ -30,6 +30,8 @@ pub struct Case {
     /// In an excerpt, the place of its first row in the whole.
     pub first_row: usize,
     pub workspace_bytes: usize,
+    /// Known once it is planned. A head rounds its logits on other cards.
+    pub is_on_hopper: bool,
     pub operands: BTreeMap<Role, Operand>,
     /// Holds the settings, and a placeholder for each operand.
     pub(super) template: Call,
@@ -57,6 +59,7 @@ impl Case {
             excerpts: Vec::new(),
             first_row: 0,
             workspace_bytes: 0,
+            is_on_hopper: false,
             operands: BTreeMap::new(),
             template: kind.blank(),
         };
@@ -103,7 +106,7 @@ impl Case {
         self
     }
 
-    /// Gives a table or a list another size than the operation's usual one.
+    /// Gives an operand another size than the operation's usual one.
     pub fn sized(self, role: Role, rows: usize, columns: usize) -> Self {
         self.edit(role, |operand| operand.size = Some((rows, columns)))
     }
@@ -207,6 +210,7 @@ impl Case {
         let operand = &self.operands[self.host(role).0];
         let mut dtype = operand.dtype;
         let (rows, columns) = match self.extent(role) {
+            _ if let Some(size) = operand.size => size,
             Extent::Rows => (self.rows, self.columns),
             Extent::Source => (self.source_rows.unwrap_or(self.rows), self.columns),
             Extent::Transposed => {
@@ -216,9 +220,7 @@ impl Case {
             Extent::PerRow => (self.rows, 1),
             Extent::PerColumn => (1, self.columns),
             Extent::One => (1, 1),
-            Extent::Table | Extent::List => operand
-                .size
-                .unwrap_or_else(|| self.kind.size_of(self, role)),
+            Extent::Table | Extent::List => self.kind.size_of(self, role),
             Extent::Workspace => (1, self.workspace_bytes),
             other => unimplemented!("a case cannot size {other:?}"),
         };

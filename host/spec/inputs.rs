@@ -1,6 +1,9 @@
 //! What a case's operands hold before the call.
 
-use super::{Case, Dice, Role, reference::round};
+use super::{
+    Case, Dice, Role,
+    reference::{Dense, round},
+};
 use rand::Rng;
 use rowfuse_ops::{Access, Extent, Operand};
 use std::{
@@ -33,6 +36,20 @@ impl Inputs {
 
     pub fn get(&self, role: Role) -> Option<&[f64]> {
         self.values.get(role).map(Vec::as_slice)
+    }
+
+    /// An operand that is there, and whole.
+    pub fn matrix(&self, case: &Case, role: Role) -> Dense<f64> {
+        let (shape, values) = (case.shape(role), self.values[role].clone());
+        let size = [shape.total_rows(), shape.columns];
+        Dense { size, values }
+    }
+
+    /// The first of these operands, and along `axis` those of the rest that are there.
+    pub fn joined(&self, case: &Case, roles: &[Role], axis: usize) -> Dense<f64> {
+        let part = |role| case.has(role).then(|| self.matrix(case, role));
+        let join = |whole: Dense<f64>, &role| whole.joined(part(role), axis);
+        roles[1..].iter().fold(self.matrix(case, roles[0]), join)
     }
 
     /// One of [`rows`](Self::rows), of a matrix.

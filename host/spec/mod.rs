@@ -50,6 +50,16 @@ pub trait Spec: Sync {
         true
     }
 
+    /// Other cards refuse it, so they skip its cases and proofs.
+    fn needs_hopper(&self) -> bool {
+        false
+    }
+
+    /// What its number of columns must be a multiple of.
+    fn column_multiple(&self) -> usize {
+        1
+    }
+
     fn roles(&self) -> Roles {
         Roles::default()
     }
@@ -174,6 +184,7 @@ impl dyn Spec {
 
     /// The usual call in bf16, and its side calls, each with a name.
     pub fn every_kernel(&'static self, rows: usize, columns: usize) -> Vec<(&'static str, Case)> {
+        let columns = columns.next_multiple_of(self.column_multiple());
         let usual = Case::usual(self, DType::Bf16, rows, columns);
         let sides = self.side_calls(&usual);
         [(self.name(), usual)].into_iter().chain(sides).collect()

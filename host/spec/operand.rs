@@ -118,7 +118,7 @@ impl Strides {
 #[derive(Clone, Debug)]
 pub struct Operand {
     pub dtype: DType,
-    /// The rows and columns of a table or a list.
+    /// The rows and columns, if they are not the usual ones.
     pub size: Option<(usize, usize)>,
     /// The elements between a 256-byte boundary and the operand's lowest address.
     pub shift: usize,

@@ -1,7 +1,10 @@
 //! Collects cases, across types, widths and plans.
 
 use super::{Case, FLOATS, Kind, PlanChoice, PlanChoice::*, Routes, seed_from};
-use rowfuse_ops::Schedule::{self, *};
+use rowfuse_ops::{
+    Plan,
+    Schedule::{self, *},
+};
 use rowfuse_runtime::{Architecture, DType, Device};
 
 /// Just under a power of two of spans, so that a thread gets exactly the steps that a plan asks for.
@@ -163,6 +166,14 @@ impl Table<'_> {
         self.add_aligned_and_ragged(&format!("option/{name}"), |dtype, columns| {
             change(Case::usual(kind, dtype, 5, columns))
         });
+    }
+
+    /// The case with each plan that the tuner would try, and that plan.
+    pub fn with_each_plan(&self, case: &Case) -> Vec<(Case, Plan)> {
+        let plans = case.unplaced().candidates(self.device);
+        let choose = |(index, plan)| (case.clone().set(|it| it.plan = Candidate(index)), plan);
+        let plans = plans.expect("the case is legal").into_iter();
+        plans.enumerate().map(choose).collect()
     }
 
     /// The margin that leaves a call so many multiprocessors, so that a few rows take several turns.

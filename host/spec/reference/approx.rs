@@ -46,6 +46,21 @@ impl Approx {
         Self { value, error }
     }
 
+    /// Anything that either allows.
+    pub fn or(self, other: Self) -> Self {
+        let low = (self.value - self.error).min(other.value - other.error);
+        Self::between(
+            low,
+            (self.value + self.error).max(other.value + other.error),
+        )
+    }
+
+    /// With a further error, of which one part is relative.
+    pub fn loosened(self, relative: f64, absolute: f64) -> Self {
+        let more = relative * (self.value.abs() + self.error) + absolute;
+        Self::computed(self.value, self.error + more, 0.0)
+    }
+
     /// The least and the greatest value that a correct kernel stores as `dtype`.
     pub fn stored_range(self, dtype: DType) -> (f64, f64) {
         let stored = |error: f64| round(dtype, self.value + error);
@@ -75,12 +90,16 @@ impl Approx {
     }
 
     /// A logit after a softcap, and the softcap's slope there.
-    pub fn softcapped(logit: f64, cap: Option<f32>) -> (Self, Self) {
+    pub fn softcapped(logit: impl Into<Self>, cap: Option<f32>) -> (Self, Self) {
+        let logit = logit.into();
         let Some(cap) = cap.map(f64::from) else {
             // One step, for the change of base that a GPU's exponential needs.
-            return (Self::computed(logit, 0.0, 1.0), Self::exact(1.0));
+            return (
+                Self::computed(logit.value, logit.error, 1.0),
+                Self::exact(1.0),
+            );
         };
-        let tanh = (Self::exact(logit) / cap).tanh();
+        let tanh = (logit / cap).tanh();
         (tanh * cap, Self::exact(1.0) - tanh * tanh)
     }
 

@@ -6,9 +6,11 @@
 mod approx;
 mod codec;
 mod compare;
+mod dense;
 #[cfg(test)]
 pub mod slopes;
 
 pub use approx::{Approx, Sum};
 pub use codec::{decode, decode_one, encode, encode_one, round};
 pub use compare::{Mismatch, compare};
+pub use dense::Dense;

@@ -11,6 +11,17 @@ use std::{
     thread,
 };
 
+/// In the names of the entries that use `wgmma`, or only serve those that do.
+const ONLY_ON_HOPPER: [&str; 7] = [
+    "_wgmma_",
+    "_routes_log_probs_",
+    "_routes_gather_",
+    "_routes_combine_",
+    "_routes_ungate_",
+    "_routes_weigh_",
+    "_routes_sum_",
+];
+
 /// How to run cases.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Runner {
@@ -80,7 +91,9 @@ impl Runner {
         whole
             .failures
             .sort_by(|one, other| one.name.cmp(&other.name));
-        let can_run = |name: &&str| device.info().has_wgmma() || !name.contains("_wgmma_");
+        let can_run = |name: &&str| {
+            device.info().has_wgmma() || !ONLY_ON_HOPPER.iter().any(|part| name.contains(part))
+        };
         let entries: BTreeSet<_> = library_modules()
             .map(|module| module.name)
             .filter(can_run)

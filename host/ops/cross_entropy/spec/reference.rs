@@ -55,7 +55,13 @@ impl LossDefinition<'_> {
     }
 
     /// The loss of a row, and its gradient times `upstream / denominator`.
-    pub fn row(&self, logits: &[f64], target: i64, upstream: f64, denominator: Approx) -> LossRow {
+    pub fn row(
+        &self,
+        logits: &[impl Into<Approx> + Copy],
+        target: i64,
+        upstream: f64,
+        denominator: Approx,
+    ) -> LossRow {
         let (z, slopes): (Vec<_>, Vec<_>) = logits.iter().map(|&x| self.capped(x)).unzip();
         let lse = log_sum_exp(&z);
         let Some(class) = self.class(target) else {
@@ -106,7 +112,7 @@ impl LossDefinition<'_> {
         Approx::exact(self.class_weights.map_or(1.0, |weights| weights[class]))
     }
 
-    fn capped(&self, logit: f64) -> (Approx, Approx) {
+    fn capped(&self, logit: impl Into<Approx>) -> (Approx, Approx) {
         Approx::softcapped(logit, self.options.softcap)
     }
 }

@@ -3,7 +3,7 @@
 mod cases;
 mod reference;
 
-pub use reference::silu;
+pub use reference::{factors, silu};
 
 use super::raw::{Glu, GluBackward};
 use crate::{
@@ -20,7 +20,7 @@ pub static KINDS: &[Kind] = &[FORWARD, BACKWARD];
 
 const FORWARD: Kind = &Unit { is_backward: false };
 const BACKWARD: Kind = &Unit { is_backward: true };
-const ACTIVATIONS: [Activation; 4] = [Silu, Gelu, GeluTanh, Clamped { limit: 1.5 }];
+pub const ACTIVATIONS: [Activation; 4] = [Silu, Gelu, GeluTanh, Clamped { limit: 1.5 }];
 
 static BENCHMARKS: [Benchmark; 2] = [
     Benchmark::forward("glu", &["glu"], |setting| {
@@ -67,7 +67,7 @@ impl Spec for Unit {
             .zip(&inputs.values["up"])
             .enumerate()
         {
-            let [[gate, gate_slope], [up, up_slope]] = reference::factors(activation, gate, up);
+            let [[gate, gate_slope], [up, up_slope]] = factors(activation, gate, up);
             expected.add(if self.is_backward { "product" } else { "y" }, [gate * up]);
             if let Some(dy) = inputs.get("dy") {
                 expected.add("dgate", [up * dy[at] * gate_slope]);

@@ -2,20 +2,21 @@
 
 use super::{FORWARD, INPUT_GRADIENT, Layout, Linear, WEIGHT_GRADIENT, product};
 use crate::spec::{Case, Dice, PlanChoice, Size, Strides, Table, Values};
-use rowfuse_ops::{Plan, product::Pairing};
+use rowfuse_ops::product::Pairing;
 use rowfuse_runtime::DType::{self, Bf16, F16, F32};
 
-const LAYOUTS: [Layout; 4] = [FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, [true, false]];
+pub const LAYOUTS: [Layout; 4] = [FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, [true, false]];
 
 pub fn add(table: &mut Table) {
     every_plan(table);
     edges(table);
     placements(table);
     stated(table);
+    super::joined::add(table);
     random(table);
 }
 
-fn push(table: &mut Table, size: Size, group: &str, case: Case) {
+pub fn push(table: &mut Table, size: Size, group: &str, case: Case) {
     let (x, settings) = (case.shape("x"), case.settings::<Linear>());
     let depth = if settings.transposed_x {
         x.rows
@@ -30,22 +31,6 @@ fn push(table: &mut Table, size: Size, group: &str, case: Case) {
 fn accumulating(case: Case) -> Case {
     case.typed("y", F32)
         .setting(|it: &mut Linear| it.accumulate = true)
-}
-
-/// The case with each plan that the tuner would try, and that plan.
-fn with_each_plan(table: &Table, case: &Case) -> Vec<(Case, Plan)> {
-    let plans = case
-        .unplaced()
-        .candidates(table.device)
-        .expect("the case is legal");
-    let choose = |(index, plan)| {
-        (
-            case.clone()
-                .set(|it| it.plan = PlanChoice::Candidate(index)),
-            plan,
-        )
-    };
-    plans.into_iter().enumerate().map(choose).collect()
 }
 
 /// Each entry, with the layouts in turn.
@@ -65,7 +50,7 @@ fn every_plan(table: &mut Table) {
             make([9, 20, 35], FORWARD),
         );
         for (size, group) in [([136, 200, 72], "whole"), ([24, 40, 520], "in-parts")] {
-            let plans = with_each_plan(table, &make(size, FORWARD));
+            let plans = table.with_each_plan(&make(size, FORWARD));
             let mut reached = Vec::new();
             for (planned, plan) in plans {
                 let tiles = plan.tiles.expect("a product's plan has tiles");
@@ -93,7 +78,7 @@ fn every_plan(table: &mut Table) {
     }
     for layout in LAYOUTS {
         // Several bands of tiles, the last one short, and more steps than a ring has stages.
-        for (case, _) in with_each_plan(table, &product(Bf16, [2312, 520, 584], layout)) {
+        for (case, _) in table.with_each_plan(&product(Bf16, [2312, 520, 584], layout)) {
             push(table, Size::Large, "bands", case);
         }
     }
@@ -106,7 +91,7 @@ fn every_plan(table: &mut Table) {
         let case = product(Bf16, [264, 72, 520], layout)
             .with(&["bias"])
             .set(|it| it.options.sm_margin = margin);
-        let plans = with_each_plan(table, &case).into_iter();
+        let plans = table.with_each_plan(&case).into_iter();
         for (case, _) in plans.filter(|(_, plan)| plan.second_pass).take(1) {
             push(table, Size::Medium, "last-turn-in-parts", case);
         }

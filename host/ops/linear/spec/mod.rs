@@ -1,13 +1,13 @@
 //! A product's reference and benchmarks.
 
 mod cases;
+mod joined;
 
 use super::raw::Linear;
 use crate::spec::{
     Call, Case, Dice, Expected, Inputs, Kind, Role, Spec, Table,
     benchmark::{Benchmark, Calls, Setting},
-    reference::Approx,
-    transpose,
+    reference::Dense,
 };
 use rowfuse_runtime::DType;
 
@@ -22,6 +22,10 @@ const WEIGHT_GRADIENT: Layout = [true, true];
 
 /// The K of a case that gives none.
 const USUAL_DEPTH: usize = 136;
+
+const XS: [Role; 3] = ["x", "second_x", "third_x"];
+const WEIGHTS: [Role; 3] = ["weight", "second_weight", "third_weight"];
+const YS: [Role; 3] = ["y", "second_y", "third_y"];
 
 struct Product;
 
@@ -66,24 +70,38 @@ impl Spec for Product {
     }
 
     fn expect(&self, case: &Case, inputs: &Inputs) -> Expected {
-        let (settings, x) = (case.settings::<Linear>(), case.shape("x"));
-        let (depth, [down, along]) = match settings.transposed_x {
-            true => (x.rows, [1, x.columns]),
-            false => (x.columns, [x.columns, 1]),
+        let Linear {
+            transposed_x,
+            transposed_weight,
+            ..
+        } = *case.settings();
+        let factor = |parts: [Role; 3], axis, low, is_transposed| {
+            let low = case
+                .has(low)
+                .then(|| inputs.matrix(case, low).transposed_if(is_transposed));
+            inputs
+                .joined(case, &parts, axis)
+                .transposed_if(is_transposed)
+                .joined(low, 1)
         };
-        let transposed =
-            (settings.transposed_weight).then(|| transpose(&inputs.values["weight"], case.columns));
-        let weight = transposed.as_ref().unwrap_or(&inputs.values["weight"]);
-
-        let mut expected = Expected::default();
-        for &row in &inputs.rows {
-            let x = Vec::from_iter((0..depth).map(|k| inputs.values["x"][row * down + k * along]));
-            let terms = [inputs.get("bias"), inputs.row("y", row)];
-            let sums = (0..case.columns).map(|column| {
-                let terms = terms.iter().flatten().map(|term| term[column]);
-                terms.fold(dot(&x, &weight[column * depth..]), |sum, term| sum + term)
+        let x = factor(XS, 1, "low_x", transposed_x).picked(&inputs.rows);
+        let mut sums = x.times(
+            &factor(WEIGHTS, 0, "low_weight", transposed_weight),
+            inputs.get("bias"),
+        );
+        if let Some(addend) = inputs.get("y").or(inputs.get("residual")) {
+            sums = Dense::from_fn(sums.size, |row, at| {
+                sums.at(row, at) + addend[row * case.columns + at]
             });
-            expected.add("y", sums);
+        }
+
+        let (mut expected, mut first) = (Expected::default(), [0; 2]);
+        let axis = usize::from(!transposed_x);
+        for role in YS.into_iter().filter(|role| case.has(role)) {
+            let (shape, mut size) = (case.shape(role), sums.size);
+            size[axis] = size[axis].min([shape.rows, shape.columns][axis]);
+            expected.add(role, sums.part(first, size).values);
+            first[axis] += size[axis];
         }
         expected
     }
@@ -95,21 +113,6 @@ impl Spec for Product {
     fn benchmarks(&self) -> &'static [Benchmark] {
         &BENCHMARKS
     }
-}
-
-/// A tensor core adds 16 exact products to its sum at a time. It cuts off what does not fit, so the
-/// errors of those steps need not cancel.
-fn dot(one: &[f64], other: &[f64]) -> Approx {
-    let (mut sum, mut magnitudes) = (0.0_f64, 0.0);
-    for (one, other) in one.chunks(16).zip(other.chunks(16)) {
-        let before = sum.abs();
-        let mut terms = 0.0;
-        for product in one.iter().zip(other).map(|(one, other)| one * other) {
-            (sum, terms) = (sum + product, terms + product.abs());
-        }
-        magnitudes += before + terms;
-    }
-    Approx::computed(sum, 4.0 * f64::from(f32::EPSILON) * magnitudes, 1.0)
 }
 
 /// The three products of a layer with M rows, N outputs and K inputs.

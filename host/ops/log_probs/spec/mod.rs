@@ -3,6 +3,8 @@
 mod cases;
 mod reference;
 
+pub use reference::Row;
+
 use super::{
     raw::{LogProbs, LogProbsBackward},
     settings::ProbabilityOptions,
@@ -16,7 +18,6 @@ use crate::{
         reference::round,
     },
 };
-use reference::Row;
 
 pub static KINDS: &[Kind] = &[FORWARD, BACKWARD];
 
@@ -153,7 +154,7 @@ impl Probabilities {
         &self,
         case: &Case,
         inputs: &'a Inputs,
-    ) -> impl Iterator<Item = (usize, Row<'a>)> + use<'a> {
+    ) -> impl Iterator<Item = (usize, Row)> + use<'a> {
         let (options, shard) = match self.is_backward {
             true => {
                 let call = case.settings::<LogProbsBackward>();

@@ -6,8 +6,8 @@ use crate::{
 };
 
 /// One row of logits.
-pub struct Row<'a> {
-    logits: &'a [f64],
+pub struct Row {
+    logits: Vec<f64>,
     scores: Vec<Approx>,
     /// Of each score, along its logit.
     slopes: Vec<Approx>,
@@ -18,15 +18,15 @@ pub struct Row<'a> {
 /// `log_prob`, `entropy`, `peak` and `log_sum`.
 pub type Saved = [Approx; 4];
 
-impl<'a> Row<'a> {
-    pub fn new(
+impl Row {
+    pub fn new<T: Into<Approx> + Copy>(
         options: ProbabilityOptions,
         shard: Option<ClassShard>,
-        logits: &'a [f64],
+        logits: &[T],
         target: f64,
     ) -> Self {
         let temperature = f64::from(options.temperature);
-        let score = |&logit: &f64| {
+        let score = |&logit: &T| {
             let (capped, slope) = Approx::softcapped(logit, options.softcap);
             (capped / temperature, slope / temperature)
         };
@@ -40,7 +40,7 @@ impl<'a> Row<'a> {
             _ => Err(f64::NAN),
         };
         Self {
-            logits,
+            logits: logits.iter().map(|&it| it.into().value).collect(),
             scores,
             slopes,
             class,

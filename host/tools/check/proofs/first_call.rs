@@ -3,7 +3,7 @@
 use super::reopen;
 use crate::{
     Device, Stream,
-    catalog::all_kinds,
+    catalog::kinds_on,
     spec::{Call, Case},
     tools::check::{Tester, tester::launch},
 };
@@ -11,13 +11,13 @@ use anyhow::{Context, Result};
 use rowfuse_runtime::graph::Graph;
 use std::{cell::OnceCell, time::Instant};
 
-fn operations() -> impl Iterator<Item = (&'static str, Case)> {
-    (all_kinds().into_iter()).flat_map(|kind| kind.every_kernel(64, 4096))
+fn operations(device: &Device) -> impl Iterator<Item = (&'static str, Case)> {
+    (kinds_on(device).into_iter()).flat_map(|kind| kind.every_kernel(64, 4096))
 }
 
 pub fn time(device: &Device, ordinal: u32) -> Result<String> {
     let mut times = Vec::new();
-    for (name, case) in operations() {
+    for (name, case) in operations(device) {
         let first = OnceCell::new();
         let timed = |call: &Call, stream: &Stream| {
             let start = Instant::now();
@@ -53,7 +53,7 @@ pub fn capture(device: &Device, ordinal: u32) -> Result<String> {
         stream.synchronize()
     };
     let only_record = |call: &Call, stream: &Stream| record(call, stream).map(drop);
-    for (_, case) in operations() {
+    for (_, case) in operations(device) {
         let mut tester = Tester::new(&reopen(device, ordinal)?)?;
         let checked = tester.check_with(&case, &replay);
         checked.with_context(|| case.name.clone())?;

@@ -5,7 +5,7 @@ use crate::{
     Buffer,
     DType::Bf16,
     Device, Error, Norm, Schedule, Stream, bf16,
-    catalog::all_kinds,
+    catalog::kinds_on,
     raw::{Matrix, NormForward, Operation},
     spec::{Call, Case, Inputs},
     tools::check::{Tester, runner::in_parallel, tester::launch, verdict::check_same},
@@ -63,7 +63,7 @@ fn race(
     let mut expected = Vec::new();
     let mut tester = Tester::new(device)?;
     for &(rows, columns) in shapes {
-        for (_, case) in all_kinds()
+        for (_, case) in kinds_on(device)
             .iter()
             .flat_map(|kind| kind.every_kernel(rows, columns))
         {
@@ -93,7 +93,7 @@ fn race(
 pub fn out_of_memory(device: &Device) -> Result<String> {
     let too_many = 2 * device.info().memory_bytes;
     let mut tester = Tester::new(device)?;
-    for kind in all_kinds() {
+    for kind in kinds_on(device) {
         match Buffer::<u8>::uninitialized(device, too_many) {
             Err(Error::OutOfMemory { bytes }) if bytes == too_many => {}
             other => bail!("asking for {too_many} bytes gave {other:?}"),

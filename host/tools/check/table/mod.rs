@@ -9,7 +9,7 @@ mod shapes;
 
 use crate::{
     Device, Result,
-    catalog::{all_kinds, kinds},
+    catalog::{kinds, kinds_on},
     spec::{Case, Size, Table},
 };
 
@@ -28,7 +28,10 @@ pub fn table(device: &Device, size: Size) -> Result<Vec<Case>> {
         shapes::add(&mut table, kind, place)?;
         kind.cases(&mut table);
     }
-    for kind in all_kinds().into_iter().filter(|kind| !kind.is_by_rows()) {
+    for kind in kinds_on(device)
+        .into_iter()
+        .filter(|kind| !kind.is_by_rows())
+    {
         kind.cases(&mut table);
     }
     Ok(table.cases)

@@ -1,3 +1,0 @@
-//! To come.
-use crate::spec::Kind;
-pub static KINDS: &[Kind] = &[];
