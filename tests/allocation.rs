@@ -1,10 +1,7 @@
 //! A call allocates nothing on the host.
 #![cfg(feature = "sim")]
 
-use rowfuse::{
-    Architecture, Buffer, Call, CrossEntropy, CrossEntropyBackward, Device, Error, Norm,
-    NormBackward, NormForward, Result, Stream, bf16, raw::Operation,
-};
+use rowfuse::{raw::Operation, *};
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
@@ -101,7 +98,73 @@ fn assert_no_allocation(device: &Device, depth: Depth) -> Result<()> {
             "{shape:?}"
         );
     }
+    assert_none_in_products(stream, depth, &mut workspace)?;
     stream.synchronize()
+}
+
+/// All the matrices are square, and there are two experts.
+fn assert_none_in_products(
+    stream: &Stream,
+    depth: Depth,
+    workspace: &mut Buffer<u8>,
+) -> Result<()> {
+    const SIDE: usize = 128;
+    let (shape, layout, silu) = ([SIDE; 2], ExpertLayout::new(2), Activation::Silu);
+    let zeros = || Buffer::<bf16>::zeros(stream, 4 * SIDE * SIDE);
+    let (all, mut first, mut second) = (zeros()?, zeros()?, zeros()?);
+    let (targets, values) = (
+        Buffer::<i64>::zeros(stream, SIDE)?,
+        Buffer::<f32>::zeros(stream, SIDE)?,
+    );
+    let (mut log_prob, mut loss) = (Buffer::zeros(stream, SIDE)?, Buffer::zeros(stream, 1)?);
+    let mut every_product = || -> Result<()> {
+        let x = all.view(shape)?;
+        let call = LinearCrossEntropy::new(x, x, &targets, &mut loss);
+        let call = call
+            .dinput(first.view_mut(shape)?)
+            .dweight(second.view_mut(shape)?);
+        depth.exercise(call.workspace(&mut *workspace), stream)?;
+        if !stream.device().info().has_wgmma() {
+            return Ok(());
+        }
+        let call = LinearLogProbs::new(x, x, &targets, &mut log_prob);
+        depth.exercise(call.workspace(&mut *workspace), stream)?;
+        let call = LinearLogProbsBackward::new(x, x, &targets, [View::from(&values); 4]);
+        let call = call.dinput(first.view_mut(shape)?);
+        depth.exercise(call.workspace(&mut *workspace), stream)?;
+
+        depth.exercise(
+            LinearGlu::new(silu, x, [x; 2], first.view_mut(shape)?),
+            stream,
+        )?;
+        let gradients = [first.view_mut(shape)?, second.view_mut(shape)?];
+        depth.exercise(
+            LinearGluBackward::new(silu, x, x, [x; 2], gradients),
+            stream,
+        )?;
+
+        let (weights, indices) = (values.view([SIDE, 1])?, View::from(&targets));
+        let (gate_up, down) = (all.view([4 * SIDE, SIDE])?, all.view([2 * SIDE, SIDE])?);
+        let operands = || ExpertOperands {
+            x,
+            indices,
+            weights,
+            gate_up,
+            down,
+        };
+        let call = Experts::new(layout, silu, operands(), first.view_mut(shape)?);
+        depth.exercise(call.workspace(&mut *workspace), stream)?;
+        let kept = all.view([layout.slots(SIDE), 2 * SIDE])?;
+        let call =
+            ExpertsBackward::new(layout, silu, operands(), kept, x).dx(first.view_mut(shape)?);
+        let call = call.ddown(second.view_mut([2 * SIDE, SIDE])?);
+        depth.exercise(call.workspace(&mut *workspace), stream)
+    };
+    if depth == Depth::Launch {
+        every_product()?;
+    }
+    assert_eq!(allocations_in(|| every_product().unwrap()), 0);
+    Ok(())
 }
 
 #[test]

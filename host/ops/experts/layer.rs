@@ -2,7 +2,7 @@
 
 use super::{raw::Experts, safe::ExpertLayout};
 use crate::ops::{
-    linear::{Argument, Extras, HALVES, in_packets, stored},
+    linear::{Argument, Extras, HALVES, check_array, in_packets, stored},
     routing::{self, MOST_GROUPS, Routes, either, one, warps},
 };
 use crate::raw::Linear;
@@ -48,10 +48,10 @@ impl Layer {
             true => inputs.down.total_rows() / layout.experts,
             false => inputs.down.columns,
         };
-        if width == 0 || gates == 0 || !gates.is_multiple_of(8) {
+        if width == 0 || !(8..=1 << 29).contains(&gates) || !gates.is_multiple_of(8) {
             return Err(Error::invalid(
                 "down",
-                "H and I must be positive multiples of 8",
+                "H and I must be positive multiples of 8, and I at most 2^29",
             ));
         }
         checks::length(
@@ -76,6 +76,7 @@ impl Layer {
         };
 
         in_packets(("x", Some(inputs.x)), &[dtype], [tokens, width])?;
+        check_array("bad_index", inputs.bad_index, &[DType::I32], 1)?;
         layer.check_weights("weights", Some(inputs.weights))?;
         layer.check_stacks(
             [

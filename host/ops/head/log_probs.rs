@@ -2,9 +2,9 @@
 
 use super::{
     raw::{LinearLogProbs, LinearLogProbsBackward},
-    sweep::{ENGINE, Head, LARGEST_CAP, Sweep, check_array},
+    sweep::{ENGINE, Head, LARGEST_CAP, Sweep},
 };
-use crate::ops::routing::warps;
+use crate::ops::{linear::check_array, routing::warps};
 use gpu_kernels::head::{
     FINISH_LOG_PROBS, GATHER_FOR_LOG_PROBS, MEASURES, TERMS, chunk::Args, log_probs::LogProbs,
 };

@@ -2,12 +2,12 @@
 
 use super::{
     raw::LinearCrossEntropy,
-    sweep::{ENGINE, Head, LARGEST_CAP, Sweep, check_array},
+    sweep::{ENGINE, Head, LARGEST_CAP, Sweep},
 };
 use crate::{
     Reduction,
     ops::{
-        linear::Extras,
+        linear::{Extras, check_array},
         routing::{block_for, either, indices, warps},
     },
     raw::{CrossEntropy, Linear, Operation},

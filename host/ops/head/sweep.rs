@@ -3,7 +3,7 @@
 use super::safe::HeadOptions;
 use crate::{
     ops::{
-        linear::{Extras, HALVES, in_packets},
+        linear::{Extras, HALVES, check_array, in_packets},
         routing::{Routes, either, indices, list, one, warps},
     },
     raw::Linear,
@@ -105,18 +105,6 @@ impl Head {
         let rows = self.settings.chunk_rows.unwrap_or(even);
         rows.min(tokens).next_multiple_of(PANEL as usize)
     }
-}
-
-pub fn check_array(
-    name: &'static str,
-    array: Option<Array>,
-    dtypes: &[DType],
-    len: usize,
-) -> Result<()> {
-    array.map_or(Ok(()), |array| {
-        checks::dtype(name, array.dtype, dtypes)?;
-        checks::length(name, array.len, len)
-    })
 }
 
 /// A head with its workspace. But for the routes and the remainder, that serves one chunk.

@@ -2,7 +2,7 @@
 
 use super::raw::Linear;
 use rowfuse_ops::{checks, product::Product};
-use rowfuse_runtime::{DType, Error, Matrix, Result, TensorMaps};
+use rowfuse_runtime::{Array, DType, Error, Matrix, Result, TensorMaps};
 use rowfuse_tiles::PANEL;
 
 /// An operand with its name.
@@ -21,7 +21,8 @@ pub fn in_packets(
     };
     checks::dtype(name, matrix.dtype, dtypes)?;
     checks::size(name, &matrix, rows, columns)?;
-    let is_rising = matrix.total_rows() < 2 || matrix.flattened().row_stride > 0;
+    let is_rising =
+        matrix.total_rows() < 2 || (1..1 << 39).contains(&matrix.flattened().row_stride);
     match matrix.is_empty() || TensorMaps::unmapped(name, &matrix)?.alignment == 16 && is_rising {
         true => Ok(()),
         false => Err(Error::invalid(
@@ -31,12 +32,26 @@ pub fn in_packets(
     }
 }
 
+/// If it is there, it has one of these types, and this length.
+pub fn check_array(
+    name: &'static str,
+    array: Option<Array>,
+    dtypes: &[DType],
+    len: usize,
+) -> Result<()> {
+    array.map_or(Ok(()), |array| {
+        checks::dtype(name, array.dtype, dtypes)?;
+        checks::length(name, array.len, len)
+    })
+}
+
 /// The K of a product with an adapter of this rank, which starts on a step of its own.
 pub fn depth_with(depth: usize, rank: usize) -> usize {
     if rank == 0 {
         depth
     } else {
-        depth.next_multiple_of(PANEL as usize) + rank
+        let padded = depth.checked_next_multiple_of(PANEL as usize);
+        padded.map_or(usize::MAX, |it| it.saturating_add(rank))
     }
 }
 
@@ -129,10 +144,7 @@ impl Linear {
             joined_size(self.ys(), usize::from(!self.transposed_x), y.dtype)?,
             [m, n],
         )?;
-        if let Some(bias) = self.bias {
-            checks::dtype("bias", bias.dtype, &[dtype])?;
-            checks::length("bias", bias.len, n)?;
-        }
+        check_array("bias", self.bias, &[dtype], n)?;
         if self.accumulate {
             checks::absent("residual", self.residual, "`y` is added to")?;
         }

@@ -84,8 +84,10 @@ impl Linear {
             EngineKind::Wgmma128x128 => (&SQUARE, &SQUARE_TO_F32),
             EngineKind::Mma => (&PORTABLE, &PORTABLE_TO_F32),
         };
-        let more = [self.xs()[1], self.weights()[1], ("low_x", self.low_x)];
-        let more = more.into_iter().find(|(_, matrix)| matrix.is_some());
+        // The portable engine reads only the first parts, which is right if the others are empty.
+        let ([_, xs @ ..], [_, weights @ ..]) = (self.xs(), self.weights());
+        let mut more = xs.into_iter().chain(weights).chain([("low_x", self.low_x)]);
+        let more = more.find(|(_, matrix)| matrix.is_some_and(|it| !it.is_empty()));
         if let Some((name, _)) =
             more.filter(|_| launch.plan.engine == EngineKind::Mma && launch.tiles.turns() > 0)
         {

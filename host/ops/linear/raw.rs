@@ -33,8 +33,8 @@ declare! {
             transposed_weight: bool;
             /// Adds the result to `y`, which must be f32.
             accumulate: bool;
-            /// Is added to the result. It is like `y`, which must be in one piece. In 16 bits, its rows
-            /// start and end on multiples of 16 bytes.
+            /// Is added to the result. It is like `y`, which must be in one piece. Its rows start and
+            /// end on multiples of 16 bytes.
             residual: Option<Matrix> = Read(Rows, ElementOrF32);
             /// Lies to the right of `x`, as that is stored.
             second_x: Option<Matrix> = Read(Table, Element);

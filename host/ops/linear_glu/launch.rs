@@ -2,7 +2,7 @@
 
 use super::raw::{LinearGlu, LinearGluBackward};
 use crate::ops::{
-    linear::{Argument, HALVES, depth_with, in_packets},
+    linear::{Argument, HALVES, check_array, depth_with, in_packets},
     routing::one,
 };
 use gpu_kernels::linear_glu::{BACKWARD, FORWARD, backward, forward};
@@ -101,8 +101,7 @@ unsafe impl ProductKernels for LinearGlu {
             in_packets(operand, &[dtype], size)?;
         }
         for (name, bias) in [("gate_bias", self.gate_bias), ("up_bias", self.up_bias)] {
-            checks::dtype(name, bias.map_or(dtype, |it| it.dtype), &[dtype])?;
-            checks::length(name, bias.map_or(n, |it| it.len), n)?;
+            check_array(name, bias, &[dtype], n)?;
         }
         Ok(Self::product_of([m, n, depth]))
     }

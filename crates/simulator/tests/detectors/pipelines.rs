@@ -112,6 +112,32 @@ fn a_stage_is_not_read_before_it_arrives() {
 }
 
 #[test]
+fn a_box_keeps_to_its_slab() {
+    // Two slabs of four rows, so a box of eight has zeros where the next slab lies.
+    for (slab, expected) in [(0, ONES), (1, 7), (2, 0)] {
+        let body = move || unsafe {
+            let full = Mbarrier::at(1024);
+            full.init(1);
+            full.arrive_expecting(1024);
+            tma::load(TensorMap::new(0).slab(slab), [0, 0], 0, full);
+            full.wait(0);
+            let first_of = |row| shared::load_word(tma::swizzled(row, 0));
+            assert_eq!([first_of(0), first_of(4)], [expected, 0]);
+        };
+        passes(move |gpu: &Simulator| {
+            let map = Mapped {
+                rows: 4,
+                slabs: 2,
+                slab_bytes: 512,
+                ..ones(gpu, 8)
+            };
+            gpu.write(map.address + 512, &[7, 0, 0, 0])?;
+            gpu.launch_with_maps(&Grid::new(1, 1).with_shared_bytes(1032), &[map], &body)
+        });
+    }
+}
+
+#[test]
 fn a_stage_is_not_overwritten_in_use() {
     use Flaw::*;
     for flaw in [NoWaitForEmpty, ReleasesBeforeTheProductEnds] {
