@@ -37,6 +37,15 @@ reads_nothing() { [[ $1 == bench_fill_* || $1 == bench_targets_* ]]; }
 # Entries that write only a value or two for each row.
 writes_no_row() { [[ $1 == cross_entropy_alone_* || $1 == log_probs_* && $1 != *_backward_* ]]; }
 
+# The most stack that an entry may have, in bytes. Where the warpgroups take turns, each holds 192
+# sums in 232 registers, so an epilogue may spill. The other warpgroup's products hide that.
+allowed_stack() {
+    case $1 in
+        linear_wgmma_128x192_* | linear_wgmma_192x128_* | linear_wgmma_glu_* | linear_wgmma_head_*) echo 640 ;;
+        *) echo 0 ;;
+    esac
+}
+
 # Prints one line for each fault of the module in file $1.
 faults() {
     local file=$1 entry target report
@@ -49,13 +58,15 @@ faults() {
         return
     fi
     # Asking for the zeros means that a report in another format fails too.
-    local usage
+    local usage stack
     usage=$(grep -o '[0-9]* bytes stack frame.*' <<< "$report") || usage="no figures from ptxas"
-    [[ $usage == "0 bytes stack frame"* ]] || fault "a stack frame ($usage)"
-    [[ $usage == *", 0 bytes spill stores, 0 bytes spill loads"* ]] || fault "a spill ($usage)"
+    stack=$(allowed_stack "$entry")
+    [[ $usage =~ ^([0-9]+)\ bytes ]] && ((BASH_REMATCH[1] <= stack)) || fault "a stack frame ($usage)"
+    ((stack > 0)) || [[ $usage == *", 0 bytes spill stores, 0 bytes spill loads"* ]] || fault "a spill ($usage)"
+    if grep -q '\.local\b' "$file"; then fault "an array in local memory"; fi
     if [[ $report == *"Potential Performance Loss"* ]]; then fault "a wait after every wgmma, or an ignored setmaxnreg"; fi
-    # An engine checks its launch, and gives up on a stage that never comes.
-    if [[ $entry != linear_@(mma|wgmma)_* ]] && grep -qw trap "$file"; then fault "a panic path"; fi
+    # An engine checks its launch, and gives up on a stage that never comes. The routes check their indices.
+    if [[ $entry != linear_@(mma|wgmma|routes)_* ]] && grep -qw trap "$file"; then fault "a panic path"; fi
     if grep -q '^\.func\|^\.visible \.func' "$file"; then fault "a call that is not inlined"; fi
 
     # The compiler must not copy a barrier into both arms of a branch, and these tempt it to. They have
@@ -130,7 +141,7 @@ further_jobs() {
     fi
 }
 
-# Prints a sound module, whose kernel holds 40 loads' worth of registers at once.
+# Prints a sound module, whose kernel holds 56 loads' worth of registers at once.
 specimen() {
     local index
     cat <<'PTX'
@@ -141,14 +152,14 @@ specimen() {
 .maxnreg 255
 {
 .reg .b64 %address;
-.reg .b32 %a<40>, %b<40>, %c<40>, %d<40>;
+.reg .b32 %a<56>, %b<56>, %c<56>, %d<56>;
 ld.param.u64 %address, [address];
 PTX
-    for index in {0..39}; do
+    for index in {0..55}; do
         echo "ld.global.v4.u32 {%a$index, %b$index, %c$index, %d$index}, [%address+$((16 * index))];"
     done
     echo "bar.sync 0;"
-    for index in {0..39}; do
+    for index in {0..55}; do
         echo "st.global.v4.u32 [%address+$((16 * index))], {%d$index, %c$index, %b$index, %a$index};"
     done
     printf 'ret;\n}\n'
@@ -171,11 +182,19 @@ self_check() {
     indexed_array+=' st.local.u32 [%a0], %b0; mov.u32 %at, array; st.local.u32 [%at], %c0;'
     indexed_array+=' add.u32 %at, %at, %a1; ld.local.u32 %d0, [%at];'
     local halve_stores='s/st.global.v4(.*), %b[0-9]+, %a[0-9]+/st.global.v2\1/'
+    local helper='s/^.address_size 64/&\n.func helper() { ret; }/'
     expect "" ""
     expect "a stack frame" "s/bar.sync 0;/& $indexed_array/"
     expect "a spill" "s/maxnreg 255/maxnreg 32/"
+    expect "a spill" "s/maxnreg 255/maxnreg 32/" linear_wgmma_128x256_bf16
+    expect "" "s/maxnreg 255/maxnreg 128/" linear_wgmma_glu_bf16
+    expect "a stack frame" "s/maxnreg 255/maxnreg 32/" linear_wgmma_glu_bf16
+    expect "an array in local memory" "s/bar.sync 0;/& $indexed_array/" linear_wgmma_glu_bf16
+    expect "a call that is not inlined" "$helper" linear_wgmma_glu_bf16
     expect "a panic path" "s/ret;/trap;/"
-    expect "a call that is not inlined" 's/^.address_size 64/&\n.func helper() { ret; }/'
+    expect "a panic path" "s/ret;/trap;/" linear_sum_bf16
+    expect "" "s/ret;/trap;/" linear_routes_sort_bf16
+    expect "a call that is not inlined" "$helper"
     expect "no 16-byte load" 's/ld.global.v4(.*), %c[0-9]+, %d[0-9]+/ld.global.v2\1/'
     expect "no 16-byte store" "$halve_stores"
     expect "" "$halve_stores" specimen_fp8_bf16
@@ -234,7 +253,7 @@ if ((${#files[@]} == 0)); then
 fi
 
 export scratch
-export -f faults refusal narrow reads_nothing writes_no_row
+export -f faults refusal allowed_stack narrow reads_nothing writes_no_row
 # shellcheck disable=SC2016 # The inner shell expands it.
 found=$({
     printf '%s\0' "${files[@]}" | xargs -0 -n 1 -P 2 bash -euc 'faults "$1"' faults &&
@@ -245,6 +264,6 @@ if [[ -n $found ]]; then
     echo "error: the faults above were found in ${#files[@]} modules" >&2
     exit 1
 fi
-echo "${#files[@]} modules have no stack frame, spill, panic path, copied barrier or lost 16-byte access"
+echo "${#files[@]} modules have no undue stack frame, spill, panic path, copied barrier or lost 16-byte access"
 [[ $further == ada_jobs ]] ||
     echo "Each entry also assembles for sm_86 and sm_89, or sm_100 and sm_120${OLD_PTXAS:+, and with $OLD_PTXAS}"
