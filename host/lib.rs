@@ -1,4 +1,4 @@
-//! Norms, losses, gates and rotary embeddings for NVIDIA GPUs, written in Rust.
+//! Norms, losses, gates, rotary embeddings and matrix products for NVIDIA GPUs, written in Rust.
 //!
 //! Open a [`Device`], make a [`Stream`] and some [`Buffer`]s, then build an operation on views of
 //! them and launch it:
@@ -27,6 +27,9 @@
 //! | Get a loss and its gradient | [`CrossEntropy`], [`CrossEntropyBackward`] |
 //! | Get log-probabilities and entropy | [`LogProbs`], [`LogProbsBackward`] |
 //! | Distil from a teacher's logits | [`Divergence`] |
+//! | Multiply matrices, or gate two products | [`Linear`], [`LinearGlu`], [`LinearGluBackward`] |
+//! | Get a loss or log-probabilities from hidden states | [`LinearCrossEntropy`], [`LinearLogProbs`] |
+//! | Run a layer of experts | [`Experts`], [`ExpertsBackward`] |
 //! | Work on strided rows, or on the heads of a QKV buffer | [`Layout`] |
 //! | Pass memory and streams that another library owns | [`raw`] |
 //! | Search for the fastest plan | [`tune`] |
