@@ -27,7 +27,8 @@ def _is_hopper(ordinal: int) -> bool:
     return (ordinal < 0 or torch.cuda.is_available()) and _has_wgmma(ordinal)
 
 
-torch.compiler.assume_constant_result(_is_hopper)
+# `torch.compiler.assume_constant_result` sets this, but takes seconds to import the compiler.
+vars(_is_hopper)["_dynamo_marked_constant"] = True
 
 
 def is_in_packets(tensor: Tensor) -> bool:
