@@ -8,9 +8,7 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.sites import Unproven
-from .._ops.glu import GluSettings
-from .._patch.observing import (
+from .._core.observing import (
     MISSING,
     Global,
     Observation,
@@ -23,6 +21,8 @@ from .._patch.observing import (
     is_number,
     observe,
 )
+from .._core.sites import Unproven
+from .._ops.glu import GluSettings
 
 _SMOOTH: Final = "silu", "gelu", "tanh", "erf", "sigmoid"
 _CLAMPS: Final = "clamp", "clamp_min", "clamp_max", "clip"

@@ -9,9 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._core.observing import (
+    Global,
+    conditions_hold,
+    globals_hold,
+    globals_of,
+    in_fresh_thread,
+    observe,
+)
 from .._core.sites import Unproven
 from .._ops.glu import Activation
-from .observing import Global, conditions_hold, globals_hold, globals_of, in_fresh_thread, observe
 
 _FORMULAS: Final[dict[Activation, Callable[[Tensor], Tensor]]] = {
     "silu": torch._C._nn.silu,

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .._core.interception import Obstacles
+from .._core.observing import is_number
 from .._core.sites import Site
 from .._integrations import next_token_loss, peft, sharded_head, trainer, transformers
 from .._integrations.next_token_loss import Terms, own_function
 from .._ops.head import checked_head, head_loss, product_dtype
 from .lazy import RETURNED, Traceable, force
-from .observing import is_number
 
 _FEWER_ROWS: Final = 2048
 

@@ -7,6 +7,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from .._core.observing import globals_hold, globals_of, in_fresh_thread
 from .._core.routing import DTYPES
 from .._core.sharding import has_kernels
 from .._core.sites import Unproven
@@ -15,7 +16,6 @@ from .._ops import linears, rope
 from .._ops.rope import RopeSettings
 from .lazy import Lazy, Several, force
 from .norms import forward as norms
-from .observing import globals_hold, globals_of, in_fresh_thread
 from .rotary_probe import Call, Rotation, prove
 
 # A nested function is made anew at each call, so its code is the key. The value keeps that alive.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core.autograd import has_custom_backward
+from .._core.observing import Recorder, autocast_flags
 from .._core.routing import DTYPES
 from .._core.sites import Unproven
-from .observing import Recorder, autocast_flags
 
 # Which columns turn together. Regrouped ones are neighbours in the input, and halves in the result.
 Pairs = Literal["halves", "neighbours", "regrouped"]

@@ -16,12 +16,12 @@ from typing import Any, Final
 import torch
 from torch import nn
 
+from .._core.observing import MISSING, is_constant
 from .._core.sites import Unproven, own_class
 from .._integrations import peft, transformers
 from .._native import is_our_norm
 from . import activations, rotary
 from .head import Transform, is_a_factor, step_of_method
-from .observing import MISSING, is_constant
 from .rewriting import is_super
 from .rotary_probe import PAIR, TENSOR, Call, Rotation
 from .source import layers_of, tree_of

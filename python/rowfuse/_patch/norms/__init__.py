@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from ..._core import sites
+from ..._core.observing import comparable, in_fresh_thread, is_constant
 from ..._core.routing import DTYPES
 from ..._core.sites import Site, Unproven
 from ..._modules import LayerNorm, RMSNorm
-from ..observing import comparable, in_fresh_thread, is_constant
 from .formula import Formula
 from .forward import is_left_to_pytorch, members
 from .recognising import recognise, tensors_of

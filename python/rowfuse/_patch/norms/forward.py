@@ -10,6 +10,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..._core.interception import NO_KERNELS, REPLACED, is_pytorch_intact
+from ..._core.observing import Global, conditions_hold, globals_hold, globals_of
 from ..._core.routing import cannot_be_saved, needs_gradient
 from ..._core.sharding import has_kernels
 from ..._core.sites import SITE, Site, Unproven
@@ -18,7 +19,6 @@ from ..._modules import LayerNorm, RMSNorm
 from ..._native import usual_operands
 from ..._ops import norm as kernel
 from ..._ops.norm import NormSettings
-from ..observing import Global, conditions_hold, globals_hold, globals_of
 from .formula import Plan
 from .probe import argument_names
 

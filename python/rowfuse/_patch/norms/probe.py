@@ -8,8 +8,8 @@ from typing import Any, Final
 import torch
 from torch import Tensor, nn
 
+from ..._core.observing import Observation, observe
 from ..._core.sites import Unproven
-from ..observing import Observation, observe
 from .formula import Formula, Plan
 
 # Small rows show eps and where it is added. Large ones show squares that are taken in f16.

@@ -9,9 +9,9 @@ from typing import Any, Final, get_args
 import torch
 from torch import Tensor, nn
 
+from ..._core.observing import Observation, autocast_flags, is_number
 from ..._core.routing import DTYPES
 from ..._core.sites import Unproven
-from ..observing import Observation, autocast_flags, is_number
 from .formula import Case, Formula, Plan
 from .probe import Probe
 

@@ -7,11 +7,11 @@ from typing import Final, get_args
 import torch
 from torch import Tensor, nn
 
+from ..._core.observing import is_number
 from ..._core.routing import DTYPES
 from ..._core.sites import Unproven
 from ..._core.tensors import check_number
 from ..._ops.norm import Rounding
-from ..observing import is_number
 from .formula import Case, Formula, Plan
 from .probe import Probe, argument_names
 from .recognising import row_shapes, tensors_of

@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core.autograd import has_custom_backward
-from .._core.sites import Unproven
+from .autograd import has_custom_backward
+from .sites import Unproven
 
 # The value of an attribute that does not exist. Unlike a fresh object, it survives pickling.
 MISSING: Final = ...
