@@ -25,7 +25,7 @@ pub fn rotary_arguments<'py>(
 ) -> PyResult<Option<(Tensors<'py>, Bound<'py, PyTuple>)>> {
     let py = arguments.py();
     let tensor = imported!(py, "torch", "Tensor");
-    let is_constant = imported!(py, "rowfuse._patch.observing", "is_constant");
+    let is_constant = imported!(py, "rowfuse._core.observing", "is_constant");
     let (mut tensors, mut places) = (Vec::new(), Vec::new());
     for each in arguments.iter().chain(keywords.iter().map(|it| it.1)) {
         if lazy::is_lazy(&each)? || each.is_instance(tensor)? {
