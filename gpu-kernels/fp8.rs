@@ -10,6 +10,7 @@ use rowfuse_rows::{
 
 /// The least dynamic scale. It keeps a row of zeros from dividing by 0.
 const SMALLEST_SCALE_INV: f32 = 1e-20;
+const LARGEST_PRODUCT: f32 = 1e38;
 /// A block is scaled as if its largest magnitude were at least this, as DeepGEMM has it.
 const SMALLEST_BLOCK_AMAX: f32 = 1e-4;
 /// The bits of an f32 that are 0 in a power of two.
@@ -61,6 +62,8 @@ pub struct Output {
     args: Args,
     scale: f32,
     amax: MaxMagnitude,
+    /// What an FP8 y has yet to be multiplied by. It is not negative.
+    pub factor: f32,
     /// Whether a transposition follows, for which L2 should keep y.
     pub is_read_again: bool,
 }
@@ -72,6 +75,7 @@ impl Output {
             args,
             scale: 1.0,
             amax: MaxMagnitude::IDENTITY,
+            factor: 1.0,
             is_read_again: false,
         };
         if output.largest_value().is_some() {
@@ -81,19 +85,25 @@ impl Output {
     }
 
     /// With dynamic scales, passes over the row to find the one that makes it just fit.
-    pub fn begin_row<T: Float>(
+    pub fn begin_row<T: Float, V: Copy>(
         &mut self,
         team: &Team,
         row: Row,
         spans: Spans<T>,
-        y: impl Fn(Span<T>) -> Vector<T>,
+        load: impl Fn(Span<T>) -> V,
+        y: impl Fn(Span<T>, V) -> Vector<T>,
     ) {
         if let Some(largest) = self.largest_value()
             && self.args.row_scale_inv.is_present()
         {
-            let MaxMagnitude(amax) = team.reduce(spans, |span| magnitude(span, y(span)));
-            let scale_inv = (amax / largest).max(SMALLEST_SCALE_INV);
-            self.scale = 1.0 / scale_inv;
+            let include = |own: f32, span: Span<T>, loaded| {
+                own.max(span.max_of(y(span, loaded).map(f32::abs)))
+            };
+            let MaxMagnitude(amax) =
+                team.combine(MaxMagnitude(spans.fold_with(load, 0.0, include)));
+            let scale_inv = (amax * self.factor / largest).max(SMALLEST_SCALE_INV);
+            // With a tiny eps, the product of the two could overflow in a row of zeros.
+            self.scale = (1.0 / scale_inv).min(LARGEST_PRODUCT * math::reciprocal(self.factor));
             if team.is_leader() {
                 self.args.row_scale_inv.set(row, scale_inv);
             }
@@ -106,7 +116,8 @@ impl Output {
         let Some(largest) = self.largest_value() else {
             return self.y.line(row).store(span, y);
         };
-        let (own, mut scale) = (magnitude(span, y), self.scale);
+        let own = MaxMagnitude((span.max_of(y.map(f32::abs)) * self.factor).max(0.0));
+        let mut scale = self.scale;
         self.amax = self.amax.combine(own);
         if self.args.block_scale_inv.is_present() {
             let MaxMagnitude(amax) = span.over_group::<{ BlockScales::COLUMNS }, _>(own);
@@ -118,15 +129,16 @@ impl Output {
             self.args.block_scale_inv.set(row, span, scale_inv);
             scale = math::reciprocal(scale_inv);
         }
+        let scaled = y * (scale * self.factor);
         match self.is_read_again {
-            true => self.y.line(row).store_fp8_for_rereading(span, y * scale),
-            false => self.y.line(row).store_fp8(span, y * scale),
+            true => self.y.line(row).store_fp8_for_rereading(span, scaled),
+            false => self.y.line(row).store_fp8(span, scaled),
         }
     }
 
     /// What [`Self::store`] writes for an FP8 y.
     pub fn bytes<T: Float>(&self, y: Vector<T>) -> Packet {
-        self.y.format().fp8_bytes(y * self.scale)
+        self.y.format().fp8_bytes(y * (self.scale * self.factor))
     }
 
     pub fn finish(self, team: &Team) {
@@ -153,8 +165,4 @@ impl Output {
             _ => None,
         }
     }
-}
-
-fn magnitude<T: Float>(span: Span<T>, y: Vector<T>) -> MaxMagnitude {
-    MaxMagnitude(span.max_of(y.map(f32::abs)).max(0.0))
 }

@@ -5,6 +5,7 @@
 
 use crate::norm::{Norm, Statistics};
 use core::{array::from_fn, convert::identity};
+use rowfuse_device::hint::rarely;
 use rowfuse_rows::{
     Float, Form, OwnSums, Partials, PerSection, Room, Row, RowForm, ScalarStash, Scalars, Sections,
     Source, Span, Spans, Specialiser, Stash, Strips, Team, Tiling, Vector, entries,
@@ -51,6 +52,10 @@ pub trait Fused<T: Float> {
     fn prefetch(&self, spans: Spans<T>, row: Row);
     fn fetch(&self, spans: Spans<T>, row: Row);
     fn see(&self, row: Row, span: Span<T>, statistics: Statistics) -> Seen<T>;
+    /// Whether a row's terms go into each of the two sums.
+    fn counts(&self, _: Row) -> [bool; 2] {
+        [true; 2]
+    }
     /// `dx` is the gradient of what was normalised.
     fn store(&self, row: Row, span: Span<T>, normalized: Vector<T>, dx: Vector<T>);
 }
@@ -98,7 +103,7 @@ pub fn with_sums<T: Float, F: Fused<T>>(args: &Args, make: impl FnOnce(Pass) -> 
                 |span, sums: &mut [Vector<T>; 2]| {
                     let seen = rows.fused.see(row, span, statistics);
                     moments = moments.combine(F::Norm::moments(seen.normalized, seen.gradient));
-                    *sums = from_fn(|index| sums[index] + seen.terms[index]);
+                    *sums = added(*sums, seen.terms, rows.fused.counts(row));
                     (span, seen)
                 },
             );
@@ -174,9 +179,26 @@ pub fn sums<T: Float, F: Fused<T>>(args: &Args, make: impl FnOnce(Pass) -> F) {
         #[inline(always)]
         |row, span| {
             let [mean, rstd] = [args.mean, args.rstd].map(|it| it.get(row).unwrap_or(0.0));
-            fused.see(row, span, Statistics { mean, rstd }).terms
+            let terms = fused.see(row, span, Statistics { mean, rstd }).terms;
+            added([Vector::splat(-0.0); 2], terms, fused.counts(row))
         },
     );
+}
+
+#[inline(always)]
+fn added<T: Float>(
+    sums: [Vector<T>; 2],
+    terms: [Vector<T>; 2],
+    counts: [bool; 2],
+) -> [Vector<T>; 2] {
+    from_fn(|at| match counts[at] {
+        true => {
+            // A branch that whole warps take costs less than a choice in each lane.
+            rarely();
+            sums[at] + terms[at]
+        }
+        false => sums[at],
+    })
 }
 
 /// Adds up what the clusters of [`with_sums`] left.

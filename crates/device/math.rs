@@ -2,10 +2,14 @@
 
 /// `a * b + c`, rounded once. Rust never fuses the two by itself.
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
-    either!(
-        gpu: compute!("fma.rn.f32 {}, {}, {}, {};" -> reg32, reg32 a, reg32 b, reg32 c),
-        host: a.mul_add(b, c),
-    )
+    either!(gpu: fused(a, b, c), host: a.mul_add(b, c))
+}
+
+// An operand of `asm!` is an integer to LLVM, so negating one would cost an instruction.
+#[cfg(target_arch = "nvptx64")]
+unsafe extern "C" {
+    #[link_name = "llvm.fma.f32"]
+    safe fn fused(a: f32, b: f32, c: f32) -> f32;
 }
 
 /// The square root, rounded to nearest.
@@ -64,6 +68,31 @@ pub fn min_or_nan(one: f32, other: f32) -> f32 {
         gpu: compute!("min.NaN.f32 {}, {}, {};" -> reg32, reg32 one, reg32 other),
         host: if one.is_nan() || one < other { one } else { other },
     )
+}
+
+/// The larger of each two f16 in two words. It skips NaN.
+pub fn max_f16_pairs(one: u32, other: u32) -> u32 {
+    either!(
+        gpu: compute!("max.f16x2 {}, {}, {};" -> reg32, reg32 one, reg32 other),
+        host: larger_halves(one, other, crate::convert::f16_to_f32),
+    )
+}
+
+/// The same for bf16.
+pub fn max_bf16_pairs(one: u32, other: u32) -> u32 {
+    either!(
+        gpu: compute!("max.bf16x2 {}, {}, {};" -> reg32, reg32 one, reg32 other),
+        host: larger_halves(one, other, |bits| f32::from_bits(u32::from(bits) << 16)),
+    )
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+fn larger_halves(one: u32, other: u32, value: impl Fn(u16) -> f32) -> u32 {
+    bytemuck::cast([0, 16].map(|shift| {
+        let (one, other) = ((one >> shift) as u16, (other >> shift) as u16);
+        let is_larger = value(one) > value(other) || value(other).is_nan();
+        if is_larger { one } else { other }
+    }))
 }
 
 /// Gives `f32` the methods that `std` has and `core` lacks, by the functions here. On the host, and

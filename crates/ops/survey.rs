@@ -36,6 +36,19 @@ impl<'a> Survey<'a> {
         entry.row_form(args)
     }
 
+    /// Whether an entry for one turn takes so many spans at a time.
+    pub fn has_batch<A: Copy>(
+        &self,
+        table: &Entries<A>,
+        batch: u32,
+        args: impl Fn(Tiling) -> A,
+    ) -> bool {
+        let form = self
+            .select(table, self.trial(batch), args)
+            .and_then(|(entry, args)| entry.row_form(args));
+        form.is_some_and(|form| form.spans_at_a_time() == batch)
+    }
+
     /// The threads that fit on a multiprocessor with `steps` spans each, or 0 if no entry takes that
     /// many. It holds however the rows turn out to be shared.
     pub fn threads_with_steps<A: Copy>(

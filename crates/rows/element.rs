@@ -1,6 +1,6 @@
-//! The element types. They are only a storage format: all arithmetic is in f32.
+//! The element types. They are a storage format: all arithmetic that rounds is in f32.
 
-use rowfuse_device::convert;
+use rowfuse_device::{convert, math};
 
 /// An [`Element`] as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,11 @@ pub trait Element: Copy + sealed::Sealed {
 /// An element that kernels also read.
 pub trait Float: Element {
     const PRECISION: Precision;
+    /// A word of minus infinities.
+    const LOWEST: u32;
+
+    /// The larger value at each place of two words. It skips NaN.
+    fn larger(one: u32, other: u32) -> u32;
 
     /// The value at place `index` of a word.
     fn unpack(word: u32, index: usize) -> f32;
@@ -61,6 +66,11 @@ impl Element for F32 {
 
 impl Float for F32 {
     const PRECISION: Precision = Precision::F32;
+    const LOWEST: u32 = 0xFF80_0000;
+
+    fn larger(one: u32, other: u32) -> u32 {
+        f32::from_bits(one).max(f32::from_bits(other)).to_bits()
+    }
 
     fn unpack(word: u32, _: usize) -> f32 {
         f32::from_bits(word)
@@ -77,6 +87,11 @@ impl Element for F16 {
 
 impl Float for F16 {
     const PRECISION: Precision = Precision::F16;
+    const LOWEST: u32 = 0xFC00_FC00;
+
+    fn larger(one: u32, other: u32) -> u32 {
+        math::max_f16_pairs(one, other)
+    }
 
     fn unpack(word: u32, index: usize) -> f32 {
         convert::f16_to_f32((word >> (16 * index)) as u16)
@@ -93,6 +108,11 @@ impl Element for Bf16 {
 
 impl Float for Bf16 {
     const PRECISION: Precision = Precision::Bf16;
+    const LOWEST: u32 = 0xFF80_FF80;
+
+    fn larger(one: u32, other: u32) -> u32 {
+        math::max_bf16_pairs(one, other)
+    }
 
     /// A bf16 is the upper half of an f32.
     fn unpack(word: u32, index: usize) -> f32 {

@@ -29,6 +29,24 @@ pub trait Combine: Copy {
     fn combine(self, other: Self) -> Self;
     fn word(self, index: usize) -> f32;
     fn from_words(word: impl Fn(usize) -> f32) -> Self;
+
+    /// Does the work of [`over_lanes`]. A value that is dear to combine may know a cheaper way.
+    fn over_lanes(mut self, width: u32) -> Self {
+        let mut take = |distance| {
+            let other = |index| warp::warp_shuffle_xor(self.word(index), distance);
+            self = self.combine(Self::from_words(other));
+        };
+        if width >= WARP_SIZE {
+            [16, 8, 4, 2, 1].into_iter().for_each(take);
+        } else {
+            let mut distance = width / 2;
+            while distance > 0 {
+                take(distance);
+                distance /= 2;
+            }
+        }
+        self
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -90,13 +108,8 @@ macro_rules! largest {
 largest!(Max from f32::NEG_INFINITY, MaxMagnitude from 0.0);
 
 /// Combines within each group of `width` lanes, a power of two. The whole warp calls this.
-pub fn over_lanes<R: Combine>(mut value: R, width: u32) -> R {
-    for distance in [16, 8, 4, 2, 1] {
-        // Combining with the identity costs less than a branch around the shuffle.
-        let other = R::from_words(|index| warp::warp_shuffle_xor(value.word(index), distance));
-        value = value.combine(if distance < width { other } else { R::IDENTITY });
-    }
-    value
+pub fn over_lanes<R: Combine>(value: R, width: u32) -> R {
+    value.over_lanes(width)
 }
 
 /// Combines over a block of whole warps in x and y, all of which calls this. It uses the first
@@ -247,11 +260,11 @@ impl Reducer {
     }
 }
 
-/// Each group of `width` lanes combines the `count` packets from `slots` on, for itself. `lane` is
-/// this thread's place in its group.
+/// Each group of up to `width` lanes combines the `count` packets from `slots` on, for itself.
 fn over_slots<R: Combine>(slots: u32, count: u32, lane: u32, width: u32) -> R {
+    let width = width.min(count.next_power_of_two());
     let mut value = R::IDENTITY;
-    let mut index = lane;
+    let mut index = lane & (width - 1);
     while index < count {
         // SAFETY: the caller has waited for the writes.
         let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };

@@ -1,6 +1,6 @@
 //! The softcap of logits: `cap * tanh(logit / cap)`.
 
-use crate::{Float, Precision, Specialiser, Vector};
+use crate::{Float, Precision, Specialiser, Vector, softmax::exp};
 use core::f32::consts::LOG2_E;
 use rowfuse_device::math;
 
@@ -26,6 +26,16 @@ pub struct Softcap {
     inverse: f32,
 }
 
+/// The compiler drops the fields that are not used.
+#[derive(Clone, Copy)]
+pub struct Terms<T> {
+    pub capped: Vector<T>,
+    /// `exp(capped - base)`.
+    pub terms: Vector<T>,
+    /// Those times the cap's slope.
+    pub sloped: Vector<T>,
+}
+
 impl Softcap {
     #[inline]
     pub fn new(cap: Option<f32>, precision: Precision) -> Self {
@@ -46,21 +56,16 @@ impl Softcap {
         self.capping != Capping::None
     }
 
+    fn is_quick(self) -> bool {
+        self.capping == Capping::Quick
+    }
+
     pub fn apply<T: Float>(self, logits: Vector<T>) -> Vector<T> {
-        let power = |logit: f32| logit * (2.0 * LOG2_E * self.inverse);
-        // tanh is `1 - 2 / (exp2(power) + 1)`.
-        let capped = |reciprocal| math::fma(-2.0 * self.cap, reciprocal, self.cap);
-        let far = |logit| capped(math::reciprocal(math::exp2(power(logit)) + 1.0));
+        let capped = |reciprocal| self.capped(reciprocal);
+        let far = |logit| capped(math::reciprocal(math::exp2(self.power(logit)) + 1.0));
         match self.capping {
             Capping::None => logits,
-            Capping::Quick => {
-                // A GPU has few units for reciprocals, so two lanes share that of their product.
-                let sums =
-                    logits.map(|logit| math::exp2(math::min_or_nan(power(logit), 60.0)) + 1.0);
-                let shared =
-                    |lane: usize| math::reciprocal(sums.lane(lane & !1) * sums.lane(lane | 1));
-                Vector::from_fn(|lane| capped(shared(lane) * sums.lane(lane ^ 1)))
-            }
+            Capping::Quick => self.reciprocals(logits).map(capped),
             Capping::Exact => logits.map(|logit| {
                 let x = logit * self.inverse;
                 let series = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
@@ -68,6 +73,57 @@ impl Softcap {
                 if x.abs() < 0.3 { near } else { far }
             }),
         }
+    }
+
+    /// tanh is `1 - 2 / (exp2(power) + 1)`.
+    fn capped(self, reciprocal: f32) -> f32 {
+        math::fma(-2.0 * self.cap, reciprocal, self.cap)
+    }
+
+    fn power(self, logit: f32) -> f32 {
+        logit * (2.0 * LOG2_E * self.inverse)
+    }
+
+    /// `1 / (exp2(power) + 1)`. A GPU has few units for reciprocals, so two lanes share that of their product.
+    fn reciprocals<T: Float>(self, logits: Vector<T>) -> Vector<T> {
+        let sums = logits.map(|logit| math::exp2(math::min_or_nan(self.power(logit), 60.0)) + 1.0);
+        let shared = |lane: usize| math::reciprocal(sums.lane(lane & !1) * sums.lane(lane | 1));
+        Vector::from_fn(|lane| shared(lane) * sums.lane(lane ^ 1))
+    }
+
+    /// What a softmax that is relative to `base` makes of the logits.
+    #[inline(always)]
+    pub fn terms<T: Float>(self, logits: Vector<T>, base: f32) -> Terms<T> {
+        if !self.is_quick() {
+            let capped = self.apply(logits);
+            let terms = (capped - base).map(exp);
+            return Terms {
+                capped,
+                terms,
+                sloped: self.backward(capped, terms),
+            };
+        }
+        let (reciprocals, scale) = (self.reciprocals(logits), self.cap * LOG2_E);
+        let level = math::fma(-base, LOG2_E, scale);
+        let terms = reciprocals.map(|it| math::exp2(math::fma(-2.0 * scale, it, level)));
+        let sloped =
+            (terms * reciprocals).zip(reciprocals, |product, it| math::fma(-product, it, product));
+        let capped = reciprocals.map(|it| self.capped(it));
+        Terms {
+            capped,
+            terms,
+            sloped,
+        }
+    }
+
+    /// What [`Terms::sloped`] is in units of. A slope is `4 r (1 - r)` of the quick formula's reciprocal.
+    pub fn slope_unit(self) -> f32 {
+        if self.is_quick() { 4.0 } else { 1.0 }
+    }
+
+    /// For one logit of type `T`. Unlike a lane's, its last bits do not depend on a neighbour.
+    pub fn apply_to<T: Float>(self, logit: f32) -> f32 {
+        self.apply(Vector::<T>::splat(logit)).lane(0)
     }
 
     /// The gradient of the logits, from that of the `capped` ones.

@@ -1,6 +1,11 @@
 //! The online softmax: a running maximum, and the sum of exponentials relative to it.
 
-use crate::{Span, element::Float, reduce::Combine, vector::Vector};
+use crate::{
+    Span,
+    element::Float,
+    reduce::{Combine, Max, Sum},
+    vector::Vector,
+};
 use core::f32::consts::{LN_2, LOG2_E};
 use rowfuse_device::{hint::rarely, math};
 
@@ -90,6 +95,12 @@ impl Picked {
         self
     }
 
+    /// As [`add`](Self::add) with no branch, since it passes over the span that has `column`.
+    pub fn add_elsewhere<T: Float>(mut self, span: Span<T>, column: u32, terms: Vector<T>) -> Self {
+        self.others += span.without(column).sum_of(terms);
+        self
+    }
+
     /// The same sums, relative to a maximum that is no less.
     pub fn under(self, max: f32) -> Self {
         let factor = exp(self.max - max);
@@ -131,6 +142,13 @@ impl Combine for Picked {
             own: one.own + other.own,
             others: one.others + other.others,
         }
+    }
+
+    /// The maximum first, so that each lane needs only one exponential.
+    fn over_lanes(self, width: u32) -> Self {
+        let Self { max, own, others } = self.under(Max(self.max).over_lanes(width).0);
+        let Sum([own, others]) = Sum([own, others]).over_lanes(width);
+        Self { max, own, others }
     }
 
     fn word(self, index: usize) -> f32 {

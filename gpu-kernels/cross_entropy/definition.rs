@@ -1,7 +1,6 @@
 //! The formulas of the loss and its gradient, with every option.
 
 use super::Classes;
-use rowfuse_device::hint::rarely;
 use rowfuse_rows::{
     Domain, Float, Indices, Number, PerColumn, Scalars, Softcap, Source, Span, Vector,
     softmax::Picked,
@@ -44,6 +43,15 @@ impl Target {
     }
 }
 
+/// The gradient of the capped logits is `on_term` times their terms of the softmax, or at the target
+/// `at_target`, plus `on_weight` times their classes' weights.
+#[derive(Clone, Copy)]
+pub struct Slopes {
+    pub on_term: f32,
+    pub on_weight: f32,
+    pub at_target: f32,
+}
+
 impl Definition {
     /// What a value of `targets` means. A row that does not exist has none, and counts as ignored.
     pub fn target<T: Float>(&self, domain: &Domain, index: Option<i64>) -> Target {
@@ -84,14 +92,8 @@ impl Definition {
         loss
     }
 
-    /// The gradient of a row's loss times `scale`, as a function of the capped logits. It is NaN
-    /// unless the target is a class.
-    pub fn gradient<T: Float>(
-        &self,
-        softmax: Picked,
-        target: Target,
-        scale: f32,
-    ) -> impl Fn(Span<T>, Vector<T>) -> Vector<T> + use<'_, T> {
+    /// What the gradient of a row's loss times `scale` is made of. It is NaN unless the target is a class.
+    pub fn slopes(&self, softmax: Picked, target: Target, scale: f32) -> Slopes {
         let on_target = match target {
             Target::Class { weight, .. } => (1.0 - self.smoothing) * weight,
             _ => f32::NAN,
@@ -105,25 +107,19 @@ impl Definition {
             on_lse += 2.0 * self.z_loss * (softmax.max + softmax.log_sum());
         }
         let on_term = scale / softmax.sum();
-        let on_unnormalized = on_term * (on_target + on_lse);
-        // Not as its probability minus 1, which would cancel in a confident row.
-        let at_target = on_term * (on_lse * softmax.own - on_target * softmax.others);
+        Slopes {
+            on_term: on_term * (on_target + on_lse),
+            on_weight: -scale * on_each,
+            // Not as its probability minus 1, which would cancel in a confident row.
+            at_target: on_term * (on_lse * softmax.own - on_target * softmax.others),
+        }
+    }
 
-        move |span, capped| {
-            let mut gradient = softmax.unnormalized(capped) * on_unnormalized;
-            if span.contains(target.column()) {
-                rarely();
-                gradient = span.choose(target.column(), Vector::splat(at_target), gradient);
-            }
-            if self.smoothing != 0.0 {
-                gradient = match self.class_weights.line() {
-                    weights if weights.is_present() => {
-                        gradient - weights.load(span) * (scale * on_each)
-                    }
-                    _ => gradient - scale * on_each,
-                };
-            }
-            self.softcap.backward(capped, gradient)
+    /// What smoothing adds to the gradient of a span's capped logits.
+    pub fn level<T: Float>(&self, span: Span<T>, on_weight: f32) -> Vector<T> {
+        match self.class_weights.line() {
+            weights if weights.is_present() => weights.load(span) * on_weight,
+            _ => Vector::splat(on_weight),
         }
     }
 

@@ -1,10 +1,14 @@
 //! A row of logits, and the passes over it.
 
-use super::{definition::Target, rows::Args};
+use super::{
+    definition::Target,
+    part::{AroundTarget, Part},
+    rows::Args,
+};
 use rowfuse_rows::{
-    Float, Held, Loaded, Row, Source, Spans, Team, Vector,
-    reduce::{Combine, Sum},
-    softmax::Picked,
+    Float, Held, Loaded, Row, Source, Span, Spans, Taken, Team, Terms, Vector,
+    reduce::Sum,
+    softmax::{Picked, exp},
 };
 
 /// What a row needs besides its logits. Nothing is computed from it until the logits are on their
@@ -61,72 +65,129 @@ impl<'a, T: Float> Logits<'a, T> {
         }
     }
 
-    fn capped(&self, logits: Vector<T>) -> Vector<T> {
-        self.args.definition.softcap.apply(logits)
+    #[inline(always)]
+    fn terms(&self, logits: Taken<T>, base: f32) -> Terms<T> {
+        self.args.definition.softcap.terms(logits.open(), base)
     }
 
-    pub fn softmax(&self, team: &Team) -> Picked {
-        let take = |span| self.held.take(span);
-        team.combine(
-            self.spans
-                .fold_with(take, Picked::IDENTITY, |own, span, logits| {
-                    own.include(span, self.target.column(), self.capped(logits.open()))
-                }),
-        )
+    /// This thread's part of the row.
+    #[inline(always)]
+    pub fn measure(&self) -> Part {
+        let (definition, column) = (&self.args.definition, self.target.column());
+        let part = self.held.fold_under_max(
+            self.spans,
+            Part::EMPTY,
+            |part, largest| {
+                part.under((part.softmax.max).max(definition.softcap.apply_to::<T>(largest)))
+            },
+            #[inline(always)]
+            |part, span, logits| {
+                part.add(
+                    definition,
+                    span,
+                    column,
+                    self.terms(logits, part.softmax.max),
+                )
+            },
+        );
+        part.with(self.around_target(part.softmax.max))
     }
 
     /// An f32 cannot hold both a large maximum and the logarithm of the sum, so that is taken again.
+    #[inline(always)]
     pub fn softmax_near(&self, team: &Team, lse: f32) -> Picked {
-        let (take, near) = (
-            |span| self.held.take(span),
-            Picked {
-                max: lse,
-                ..Picked::IDENTITY
-            },
+        let (take, column) = (|span| self.held.take(span), self.target.column());
+        let others = self.spans.fold_with(
+            take,
+            0.0,
+            #[inline(always)]
+            |sum, span, logits| sum + span.without(column).sum_of(self.terms(logits, lse).terms),
         );
-        let own = self.spans.fold_with(take, near, |own, span, logits| {
-            own.add(
-                span,
-                self.target.column(),
-                near.unnormalized(self.capped(logits.open())),
-            )
-        });
-        let Sum([own, others]) = team.combine(Sum([own.own, own.others]));
+        let around = self.around_target(lse);
+        let Sum([own, others]) = team.combine(Sum([around.own, others + around.others]));
         Picked {
+            max: lse,
             own,
             others,
-            ..near
         }
     }
 
-    /// The weighted sum of `logit - max`, if the loss is smoothed.
-    pub fn spread(&self, team: &Team, softmax: Picked) -> f32 {
-        let definition = &self.args.definition;
-        let capped = |span| self.capped(self.held.read(span));
-        let Sum([spread]) = match definition.smoothing != 0.0 {
-            true => team.reduce(self.spans, |span| {
-                Sum([definition.weighted_sum(span, capped(span) - softmax.max)])
-            }),
-            false => Sum::IDENTITY,
-        };
-        spread
+    #[inline(always)]
+    fn around_target(&self, base: f32) -> AroundTarget {
+        let column = self.target.column();
+        let found = self.spans.at(
+            column,
+            #[inline(always)]
+            |span| {
+                let logits = self.held.take(span);
+                let logit = self.capped_at(span, column, logits);
+                let others =
+                    span.choose(column, Vector::splat(0.0), self.terms(logits, base).terms);
+                AroundTarget {
+                    logit: Some(logit),
+                    own: exp(logit - base),
+                    others: span.sum_of(others),
+                }
+            },
+        );
+        found.unwrap_or_default()
     }
 
-    pub fn find(&self, column: u32) -> Option<f32> {
-        (self.spans).find(column, |span| self.capped(self.held.read(span)))
+    /// It is capped as a maximum is, so that the two are equal in a confident row.
+    fn capped_at(&self, span: Span<T>, column: u32, logits: Taken<T>) -> f32 {
+        (self.args.definition.softcap).apply_to::<T>(span.only(column, logits.open()).sum())
     }
 
+    #[inline(always)]
     pub fn store_gradient(&self, softmax: Picked, scale: f32) {
         let (definition, line) = (&self.args.definition, self.args.gradient.line(self.row));
         if let Target::Ignored = self.target {
-            return self
-                .spans
-                .for_each(|span| line.store(span, Vector::splat(0.0)));
+            return (self.spans).for_each(|span| line.store(span, Vector::splat(0.0)));
         }
-        let gradient = definition.gradient(softmax, self.target, scale);
-        let take = |span| self.held.take(span);
-        (self.spans).for_each_with(take, |span, logits| {
-            line.store(span, gradient(span, self.capped(logits.open())))
-        });
+        let (softcap, is_smoothed) = (definition.softcap, definition.smoothing != 0.0);
+        let (column, slopes) = (
+            self.target.column(),
+            definition.slopes(softmax, self.target, scale),
+        );
+        let on_sloped = slopes.on_term * softcap.slope_unit();
+        // Its logit is read before the gradient may overwrite it.
+        let at_target = self.spans.at(
+            column,
+            #[inline(always)]
+            |span| {
+                let logit = Vector::splat(self.capped_at(span, column, self.held.take(span)));
+                let mut gradient = Vector::splat(slopes.at_target);
+                if is_smoothed {
+                    gradient =
+                        gradient + definition.level(span.narrowed_to(column), slopes.on_weight);
+                }
+                softcap.backward(logit, gradient).lane(0)
+            },
+        );
+        self.spans.for_each_with(
+            |span| self.held.take(span),
+            #[inline(always)]
+            |span, logits| {
+                let Terms {
+                    capped,
+                    terms,
+                    sloped,
+                } = self.terms(logits, softmax.max);
+                // The two may cancel, so they must share the slope and its error.
+                let gradient = if is_smoothed {
+                    let level = definition.level(span, slopes.on_weight);
+                    softcap.backward(capped, terms.mul_add(Vector::splat(slopes.on_term), level))
+                } else {
+                    sloped * on_sloped
+                };
+                line.store(span, gradient);
+            },
+        );
+        // One more store costs less than looking for the target in every span.
+        if let Some(gradient) = at_target {
+            self.spans.at(column, |span| {
+                line.store(span.narrowed_to(column), Vector::splat(gradient))
+            });
+        }
     }
 }

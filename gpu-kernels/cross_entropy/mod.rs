@@ -7,6 +7,7 @@ mod classes;
 mod definition;
 pub mod entries;
 mod logits;
+mod part;
 mod results;
 mod resuming;
 pub mod rows;

@@ -5,15 +5,15 @@ use rowfuse_rows::{Float, Team, softmax::Picked};
 
 impl<T: Float> Logits<'_, T> {
     #[inline(always)]
-    pub fn store_result(&self, team: &Team, softmax: Picked, spread: f32) {
+    pub fn store_result(&self, team: &Team, softmax: Picked, logit: Option<f32>, spread: f32) {
         match self.args.summaries.is_present() {
-            true => self.store_summary(team, softmax, spread),
-            false => self.store_loss(team, softmax, spread),
+            true => self.store_summary(team, softmax, logit, spread),
+            false => self.store_loss(team, softmax, logit, spread),
         }
     }
 
-    /// The thread that has the target's logit writes the loss, before it may overwrite that logit.
-    fn store_loss(&self, team: &Team, softmax: Picked, spread: f32) {
+    /// The thread that has the target's logit writes the loss.
+    fn store_loss(&self, team: &Team, softmax: Picked, logit: Option<f32>, spread: f32) {
         let (args, row, definition) = (self.args, self.row, &self.args.definition);
         // A sum of the rows is divided as a whole.
         let divided = |loss| match args.divides_rows {
@@ -21,8 +21,8 @@ impl<T: Float> Logits<'_, T> {
             false => loss,
         };
         match self.target {
-            Target::Class { index, weight } => {
-                if let Some(logit) = self.find(index) {
+            Target::Class { weight, .. } => {
+                if let Some(logit) = logit {
                     let loss = definition.loss(softmax, weight, logit, spread);
                     args.losses.set(row, divided(loss));
                 }
@@ -40,11 +40,11 @@ impl<T: Float> Logits<'_, T> {
     }
 
     /// A shard's part of the row. What it does not have is 0, so that the shards' parts add up.
-    fn store_summary(&self, team: &Team, softmax: Picked, spread: f32) {
+    fn store_summary(&self, team: &Team, softmax: Picked, logit: Option<f32>, spread: f32) {
         let (args, row, definition) = (self.args, self.row, &self.args.definition);
         match self.target {
             Target::Class { index, weight } if index < args.tiling.domain().columns() => {
-                if let Some(logit) = self.find(index) {
+                if let Some(logit) = logit {
                     args.summaries.set_target(row, logit, weight);
                 }
             }

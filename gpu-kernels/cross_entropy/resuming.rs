@@ -51,7 +51,7 @@ impl Kept {
     pub fn softmax<T: Float>(self, team: &Team, logits: &mut Logits<T>) -> Picked {
         match logits.args.holds_gradient {
             // The forward's own arithmetic, so that the bits do not depend on who wrote them.
-            true => logits.softmax(team),
+            true => team.combine(logits.measure().softmax),
             false if logits.args.summaries.is_present() => {
                 if let Target::Class { weight, .. } = &mut logits.target {
                     *weight = self.whole.target_weight;

@@ -41,15 +41,21 @@ pub fn forward<T: Float>(args: &Args) {
 
     let fetch = |row| stash.fetch(spans(row), row);
     let scalars = |row| RowScalars::load(args, row);
-    team.for_each_row_with(fetch, scalars, |row, scalars| {
-        let logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
-        let softmax = logits.softmax(&team);
-        let spread = logits.spread(&team, softmax);
-        logits.store_result(&team, softmax, spread);
-        if args.gradient.is_present() {
-            logits.store_gradient(softmax, scalars.scale::<T>(args));
-        }
-    });
+    team.for_each_row_with(
+        fetch,
+        scalars,
+        #[inline(always)]
+        |row, scalars| {
+            let logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
+            let part = logits.measure();
+            let softmax = team.combine(part.softmax);
+            let spread = part.spread(&team, &args.definition, softmax.max);
+            logits.store_result(&team, softmax, part.logit, spread);
+            if args.gradient.is_present() {
+                logits.store_gradient(softmax, scalars.scale::<T>(args));
+            }
+        },
+    );
 }
 
 /// The gradient alone.
@@ -65,11 +71,16 @@ pub fn backward<T: Float>(args: &Args) {
 
     let fetch = |row: Row| stash.fetch(spans(row), resuming::unless_done(args, row));
     let scalars = |row| (RowScalars::load(args, row), Kept::load(args, row));
-    team.for_each_row_with(fetch, scalars, |row, (scalars, kept)| {
-        // A row that is skipped still takes part in its block's reduction, with no columns.
-        let row = row.only_if(!resuming::is_done(args, scalars.upstream_of_row));
-        let mut logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
-        let softmax = kept.softmax(&team, &mut logits);
-        logits.store_gradient(softmax, scalars.scale::<T>(args));
-    });
+    team.for_each_row_with(
+        fetch,
+        scalars,
+        #[inline(always)]
+        |row, (scalars, kept)| {
+            // A row that is skipped still takes part in its block's reduction, with no columns.
+            let row = row.only_if(!resuming::is_done(args, scalars.upstream_of_row));
+            let mut logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
+            let softmax = kept.softmax(&team, &mut logits);
+            logits.store_gradient(softmax, scalars.scale::<T>(args));
+        },
+    );
 }

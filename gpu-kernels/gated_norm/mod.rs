@@ -111,6 +111,7 @@ impl<T: Float> Fused<T> for Inputs<'_> {
 
     #[inline(always)]
     fn fetch(&self, spans: Spans<T>, row: Row) {
+        let spans = spans.recomputed();
         self.x.fetch(spans, row);
         self.gate.fetch(spans, row);
         self.dy.fetch(spans, row);

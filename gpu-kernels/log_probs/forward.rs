@@ -2,9 +2,9 @@
 
 use super::{
     Args,
-    measures::{Distribution, Rivals},
+    measures::{Distribution, Part},
 };
-use rowfuse_rows::{Float, Row, Source, Stash, Team, reduce::Combine};
+use rowfuse_rows::{Float, Row, Source, Stash, Team};
 
 pub fn forward<T: Float>(args: &Args) {
     let team = Team::new(args.tiling);
@@ -16,33 +16,29 @@ pub fn forward<T: Float>(args: &Args) {
     team.for_each_row_with(
         fetch,
         |row| args.targets.get(row),
+        #[inline(always)]
         |row, target| {
             let (take, class) = (|span| stash.at(row).take(span), args.class(target));
             let column = class.unwrap_or(u32::MAX);
-            let start = (Distribution::IDENTITY, Rivals::IDENTITY);
-            let (own, rivals) = spans(row).fold_with(take, start, |(own, rivals), span, logits| {
-                let logits = logits.open();
-                let (all, earlier) = (span.max_of(logits), span.max_left_of(column, logits));
-                let scores = args.scores(logits);
-                let max = if args.softcap.is_present() {
-                    span.max_of(scores)
-                } else {
-                    all * args.inverse_temperature
-                };
-                let own = own.include(span, column, scores, max);
-                (own, rivals.combine(Rivals { all, earlier }))
-            });
-            let (distribution, rivals) = (team.combine(own), team.combine(rivals));
+            let part = stash.at(row).fold_under_max(
+                spans(row),
+                Part::empty(),
+                |part, largest| part.raised(args, largest),
+                #[inline(always)]
+                |part, span, logits| part.add(args, span, column, logits),
+            );
+            let with_target = |span| part.with_target(args, span, column, take(span).open());
+            let part = spans(row).at(column, with_target).unwrap_or(part);
+            let (distribution, rivals) =
+                (team.combine(part.distribution), team.combine(part.rivals()));
 
             // The thread that has the target's logit writes the results, if any thread has it.
             let own = match class {
                 Ok(class) if class < args.tiling.domain().columns() => {
-                    let Some(logit) = spans(row).find(class, |span| take(span).open()) else {
+                    let Some([logit, score]) = part.target else {
                         return;
                     };
-                    let score = spans(row).find(class, |span| args.scores(take(span).open()));
-                    let is_top1 = logit == rivals.all && logit > rivals.earlier;
-                    (score.unwrap_or(f32::NAN), is_top1)
+                    (score, logit == rivals.all && logit > rivals.earlier)
                 }
                 _ if team.is_leader() => (class.err().unwrap_or(0.0), false),
                 _ => return,

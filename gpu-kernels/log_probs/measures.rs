@@ -1,11 +1,99 @@
 //! What one pass finds out about a row.
 
-use super::LEAST_LOG;
+use super::{Args, LEAST_LOG};
+use core::f32::consts::{LN_2, LOG2_E};
+use rowfuse_device::math;
 use rowfuse_rows::{
-    Float, Span, Vector,
-    reduce::Combine,
+    Float, Peak, Span, Taken, Vector,
+    reduce::{Combine, Max, Sum},
     softmax::{Picked, exp},
 };
+
+/// What one thread finds.
+#[derive(Clone, Copy)]
+pub struct Part<T> {
+    pub distribution: Distribution,
+    largest: f32,
+    /// That logit after the cap, and never minus infinity.
+    top: f32,
+    /// Of those left of the target.
+    earlier: Peak<T>,
+    /// Its logit and its score, if this thread has it.
+    pub target: Option<[f32; 2]>,
+}
+
+impl<T: Float> Part<T> {
+    pub fn empty() -> Self {
+        Self {
+            distribution: Distribution::IDENTITY,
+            largest: f32::NEG_INFINITY,
+            top: f32::MIN,
+            earlier: Peak::none(),
+            target: None,
+        }
+    }
+
+    /// `largest` is the largest logit so far.
+    pub fn raised(self, args: &Args, largest: f32) -> Self {
+        let top = self.top.max(args.softcap.apply_to::<T>(largest));
+        let max = (top * args.inverse_temperature).max(f32::MIN);
+        Self {
+            distribution: self.distribution.under(max),
+            largest,
+            top,
+            ..self
+        }
+    }
+
+    /// Takes in logits that are not above the largest, unless the span is the target's.
+    #[inline(always)]
+    pub fn add(mut self, args: &Args, span: Span<T>, class: u32, logits: Taken<T>) -> Self {
+        self.earlier = self.earlier.include(span.left_of(class), logits);
+        let terms = self.add_moment(args, span.without(class), logits.open());
+        let softmax = &mut self.distribution.softmax;
+        *softmax = softmax.add_elsewhere(span, class, terms);
+        self
+    }
+
+    /// Takes in that span, after the others.
+    #[inline(always)]
+    pub fn with_target(
+        mut self,
+        args: &Args,
+        span: Span<T>,
+        class: u32,
+        logits: Vector<T>,
+    ) -> Self {
+        let (logit, terms) = (
+            span.only(class, logits).sum(),
+            self.add_moment(args, span, logits),
+        );
+        let score = args.softcap.apply_to::<T>(logit) * args.inverse_temperature;
+        let softmax = &mut self.distribution.softmax;
+        softmax.own = exp(score - softmax.max);
+        softmax.others += span.sum_of(span.choose(class, Vector::splat(0.0), terms));
+        let beside = Taken::Open(Vector::splat(span.max_left_of(class, logits)));
+        (self.earlier, self.target) = (self.earlier.include(span, beside), Some([logit, score]));
+        self
+    }
+
+    /// Returns the span's terms.
+    #[inline(always)]
+    fn add_moment(&mut self, args: &Args, span: Span<T>, logits: Vector<T>) -> Vector<T> {
+        let powers = (args.softcap.apply(logits) - self.top) * (args.inverse_temperature * LOG2_E);
+        let terms = powers.map(math::exp2);
+        let added = span.dot_of(terms, powers.map(|power| power.max(LEAST_LOG)));
+        self.distribution.moment = math::fma(added, LN_2, self.distribution.moment);
+        terms
+    }
+
+    pub fn rivals(self) -> Rivals {
+        Rivals {
+            all: self.largest,
+            earlier: self.earlier.value(),
+        }
+    }
+}
 
 /// A softmax, and the sum of `term * ln(term)` over its terms.
 #[derive(Clone, Copy)]
@@ -15,17 +103,6 @@ pub struct Distribution {
 }
 
 impl Distribution {
-    /// Takes in a span whose largest score is `max`.
-    pub fn include<T: Float>(self, span: Span<T>, class: u32, scores: Vector<T>, max: f32) -> Self {
-        let Self { softmax, moment } = self.under(self.softmax.max.max(max));
-        let logs = scores - softmax.max;
-        let terms = logs.map(exp);
-        Self {
-            softmax: softmax.add(span, class, terms),
-            moment: moment + span.sum_of(terms * logs.map(|log| log.max(LEAST_LOG))),
-        }
-    }
-
     pub fn entropy(self) -> f32 {
         self.softmax.log_sum() - self.moment / self.softmax.sum()
     }
@@ -49,6 +126,18 @@ impl Combine for Distribution {
     fn combine(self, other: Self) -> Self {
         let softmax = self.softmax.combine(other.softmax);
         let moment = self.under(softmax.max).moment + other.under(softmax.max).moment;
+        Self { softmax, moment }
+    }
+
+    fn over_lanes(self, width: u32) -> Self {
+        let Self { softmax, moment } = self.under(Max(self.softmax.max).over_lanes(width).0);
+        let Sum([own, others, moment]) =
+            Sum([softmax.own, softmax.others, moment]).over_lanes(width);
+        let softmax = Picked {
+            own,
+            others,
+            ..softmax
+        };
         Self { softmax, moment }
     }
 

@@ -6,7 +6,7 @@ mod forward;
 mod measures;
 
 use crate::cross_entropy::Classes;
-use rowfuse_rows::{Float, Indices, Rows, Scalars, Softcap, Tiling, Vector};
+use rowfuse_rows::{Indices, Rows, Scalars, Softcap, Tiling};
 
 /// Below this, a probability is 0 in f32. A bound keeps it from being multiplied by an infinity.
 const LEAST_LOG: f32 = -200.0;
@@ -36,11 +36,6 @@ pub struct Args {
 }
 
 impl Args {
-    /// What the softmax is taken of.
-    fn scores<T: Float>(&self, logits: Vector<T>) -> Vector<T> {
-        self.softcap.apply(logits) * self.inverse_temperature
-    }
-
     /// A target's column, or else what its row's results are: 0 if it is ignored, and NaN if it is
     /// out of range.
     fn class(&self, target: Option<i64>) -> Result<u32, f32> {

@@ -1,6 +1,6 @@
 //! The variants of a norm's forward, as sources and sinks around its formula.
 
-use super::{Statistics, forward::Args};
+use super::{Rounding, Statistics, forward::Args};
 use crate::fp8;
 use rowfuse_rows::{
     Float, Format, Held, Line, Row, Rows, Source, Span, Spans, Stash, Team, Vector,
@@ -97,15 +97,19 @@ impl Affine<'_> {
         normalized: Vector<T>,
         (weights, biases): Parameters<T>,
     ) -> Vector<T> {
-        let mut y = self.args.rounding.before_weight(normalized);
-        if self.weight.is_present() {
-            y = y * (weights + self.args.weight_offset);
+        let y = self.args.rounding.before_weight(normalized);
+        let weights = weights + self.args.weight_offset;
+        match (self.weight.is_present(), self.bias.is_present()) {
+            (true, true) => y.mul_add(weights, biases),
+            (true, false) => y * weights,
+            (false, true) => y + biases,
+            (false, false) => y,
         }
-        if self.bias.is_present() {
-            y + biases
-        } else {
-            y
-        }
+    }
+
+    /// Whether a factor may as well come after it as before.
+    pub fn is_linear(&self) -> bool {
+        !self.bias.is_present() && self.args.rounding == Rounding::Single
     }
 }
 
@@ -126,7 +130,7 @@ impl<'a, X: Source> Outputs<'a, X> {
         Self { team, args, y, x }
     }
 
-    /// A scale that depends on the whole row makes it work out `y` twice.
+    /// It stores `y` times `factor`. A scale that depends on the whole row makes it work out `y` twice.
     #[inline(always)]
     pub fn store_row<T: Float>(
         &mut self,
@@ -135,9 +139,13 @@ impl<'a, X: Source> Outputs<'a, X> {
         x: impl Fn(Span<T>) -> Vector<T>,
         parameters: impl Fn(Span<T>) -> Parameters<T>,
         y: impl Fn(Vector<T>, Parameters<T>) -> Vector<T>,
+        factor: f32,
     ) {
         let (team, args, output, stash) = (self.team, self.args, &mut self.y, self.x);
-        output.begin_row(team, row, spans, |span| y(x(span), parameters(span)));
+        output.factor = factor;
+        output.begin_row(team, row, spans, &parameters, |span, parameters| {
+            y(x(span), parameters)
+        });
         // With FP8 in software it is so large that the compiler would leave it a call.
         spans.for_each_with(
             &parameters,

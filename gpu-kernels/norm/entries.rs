@@ -29,7 +29,7 @@ entries! {
         rms_tiled_fp8_by_block: [F16, Bf16] = every().aligned().one_turn().scaled(ByBlock);
         rms_tiled_transposing_x4: [F16, Bf16] registers [128, 64] = plain().one_turn().batch(4).fp8().transposing();
         rms_tiled_transposing_x2: [F16, Bf16] = plain().one_turn().batch(2).fp8().transposing();
-        rms_tiled_transposing: [F16, Bf16] = any().aligned().one_turn().transposing();
+        rms_tiled_transposing: [F16, Bf16] registers [80, 64] = any().aligned().one_turn().transposing();
         rms_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).residual(Native);
         rms_tiled_wide_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Wide).residual(Wide);
         rms_tiled_slabs_x2: [F16, Bf16] = bare().aligned().one_turn().batch(2).weight(Native);
@@ -62,6 +62,7 @@ entries! {
 
     pub static LAYER_TILED: forward::Args = forward::tiled::<T, Layer> => {
         layer_tiled_bare_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Absent);
+        layer_tiled_x3: [Bf16] = plain().one_turn().batch(3).usual_weight(Native).bias(Native);
         layer_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Wide).bias(Wide);
         layer_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native).residual(Native);
@@ -93,7 +94,7 @@ entries! {
     pub static RMS_BACKWARD_X3: backward::Args = backward::with_sums::<T, Rms, 3> => {
         rms_backward_usual_x3: [F16, Bf16] registers [144, 144] = summing(3).aligned().usual().no_dbias();
         rms_backward_native_x3: [F16, Bf16] registers [168, 168] = summing(3).aligned().native().no_dbias();
-        rms_backward_in_step_x3: [F16, Bf16] registers [144, 144] = summing(3).in_step().usual().no_dbias();
+        rms_backward_in_step_x3: [F16, Bf16] registers [144, 160] = summing(3).in_step().usual().no_dbias();
         rms_backward_ragged_x3: [F16, Bf16] registers [160, 144] = summing(3).unaligned().usual().no_dbias();
     }
 

@@ -1,7 +1,7 @@
 //! The forward of a norm, in its three schedules.
 
 use super::{
-    Norm, Rounding,
+    Norm, Rounding, Statistics,
     adapters::{Inputs, Outputs},
 };
 use crate::fp8;
@@ -86,9 +86,15 @@ fn normalize_rows<T: Float, N: Norm>(
         let statistics = N::statistics(team, spans, &x, args.eps);
 
         let affine = inputs.affine(row, args);
-        let y = |x, parameters| affine.apply(statistics.normalize(x), parameters);
+        // FP8 is scaled anyway, and one product can serve for both.
+        let (rstd, factor) = match !args.y.is_present() && affine.is_linear() {
+            true => (1.0, statistics.rstd),
+            false => (statistics.rstd, 1.0),
+        };
+        let early = Statistics { rstd, ..statistics };
+        let y = |x, parameters| affine.apply(early.normalize(x), parameters);
 
-        outputs.store_row(row, spans, &x, |span| affine.read(span), y);
+        outputs.store_row(row, spans, &x, |span| affine.read(span), y, factor);
         outputs.store_statistics(row, statistics);
     });
     outputs.finish();

@@ -21,8 +21,8 @@ impl Norm for Layer {
         let Sum([sum]) = team.reduce(spans, |span| Sum([x(span).sum()]));
         let estimate = team.mean(sum);
         let Sum(sums) = team.reduce(spans, |span| {
-            let deviation = span.masked(x(span) - estimate, 0.0);
-            Sum([deviation.sum(), deviation.dot(deviation)])
+            let deviation = x(span) - estimate;
+            Sum([span.sum_of(deviation), span.dot_of(deviation, deviation)])
         });
         let [error, mean_square] = sums.map(|sum| team.mean(sum));
         let variance = mean_square - error * error;

@@ -10,6 +10,7 @@ pub mod forward;
 mod layer;
 mod rms;
 
+pub(crate) use forms::NO_OFFSET;
 pub use layer::Layer;
 pub use rms::Rms;
 

@@ -1,6 +1,6 @@
 //! The gradient of a rotation, and of the norm before it.
 
-use super::{Args, Inputs};
+use super::{Args, Inputs, turned};
 use crate::{
     fused_backward::{self, Fused, Seen},
     norm::{Rms, Statistics},
@@ -33,14 +33,13 @@ impl Inputs<'_> {
     fn turned_back<T: Float>(&self, row: Row, span: Span<T>) -> Vector<T> {
         let dy = self.dy.at(row);
         let own = dy.read(span);
-        let along = own * self.cos.read(row, span);
         let across = self.pairing.partners(
             span,
             #[inline(always)]
             |span| dy.read(span) * self.sin.read(row, span),
         );
-        self.pairing
-            .choose(span, [along + across, along - across, own])
+        let [first, second] = turned(own, self.cos.read(row, span), across);
+        self.pairing.choose(span, [first, second, own])
     }
 }
 
@@ -66,12 +65,15 @@ impl<T: Float> Fused<T> for Inputs<'_> {
         let (weighting, dweighted) = (self.args.weighting, self.turned_back(row, span));
         let normalized = statistics.normalize(self.x.at(row).read(span));
         let term = dweighted * weighting.rounded(normalized);
-        let only_if = |is_wanted| term.map(|term| if is_wanted { term } else { 0.0 });
         Seen {
             normalized,
             gradient: dweighted * weighting.factor(&self.weight(row), span),
-            terms: [only_if(!self.is_key(row)), only_if(self.is_key(row))],
+            terms: [term; 2],
         }
+    }
+
+    fn counts(&self, row: Row) -> [bool; 2] {
+        [!self.is_key(row), self.is_key(row)]
     }
 
     #[inline(always)]

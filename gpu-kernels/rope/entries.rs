@@ -1,11 +1,13 @@
 //! The entries of the rotations, and what they take for granted.
 
 use super::{Args, Heads, backward, forward};
+use crate::norm::NO_OFFSET;
 use rowfuse_rows::{ForRows, Form, Format, Format::*, RowForm, Specialiser, entries};
 
 entries! {
     pub static FORWARD: Args = forward::<T> => {
         rope_halves: [F16, Bf16] = halves().weights(Absent);
+        rope_normed_dense: [Bf16] = dense();
         rope_normed_halves: [F16, Bf16] registers [80, 80] = halves().weights(Native);
         rope_paired: [F32, F16, Bf16] registers [128, 128] = paired();
         rope: [F32, F16, Bf16] registers [128, 128] = any();
@@ -17,8 +19,10 @@ entries! {
         rope_backward: [F32, F16, Bf16] registers [128, 128] = any().weights(Absent).backward();
     }
 
+    /// The first two have the same registers, since a plan does not depend on how the heads are spaced.
     pub static WITH_SUMS: Args = backward::with_sums::<T> => {
-        rope_normed_backward_halves: [F16, Bf16] registers [168, 168] = halves().weights(Native).backward();
+        rope_normed_backward_dense: [Bf16] registers [168, 128] = dense().backward();
+        rope_normed_backward_halves: [F16, Bf16] registers [168, 128] = halves().weights(Native).backward();
         rope_normed_backward_paired: [F32, F16, Bf16] registers [224, 224] = paired().backward();
         rope_normed_backward: [F32, F16, Bf16] registers [255, 255] = any().on_chip().steps(2).backward();
     }
@@ -39,6 +43,7 @@ struct Call {
     rows: RowForm,
     in_spans: Option<bool>,
     is_usual: bool,
+    is_dense: bool,
     weights: Option<Format>,
     is_backward: bool,
 }
@@ -48,6 +53,7 @@ fn any() -> Call {
         rows: RowForm::ANY.in_order(),
         in_spans: None,
         is_usual: false,
+        is_dense: false,
         weights: None,
         is_backward: false,
     }
@@ -63,6 +69,14 @@ fn halves() -> Call {
     Call {
         is_usual: true,
         ..paired()
+    }
+}
+
+/// `halves` with weights that have no offset, of evenly spaced heads that turn in full.
+fn dense() -> Call {
+    Call {
+        is_dense: true,
+        ..halves().weights(Native).one_block()
     }
 }
 
@@ -96,6 +110,19 @@ fn heads(heads: &mut Heads, is_present: bool, entry: &mut Specialiser) {
     entry.nested(&mut heads.keys, format);
 }
 
+#[inline(always)]
+fn evenly_spaced(heads: &mut Heads, entry: &mut Specialiser) {
+    entry.evenly_spaced(&mut heads.queries);
+    entry.evenly_spaced(&mut heads.keys);
+}
+
+/// Every operand has as many heads, which the compiler cannot know.
+#[inline(always)]
+fn counted(heads: &mut Heads, [queries, keys]: [u32; 2], entry: &mut Specialiser) {
+    entry.fix(&mut heads.query_heads, queries);
+    entry.fix(&mut heads.key_heads, keys);
+}
+
 impl Form<Args> for Call {
     #[inline(always)]
     fn apply(self, args: &mut Args, entry: &mut Specialiser) {
@@ -116,5 +143,15 @@ impl Form<Args> for Call {
             self.in_spans,
             self.is_usual.then_some(false),
         );
+        if self.is_dense {
+            entry.fix(&mut args.weighting.offset, NO_OFFSET);
+            entry.full_pairing(&mut args.pairing, [&mut args.cos, &mut args.sin]);
+            evenly_spaced(&mut args.x, entry);
+            evenly_spaced(&mut args.dy, entry);
+            evenly_spaced(&mut args.output, entry);
+            let counts = [args.output.query_heads, args.output.key_heads];
+            counted(&mut args.x, counts, entry);
+            counted(&mut args.dy, counts, entry);
+        }
     }
 }

@@ -12,7 +12,7 @@ use crate::{
 use rowfuse_device::hint::rarely;
 use rowfuse_rows::{
     Float, Format, Held, Line, Nested, PairTable, Pairing, PerColumn, Row, Source, Spans, Stash,
-    TableStash, Team,
+    TableStash, Team, Vector,
 };
 
 /// The heads of both the queries and the keys, which have one format.
@@ -88,12 +88,9 @@ pub fn forward<T: Float>(args: &Args) {
                 },
                 #[inline(always)]
                 |span, own, partners| {
-                    let along = own * inputs.cos.read(row, span);
-                    let across = partners * inputs.sin.read(row, span);
-                    output.store(
-                        span,
-                        pairing.choose(span, [along - across, along + across, own]),
-                    );
+                    let (cos, sin) = (inputs.cos.read(row, span), inputs.sin.read(row, span));
+                    let [second, first] = turned(own, cos, partners * sin);
+                    output.store(span, pairing.choose(span, [first, second, own]));
                 },
             );
             if let Some(statistics) = statistics.filter(|_| team.is_leader()) {
@@ -101,6 +98,15 @@ pub fn forward<T: Float>(args: &Args) {
             }
         },
     );
+}
+
+/// `own * cos + across`, and the same less `across`.
+#[inline(always)]
+fn turned<T: Float>(own: Vector<T>, cos: Vector<T>, across: Vector<T>) -> [Vector<T>; 2] {
+    [
+        own.mul_add(cos, across),
+        own.mul_add(cos, across.map(|it| -it)),
+    ]
 }
 
 struct Inputs<'a> {

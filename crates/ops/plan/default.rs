@@ -1,7 +1,7 @@
 //! The plan that an operation gets unless it brings its own.
 //!
 //! `latency` plans small problems, and `summing` most kernels that sum down the columns. Any other gets the first legal recipe
-//! of a list. The thresholds are the winners of sweeps on an H100;
+//! of a list. The thresholds are the winners of sweeps on an H100 and an H200;
 //! `rowfuse bench --autotune -v` repeats one.
 
 use super::{
@@ -159,11 +159,14 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
     /// A grid that fetches ahead has most of a brief problem on its way at once.
     fn brief(&self) -> Option<Plan> {
         let problem = self.problem;
+        let bounds = [
+            BRIEF_SPANS[0],
+            BRIEF_SPANS[1] << u32::from(self.is_hungry()),
+        ];
         let suits = problem.is_plain()
             && (problem.framing, problem.schedule) == (Framing::Aligned, Schedule::Auto)
             && self.spans <= 256
-            && BRIEF_SPANS.map(|spans| latency::is_within(problem, self.device, spans))
-                == [false, true];
+            && bounds.map(|spans| latency::is_within(problem, self.device, spans)) == [false, true];
         let recipe = Recipe {
             block_threads: 256,
             blocks_per_multiprocessor: 2,
@@ -215,19 +218,28 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             profile,
             framing,
             sm_margin,
+            kept_slots,
             ..
         } = *self.problem;
         let is_exponential = profile.work == Work::Exponential;
         let is_plain = self.problem.is_plain();
         let eighths = if is_plain { 6 } else { 7 };
         let is_light = profile.work == Work::Light;
-        let is_hungry = memory::in_flight(BYTES_IN_FLIGHT, self.device) > HEAVY_IN_FLIGHT;
+        let is_hungry = self.is_hungry();
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
             ..=8192 if profile.work == Work::Elementwise && framing != Framing::Shifted => {
                 (2, 1024)
             }
             33..=512 if profile.takes_even_steps && !self.fills(4, 6) && self.fills(6, 6) => {
+                (6, 2048)
+            }
+            33..=256
+                if is_hungry
+                    && profile.takes_three_steps
+                    && !self.fills(4, 7)
+                    && self.fills(6, 7) =>
+            {
                 (6, 2048)
             }
             12800.. if framing == Framing::Shifted && is_exponential => (10, 4608),
@@ -239,9 +251,11 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             ..=32 if is_light && self.fills(2, 7) => (2, 2048),
             257..=512 if is_hungry && !is_light && self.problem.staged_slots == 1 => (8, 2048),
             9..=512 => (4, 2048),
+            1024..=1536 if is_hungry && is_plain && kept_slots > 1 => (8, 2048),
             ..=1536 if is_light => (4, 2048),
             2049..=4096 if is_light => (8, 2048),
             513..=2048 if !is_light => (8, 2048),
+            32768.. if is_hungry && is_plain => (16, 4096),
             16384.. if !is_exponential => (8, self.spans.div_ceil(USUAL_CLUSTER).min(4096)),
             _ => (8, 1024),
         };
@@ -273,6 +287,11 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             ..Recipe::one_turn(self.schedule, 4, cluster)
         };
         (self.legal)(recipe(USUAL_CLUSTER)).unwrap_or_else(|| recipe(1).plan(self.problem))
+    }
+
+    /// Whether the memory wants more on its way than threads of four spans can have.
+    fn is_hungry(&self) -> bool {
+        memory::in_flight(BYTES_IN_FLIGHT, self.device) > HEAVY_IN_FLIGHT
     }
 
     /// Whether a team with this many spans for each of its threads uses so many `eighths` of them.

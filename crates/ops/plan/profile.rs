@@ -25,6 +25,8 @@ pub struct Profile {
     pub pairs_spans: bool,
     /// Whether it is as fast with any even number of spans a thread as with a multiple of four.
     pub takes_even_steps: bool,
+    /// Whether the tiled schedule has an entry that takes three spans at a time.
+    pub takes_three_steps: bool,
 }
 
 /// What a kernel computes for each byte. The more that is, the more spans a thread should have.
@@ -81,6 +83,7 @@ impl Default for Profile {
             has_narrow_entry: false,
             pairs_spans: false,
             takes_even_steps: false,
+            takes_three_steps: false,
         }
     }
 }

@@ -46,7 +46,14 @@ impl Line {
             let start = |span, index| {
                 let run = self.run::<E, T>(span, index);
                 // SAFETY: the caller vouches for the slot, and the view for the row.
-                unsafe { copy::start(slots(span)[index], run.address, run.is_in_row, route) }
+                unsafe {
+                    match (route, slots(span)[index]) {
+                        (Route::PastL1, slot) => {
+                            copy::start_predicated(slot, run.address, run.is_in_row)
+                        }
+                        (_, slot) => copy::start(slot, run.address, run.is_in_row, route),
+                    }
+                }
             };
             spans.for_each_packed(
                 |_| (),

@@ -12,8 +12,11 @@ pub struct RowForm {
     in_order: bool,
     one_slab: bool,
     one_stage: bool,
+    one_block: bool,
     exact_steps: bool,
-    unrolling: Unrolling,
+    batch: u8,
+    one_turn: bool,
+    fit: Fit,
 }
 
 impl RowForm {
@@ -24,8 +27,11 @@ impl RowForm {
         in_order: false,
         one_slab: false,
         one_stage: false,
+        one_block: false,
         exact_steps: false,
-        unrolling: Unrolling::NONE,
+        batch: 1,
+        one_turn: false,
+        fit: Fit::Unknown,
     };
 
     /// Whether it is [`ForRows::aligned`].
@@ -40,12 +46,17 @@ impl RowForm {
 
     /// Whether it is [`ForRows::one_turn`].
     pub fn is_one_turn(self) -> bool {
-        self.unrolling.rows
+        self.one_turn
+    }
+
+    /// Its [`ForRows::batch`].
+    pub fn spans_at_a_time(self) -> u32 {
+        self.batch.into()
     }
 
     /// Whether it is [`ForRows::narrow`].
     pub fn is_narrow(self) -> bool {
-        self.unrolling.fit == Fit::Matrices
+        self.fit == Fit::Matrices
     }
 }
 
@@ -79,15 +90,15 @@ pub trait ForRows: Sized {
 
     /// `unaligned`, with no check of alignment either.
     fn in_step(mut self) -> Self {
-        self.rows().unrolling.fit = Fit::InStep;
+        self.rows().fit = Fit::InStep;
         self.unaligned()
     }
 
     /// `in_step`, in teams of the fewest threads that a fringe needs. Such rows are bound by
     /// arithmetic, and their vectors take few lines, so those are loaded element by element.
     fn narrow(mut self) -> Self {
-        self.rows().unrolling.fit = Fit::Matrices;
-        self.unaligned()
+        self.rows().fit = Fit::Matrices;
+        self.unaligned().one_block()
     }
 
     /// A block has neighbouring rows.
@@ -101,6 +112,12 @@ pub trait ForRows: Sized {
         self
     }
 
+    /// A team is within one block.
+    fn one_block(mut self) -> Self {
+        self.rows().one_block = true;
+        self
+    }
+
     fn one_stage(mut self) -> Self {
         self.rows().one_stage = true;
         self
@@ -108,14 +125,14 @@ pub trait ForRows: Sized {
 
     /// A team for every row.
     fn one_turn(mut self) -> Self {
-        self.rows().unrolling.rows = true;
+        self.rows().one_turn = true;
         self.one_stage()
     }
 
     /// A multiple of `batch` spans a thread, which it takes that many at a time: 1 to 4.
     fn batch(mut self, batch: u32) -> Self {
         assert!((1..=super::MAX_BATCH as u32).contains(&batch));
-        self.rows().unrolling.batch = batch;
+        self.rows().batch = batch as u8;
         self
     }
 
@@ -136,7 +153,7 @@ impl Specialiser {
     /// The entry takes its rows to have this form, and its own element type.
     #[inline(always)]
     pub fn tiling(&mut self, tiling: &mut Tiling, form: RowForm) {
-        let Unrolling { batch, rows, fit } = form.unrolling;
+        let (batch, rows, fit) = (u32::from(form.batch), form.one_turn, form.fit);
         let plan = &mut tiling.plan;
         self.fix(&mut tiling.precision, self.precision);
         self.fix_some(&mut plan.on_chip, form.on_chip);
@@ -150,6 +167,7 @@ impl Specialiser {
         self.fix_some(&mut plan.interleaved, form.in_order.then_some(false));
         self.fix_some(&mut plan.shape.slabs, form.one_slab.then_some(Slabs::ONE));
         self.fix_some(&mut plan.stages, form.one_stage.then_some(1));
+        self.fix_some(&mut plan.cluster, form.one_block.then_some(1));
         self.fix_some(&mut plan.one_turn, rows.then_some(true));
 
         let mut steps = if form.exact_steps {
@@ -159,13 +177,12 @@ impl Specialiser {
         };
         if form.is_narrow() {
             self.fix(&mut plan.threads, FRINGE_THREADS);
-            self.fix(&mut plan.cluster, 1);
             steps = steps.min(NARROW_STEPS);
         }
         self.fix(&mut plan.steps, steps);
         self.rows = Some(form);
         if self.overwrites {
-            tiling.unrolling = form.unrolling;
+            tiling.unrolling = Unrolling { batch, rows, fit };
         }
     }
 }

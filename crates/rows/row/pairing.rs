@@ -19,6 +19,8 @@ pub struct Pairing {
     columns: u32,
     interleaved: bool,
     in_spans: bool,
+    /// Whether every column has a partner.
+    is_full: bool,
 }
 
 impl Pairing {
@@ -36,6 +38,7 @@ impl Pairing {
             width,
             columns,
             interleaved,
+            is_full: width == columns,
             in_spans: plan.on_chip
                 && plan.steps == 2
                 && Self::suits_spans(width, interleaved, columns, lanes),
@@ -170,7 +173,11 @@ impl Pairing {
                 (false, false) => column < self.width / 2,
             };
             let paired = select_unpredictable(is_first, first.lane(lane), second.lane(lane));
-            select_unpredictable(column < self.width, paired, alone.lane(lane))
+            select_unpredictable(
+                self.is_full || column < self.width,
+                paired,
+                alone.lane(lane),
+            )
         })
     }
 
@@ -270,6 +277,14 @@ impl Specialiser {
     ) {
         self.fix_some(&mut pairing.in_spans, in_spans);
         self.fix_some(&mut pairing.interleaved, interleaved);
+    }
+
+    /// The entry takes every column to have a partner, and the two tables to be laid out alike.
+    #[inline(always)]
+    pub fn full_pairing(&mut self, pairing: &mut Pairing, [one, other]: [&mut PairTable; 2]) {
+        self.fix(&mut pairing.is_full, true);
+        self.fix(&mut other.width, one.width);
+        self.alike(&mut one.rows, &mut other.rows);
     }
 
     /// The entry takes the table to have this format, if it is given one.

@@ -12,16 +12,9 @@
 //!
 //! So the packed spans, which are nearly all, need no masks and no partial stores.
 
-use super::{
-    Row,
-    tiling::{SLOT_STEP, closing_up},
-};
 use crate::{element::Float, reduce::Combine, vector::Vector};
-use core::{array, hint::select_unpredictable, marker::PhantomData};
-use rowfuse_device::{
-    hint::{rarely, unhoisted},
-    warp::warp_shuffle_xor,
-};
+use core::{hint::select_unpredictable, marker::PhantomData};
+use rowfuse_device::{hint::unhoisted, warp::warp_shuffle_xor};
 
 /// The most spans that a thread takes at a time.
 pub const MAX_BATCH: usize = 4;
@@ -99,6 +92,16 @@ impl<T: Float> Span<T> {
         self.reduced(values, 0.0, Vector::sum)
     }
 
+    /// The sum of those lanes' products.
+    pub fn dot_of(self, one: Vector<T>, other: Vector<T>) -> f32 {
+        let other = if self.is_scattered() {
+            self.masked(other, 0.0)
+        } else {
+            other
+        };
+        self.reduced(one, 0.0, |one| one.dot(other))
+    }
+
     /// The largest of those lanes, or minus infinity.
     pub fn max_of(self, values: Vector<T>) -> f32 {
         self.reduced(values, f32::NEG_INFINITY, Vector::max)
@@ -125,8 +128,13 @@ impl<T: Float> Span<T> {
     }
 
     pub fn contains(self, column: u32) -> bool {
+        (self.is_scattered() || self.is_whole()) && self.covers(column)
+    }
+
+    /// As `contains`, but a packed span need not lie in the row.
+    fn covers(self, column: u32) -> bool {
         match self.scatter {
-            None => self.is_whole() && column.wrapping_sub(self.column as u32) < T::LANES as u32,
+            None => column.wrapping_sub(self.column as u32) < T::LANES as u32,
             Some(_) => (0..T::LANES).any(|lane| self.holds(lane, column)),
         }
     }
@@ -156,25 +164,38 @@ impl<T: Float> Span<T> {
         self.distance().wrapping_mul(lane as u32)
     }
 
+    /// The same span, or if it contains `column`, one that lies outside the row.
+    pub fn without(self, column: u32) -> Self {
+        let row_exists = self.row_exists & !self.covers(column);
+        Self { row_exists, ..self }
+    }
+
+    /// `column` alone in the first lane, if the span contains it.
+    pub fn narrowed_to(self, column: u32) -> Self {
+        Self {
+            row_exists: self.contains(column),
+            ..Self::scattered(column as i32, u32::MAX, 1, 0)
+        }
+    }
+
+    /// The same span in a row that ends before `column`. A packed one counts whole or not at all.
+    pub fn left_of(self, column: u32) -> Self {
+        let reach = if self.is_scattered() {
+            0
+        } else {
+            T::LANES as u32 - 1
+        };
+        let width = self.width.min(column.saturating_sub(self.left + reach));
+        Self { width, ..self }
+    }
+
     /// The largest of the lanes that lie in the row and left of `column`, or minus infinity.
     pub fn max_left_of(self, column: u32, values: Vector<T>) -> f32 {
-        if self.is_scattered() || self.contains(column) {
-            rarely();
-            let ahead = self.ahead(column) as i32;
-            let left = |lane| (self.offset_of(lane) as i32) < ahead;
-            return self.max_of(Vector::from_fn(|lane| {
-                if left(lane) {
-                    values.lane(lane)
-                } else {
-                    f32::NEG_INFINITY
-                }
-            }));
-        }
-        select_unpredictable(
-            (self.column as u32) < column,
-            self.max_of(values),
-            f32::NEG_INFINITY,
-        )
+        let is_left = |lane| self.column_of(lane) < column;
+        self.max_of(Vector::from_fn(|lane| match is_left(lane) {
+            true => values.lane(lane),
+            false => f32::NEG_INFINITY,
+        }))
     }
 
     pub(super) fn is_scattered(self) -> bool {
@@ -218,181 +239,5 @@ impl<T: Float> Span<T> {
 
     fn holds(self, lane: usize, column: u32) -> bool {
         self.counts(lane) && self.column_of(lane) == column
-    }
-}
-
-/// One thread's spans of a row. Copy it to pass over the row again.
-///
-/// A thread visits all its packed spans, even those outside the row, so that a batch has no branch
-/// between them and their loads can overlap.
-#[derive(Clone, Copy)]
-pub struct Spans<T> {
-    pub(super) first: Span<T>,
-    pub(super) column_step: i32,
-    pub(super) steps: u32,
-    pub(super) batch: u32,
-    /// The width of the row.
-    pub(super) columns: u32,
-    /// This thread's place among those that take the fringe. Most lie beyond it.
-    pub(super) place: u32,
-}
-
-impl<T: Float> Spans<T> {
-    /// The same spans in a row that may not exist.
-    pub fn of(mut self, row: Row) -> Self {
-        self.first.row_exists &= row.exists;
-        self
-    }
-
-    /// The same spans, whose addresses are worked out where they are used. The compiler would
-    /// otherwise do that early, and keep them in registers throughout a loop.
-    pub fn recomputed(mut self) -> Self {
-        self.first.column = unhoisted(self.first.column as u32) as i32;
-        if self.is_ragged() {
-            self.first.left = unhoisted(self.first.left);
-        }
-        self
-    }
-
-    /// The packed spans, in an entry that has fixed their number.
-    pub fn packed<const STEPS: usize>(self) -> [Span<T>; STEPS] {
-        assert!(
-            STEPS as u32 == self.steps,
-            "the thread has another number of spans"
-        );
-        array::from_fn(|step| self.nth(step as u32))
-    }
-
-    /// Whether the row may have a fringe. It is the same for every thread.
-    pub fn is_ragged(self) -> bool {
-        self.first.fit != Fit::Aligned
-    }
-
-    /// This thread's span of the fringe, if it has one.
-    pub fn fringe(self) -> Option<Span<T>> {
-        let (lanes, packed) = (T::LANES as u32, self.first);
-        // A thread's first column lies left of the packed spans or right of them, its second right.
-        let skipped = if self.place < packed.left {
-            0
-        } else {
-            packed.width
-        };
-        let (column, distance) = (
-            self.place.wrapping_add(skipped),
-            lanes + packed.width - skipped,
-        );
-
-        (self.is_ragged() && self.place < lanes).then(|| Span {
-            row_exists: packed.row_exists,
-            slot_offset: self
-                .steps
-                .wrapping_mul(SLOT_STEP)
-                .wrapping_sub(closing_up(FRINGE_LANES as u32)),
-            ..Span::scattered(column as i32, self.columns, FRINGE_LANES, distance)
-        })
-    }
-
-    #[inline(always)]
-    pub fn for_each(self, mut visit: impl FnMut(Span<T>)) {
-        self.for_each_with(
-            |_| (),
-            #[inline(always)]
-            |span, ()| visit(span),
-        );
-    }
-
-    /// Runs `load` for a whole batch before `visit`. The compiler cannot move a load from device
-    /// memory above a store by itself, since they might be to the same address.
-    #[inline(always)]
-    pub fn for_each_with<V: Copy>(
-        self,
-        load: impl Fn(Span<T>) -> V,
-        mut visit: impl FnMut(Span<T>, V),
-    ) {
-        let fringe = self.fringe().map(|span| (span, load(span)));
-        #[allow(
-            clippy::redundant_closure,
-            reason = "the call of a `&mut` closure may not be inlined"
-        )]
-        self.for_each_packed(
-            load,
-            #[inline(always)]
-            |span, loaded| visit(span, loaded),
-        );
-        if let Some((span, loaded)) = fringe {
-            visit(span, loaded);
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn for_each_packed<V: Copy>(
-        self,
-        load: impl Fn(Span<T>) -> V,
-        mut visit: impl FnMut(Span<T>, V),
-    ) {
-        let mut step = 0;
-        loop {
-            let batch: [_; MAX_BATCH] = array::from_fn(|index| {
-                let span = self.nth(step + index as u32);
-                (index < self.batch as usize).then(|| (span, load(span)))
-            });
-            #[allow(
-                clippy::needless_range_loop,
-                reason = "an iterator would keep the array in memory"
-            )]
-            for index in 0..MAX_BATCH {
-                if let Some((span, loaded)) = batch[index] {
-                    visit(span, loaded);
-                }
-            }
-            step += self.batch;
-            if step >= self.steps {
-                break;
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub fn fold<A: Copy>(self, mut state: A, include: impl Fn(A, Span<T>) -> A) -> A {
-        self.for_each(|span| state = include(state, span));
-        state
-    }
-
-    /// [`fold`](Self::fold), with the loads of a batch first, as in [`for_each_with`](Self::for_each_with).
-    #[inline(always)]
-    pub fn fold_with<V: Copy, A: Copy>(
-        self,
-        load: impl Fn(Span<T>) -> V,
-        mut state: A,
-        include: impl Fn(A, Span<T>, V) -> A,
-    ) -> A {
-        self.for_each_with(
-            load,
-            #[inline(always)]
-            |span, loaded| state = include(state, span, loaded),
-        );
-        state
-    }
-
-    /// What `read` gives in `column`, if that is one of this thread's.
-    pub fn find(self, column: u32, read: impl Fn(Span<T>) -> Vector<T>) -> Option<f32> {
-        let value_in = |span: Span<T>| {
-            span.contains(column)
-                .then(|| span.only(column, read(span)).sum())
-        };
-        let step = column
-            .wrapping_sub(self.first.column as u32)
-            .checked_div(self.column_step as u32)?;
-        let packed = (step < self.steps).then(|| self.nth(step));
-        (packed.and_then(value_in)).or_else(|| self.fringe().and_then(value_in))
-    }
-
-    pub(super) fn nth(self, step: u32) -> Span<T> {
-        let column = self.first.column + step as i32 * self.column_step;
-        Span {
-            column,
-            slot_offset: step.wrapping_mul(SLOT_STEP),
-            ..self.first
-        }
     }
 }

@@ -136,7 +136,7 @@ impl<S: Source> Stash<S> {
 #[derive(Clone, Copy)]
 pub struct Held {
     line: Line,
-    on_chip: bool,
+    pub(super) on_chip: bool,
     pub(super) first_slot: u32,
     /// From a span's first slot to its second, if it is wide.
     plane_bytes: u32,

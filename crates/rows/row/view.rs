@@ -65,8 +65,8 @@ pub trait Source: Copy {
 pub struct Rows {
     address: u64,
     end: u64,
-    row_stride: i64,
-    slab_stride: i64,
+    pub(super) row_stride: i64,
+    pub(super) slab_stride: i64,
     format: Format,
 }
 

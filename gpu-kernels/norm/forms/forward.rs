@@ -144,7 +144,7 @@ impl Form<Args> for Forward {
         if self.rows.is_unaligned()
             || self.transposes
             || self.y != Some(E4m3)
-            || self.scaling == Scaling::ByBlock
+            || matches!(self.scaling, Scaling::ByRow | Scaling::ByBlock)
         {
             entry.ignore(&mut args.favours_y, false);
         }

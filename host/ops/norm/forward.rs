@@ -57,6 +57,11 @@ unsafe impl Kernels for NormForward {
         profile.has_one_turn_entry =
             form(Schedule::Persistent, false).is_some_and(RowForm::is_one_turn);
         profile.has_narrow_entry = form(Schedule::Tiled, false).is_some_and(RowForm::is_narrow);
+        // Only aligned rows have such an entry, and an invariant plan must not depend on that.
+        profile.takes_three_steps = !survey.problem.batch_invariant
+            && survey.has_batch(self.entries(Schedule::Tiled), 3, |tiling| {
+                self.args(&survey.views, tiling, Schedule::Tiled, false)
+            });
         if self.transposed.is_some() {
             let Problem {
                 schedule,

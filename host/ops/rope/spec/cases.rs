@@ -20,6 +20,8 @@ pub fn add(table: &mut Table, kind: Kind) {
     table.add_common("rope-alone", |dtype, columns| {
         without_norm(Case::usual(kind, dtype, 3, columns))
     });
+    let offset = Rotation::change(usual(kind, Bf16, 64), |it| it.offset = 1.0);
+    table.add(Size::Small, "common/offset", offset);
     table.add_common("rope-interleaved", |dtype, columns| {
         interleaved(Case::usual(kind, dtype, 3, columns))
     });

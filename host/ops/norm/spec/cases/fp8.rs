@@ -78,6 +78,13 @@ fn hard_values(table: &mut Table) {
             .giving_exactly("y", 0.0)
             .giving_exactly("row_scale_inv", 1e-20)
     });
+    table.add_aligned_and_ragged("hard/zero-row-and-tiny-eps", |dtype, columns| {
+        unit(Rms, dtype, columns)
+            .setting(|it: &mut NormForward| it.eps = 8e-38)
+            .quantized_by_row(E4M3)
+            .holding("x", 0.0)
+            .giving_exactly("y", 0.0)
+    });
     table.add_aligned_and_ragged("hard/amax-is-kept", |dtype, columns| {
         unit(Rms, dtype, columns)
             .quantized(E4M3)

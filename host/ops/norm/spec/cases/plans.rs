@@ -14,6 +14,14 @@ pub fn add(table: &mut Table) {
     out_of_step(table);
     rows_past_the_end(table);
     wide_grids(table);
+    three_steps(table);
+}
+
+fn three_steps(table: &mut Table) {
+    for columns in [88, 760] {
+        let case = Case::usual(forward(Layer), Bf16, 37, columns).set(|it| it.plan = Steps(3));
+        table.add(Size::Small, "common/three-steps", case);
+    }
 }
 
 /// Where dx overwrites dy, the sums down the columns have a launch of their own.
