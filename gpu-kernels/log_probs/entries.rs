@@ -5,7 +5,7 @@ use rowfuse_rows::{Capping, ForRows, Form, Format::Native, RowForm, Specialiser,
 
 entries! {
     pub static FORWARD: Args = forward::<T> => {
-        log_probs_wide_x4: [F32] registers [80, 80] = uncapped().aligned().off_chip().batch(4);
+        log_probs_wide_x4: [F32] registers [80, 88] = uncapped().aligned().off_chip().batch(4);
         log_probs_x4: [F16, Bf16] registers [72, 72] = uncapped().aligned().off_chip().batch(4);
         log_probs_ragged_x4: [F16, Bf16] registers [80, 80] = uncapped().unaligned().off_chip().batch(4);
         log_probs: [F32, F16, Bf16] registers [128, 128] = any();
