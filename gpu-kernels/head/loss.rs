@@ -136,6 +136,13 @@ impl Goal for Loss {
                 .lane(0)
                 .max(f32::MIN);
         }
+        // A row kernel reads even the rows that it ignores, and no product writes those past the last slot.
+        if slot.is_none() && chunk.first == 0 && !self.of_row_kernel.is_empty() {
+            let terms = chunk.terms.cast::<T>();
+            for column in routing::packets(terms.as_input().size()[1]) {
+                terms.set_vector([row as u32, column], Vector::<T>::splat(0.0));
+            }
+        }
         if warp::lane_id() == 0 {
             self.peaks.set(row, ordered(reference.to_bits() as i32));
             chunk

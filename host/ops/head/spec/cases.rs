@@ -182,6 +182,8 @@ fn hard(table: &mut Table, head: &'static Head) {
 fn losses(table: &mut Table) {
     let head = &Head::Loss;
     table.add(Small, "head/row-kernel", head.full(F16, USUAL));
+    let ignored = head.case(F16, [3, 8, 8]).holding("targets", -100.0);
+    table.add(Small, "head/all-ignored", ignored);
     let smoothed = defined(head.full(Bf16, [5, 43, 8]), |it| it.label_smoothing = 0.1);
     table.add(Medium, "head/smoothed", smoothed);
     let wide = defined(head.case(Bf16, [5, 43, 8]), |it| it.softcap = Some(100.0));
