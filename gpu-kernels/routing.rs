@@ -192,8 +192,12 @@ fn sort(args: &Args) {
             }
             .write(args.by_rows, rank);
         }
-        if own + 1 == groups {
-            Piece::END.write(args.by_rows, rank + count.min(1));
+    }
+    if own + 1 == groups {
+        // A product copies the whole list, so no word is left unwritten.
+        let (listed, room) = (rank + count.min(1), args.by_rows.len() / Piece::WORDS);
+        for at in lanes((room as u32).saturating_sub(listed)) {
+            Piece::END.write(args.by_rows, listed + at);
         }
     }
 }

@@ -157,7 +157,8 @@ impl Chunk {
             }
             .write(lists.dinput, part);
         }
-        Piece::END.write(lists.dinput, parts);
+        // A product copies the whole list, so no word is left unwritten.
+        (parts..MOST_PARTS + 1).for_each(|at| Piece::END.write(lists.dinput, at));
     }
 }
 
