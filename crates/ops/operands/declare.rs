@@ -118,6 +118,7 @@ macro_rules! operation {
         impl $name {
             /// The operation with what it must have, and no more.
             #[inline]
+            #[allow(clippy::too_many_arguments)]
             pub fn new($($required: $required_type),+) -> Self {
                 Self {
                     $($required,)+
