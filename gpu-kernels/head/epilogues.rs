@@ -1,7 +1,7 @@
 //! The softmax on the accumulators. A lane has two rows of each strip.
 
 use core::{array, f32::consts::LOG2_E};
-use rowfuse_device::{Slice, SliceMut, math, warp};
+use rowfuse_device::{Slice, SliceMut, hint, math, warp};
 use rowfuse_rows::{Softcap, Vector, softmax::exp};
 use rowfuse_tiles::{
     Bf16, Engine, Epilogue, F32, Factors, Fragment, Input, Listed, Output, PANEL, Rounded, Tile,
@@ -144,6 +144,12 @@ fn rows_of(fragment: &Fragment) -> [usize; 2] {
 fn across_row(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let value = combine(value, warp::warp_shuffle_xor(value, 1));
     combine(value, warp::warp_shuffle_xor(value, 2))
+}
+
+/// Or the compiler would put off a sum until the tile's end, and spill its terms.
+#[inline(always)]
+fn now(sum: f32) -> f32 {
+    f32::from_bits(hint::unhoisted(sum.to_bits()))
 }
 
 /// Which of a lane's two rows has its value `index`.
@@ -325,6 +331,9 @@ impl Measures<'_> {
             let measure = &mut measures[half(index)];
             measure.sum += exp(gap);
             measure.moment = math::fma(exp(gap), gap.max(LEAST_LOG), measure.moment);
+        }
+        for measure in measures {
+            [measure.sum, measure.moment] = [measure.sum, measure.moment].map(now);
         }
     }
 }
