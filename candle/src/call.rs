@@ -68,6 +68,15 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// The same for a product's factor, which is dense and starts on a multiple of 16 bytes.
+    pub fn packets(&mut self, tensor: &Tensor) -> Result<Matrix> {
+        let mut array = self.array(tensor)?;
+        if !array.address.is_multiple_of(16) {
+            array = self.array(&tensor.detach().force_contiguous()?)?;
+        }
+        Ok(rows_of(array, tensor.shape()))
+    }
+
     pub fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Output> {
         let shape = shape.into();
         let mut storage = memory::allocate(self.device, &shape, dtype)?;

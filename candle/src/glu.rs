@@ -25,19 +25,9 @@ pub fn glu(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor>
         return unfused::glu(gate, up, activation);
     };
     node::record("glu", inputs, fused.forward()?.into(), move |dy| {
-        let call = Call::new(&fused.kernels, dy);
-        let output = || call.output(dy.shape(), dy.dtype());
-        let (mut dgate, mut dup) = (output()?, output()?);
-        let gradients = [dgate.matrix(), dup.matrix()];
-        // SAFETY: each matrix is one of the outputs.
-        unsafe { fused.backward(call, dy, gradients, [Some(&mut dgate), Some(&mut dup)])? };
-        let for_input =
-            |input: &Tensor, output: Output| input.track_op().then(|| output.into_tensor());
-        Ok([
-            for_input(&fused.gate, dgate),
-            for_input(&fused.up, dup),
-            None,
-        ])
+        let [dgate, dup] = fused.gradients(dy)?;
+        let [gate, up] = [&fused.gate, &fused.up].map(Tensor::track_op);
+        Ok([gate.then_some(dgate), up.then_some(dup), None])
     })
 }
 
@@ -67,21 +57,28 @@ pub fn swiglu(x: &Tensor) -> Result<Tensor> {
     })
 }
 
-struct Fused {
-    kernels: Device,
-    activation: rowfuse::Activation,
-    gate: Tensor,
-    up: Tensor,
+/// None if no kernel has it.
+pub fn for_kernels(activation: Activation) -> Option<rowfuse::Activation> {
+    match activation {
+        Activation::Silu | Activation::Swish => Some(rowfuse::Activation::Silu),
+        Activation::Gelu => Some(rowfuse::Activation::Gelu),
+        Activation::NewGelu | Activation::GeluPytorchTanh => Some(rowfuse::Activation::GeluTanh),
+        _ => None,
+    }
+}
+
+pub struct Fused {
+    pub kernels: Device,
+    pub activation: rowfuse::Activation,
+    pub gate: Tensor,
+    pub up: Tensor,
 }
 
 impl Fused {
     /// None if no kernel takes these.
     fn new(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Option<Self>> {
-        let activation = match activation {
-            Activation::Silu | Activation::Swish => rowfuse::Activation::Silu,
-            Activation::Gelu => rowfuse::Activation::Gelu,
-            Activation::NewGelu | Activation::GeluPytorchTanh => rowfuse::Activation::GeluTanh,
-            _ => return Ok(None),
+        let Some(activation) = for_kernels(activation) else {
+            return Ok(None);
         };
         Ok(device::for_kernels(gate)?.map(|kernels| Self {
             kernels,
@@ -99,6 +96,17 @@ impl Fused {
         // SAFETY: the operands are this call's.
         unsafe { call.launch(&forward, [Some(&mut y)])? };
         Ok(y)
+    }
+
+    /// Those of the gate and of up.
+    pub fn gradients(&self, dy: &Tensor) -> Result<[Tensor; 2]> {
+        let call = Call::new(&self.kernels, dy);
+        let output = || call.output(dy.shape(), dy.dtype());
+        let (mut dgate, mut dup) = (output()?, output()?);
+        let gradients = [dgate.matrix(), dup.matrix()];
+        // SAFETY: each matrix is one of the outputs.
+        unsafe { self.backward(call, dy, gradients, [Some(&mut dgate), Some(&mut dup)])? };
+        Ok([dgate, dup].map(Output::into_tensor))
     }
 
     /// # Safety

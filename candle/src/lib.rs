@@ -34,6 +34,7 @@ mod memory;
 mod modules;
 mod node;
 mod norm;
+mod products;
 pub mod rotary_emb;
 mod unfused;
 
@@ -46,4 +47,5 @@ pub mod ops {
 
     pub use crate::glu::{glu, swiglu};
     pub use crate::norm::{layer_norm, rms_norm};
+    pub use crate::products::linear_glu;
 }

@@ -12,6 +12,7 @@ use rowfuse::{
     raw::{CrossEntropy, CrossEntropyBackward},
 };
 
+pub use crate::products::linear_cross_entropy;
 pub use rowfuse::{LossOptions, Reduction};
 
 /// [`candle_nn::loss::cross_entropy`]: the mean over all rows, in the logits' dtype.
@@ -36,14 +37,14 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
 pub fn cross_entropy_with(
     logits: &Tensor,
     targets: &Tensor,
-    mut options: LossOptions,
+    options: LossOptions,
 ) -> Result<Tensor> {
+    if checks::row_length("logits", logits)? == 0 {
+        bail!("`logits` has no classes");
+    }
     check(logits, targets, &options)?;
     let inputs = (logits, None, None);
-    let shape = match options.reduction {
-        Reduction::None => targets.shape().clone(),
-        _ => Shape::from(()),
-    };
+    let shape = shape(&options, targets);
     if targets.elem_count() == 0 {
         let mut loss = Tensor::zeros(shape, unfused::precise(logits), logits.device())?;
         if options.reduction == Reduction::Mean && !options.empty_mean_is_zero {
@@ -54,11 +55,7 @@ pub fn cross_entropy_with(
     let Some(kernels) = device::for_kernels(logits)? else {
         return unfused::cross_entropy(logits, targets, &options);
     };
-    if targets.dtype() == DType::U32 {
-        // The kernels read the bits as an i32, so a negative index must not match them.
-        let index = u32::try_from(options.ignore_index);
-        options.ignore_index = index.map_or(i64::MIN, |index| index.cast_signed().into());
-    }
+    let options = for_kernels(options, targets);
 
     let mut call = Call::new(&kernels, logits);
     let mut loss = call.output(shape, DType::F32)?;
@@ -83,10 +80,25 @@ pub fn cross_entropy_with(
     node::record("cross-entropy", inputs, loss.into(), backward)
 }
 
-fn check(logits: &Tensor, targets: &Tensor, options: &LossOptions) -> Result<()> {
-    if checks::row_length("logits", logits)? == 0 {
-        bail!("`logits` has no classes");
+/// That of the loss.
+pub(crate) fn shape(options: &LossOptions, targets: &Tensor) -> Shape {
+    match options.reduction {
+        Reduction::None => targets.shape().clone(),
+        _ => Shape::from(()),
     }
+}
+
+/// The kernels read a u32's bits as an i32, so a negative index must not match them.
+pub(crate) fn for_kernels(mut options: LossOptions, targets: &Tensor) -> LossOptions {
+    if targets.dtype() == DType::U32 {
+        let index = u32::try_from(options.ignore_index);
+        options.ignore_index = index.map_or(i64::MIN, |index| index.cast_signed().into());
+    }
+    options
+}
+
+/// `logits` may be anything that has their rows.
+pub(crate) fn check(logits: &Tensor, targets: &Tensor, options: &LossOptions) -> Result<()> {
     let rows = &logits.dims()[..logits.rank() - 1];
     let indices = [DType::U32, DType::I32, DType::I64];
     checks::operand("targets", targets, logits, rows, &indices)?;

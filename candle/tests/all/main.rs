@@ -12,6 +12,7 @@ mod against_candle;
 mod known_values;
 mod loss;
 mod modules;
+mod products;
 mod refusals;
 
 use candle_core::{Device, NdArray, Result, Tensor, Var};
