@@ -6,7 +6,7 @@
 use rowfuse_device::{Packet, WARP_SIZE, global, shared, thread, warp};
 use rowfuse_rows::Float;
 
-/// The shared memory that [`block_reduce`] needs.
+/// The shared memory that `block_reduce` needs.
 pub const REDUCE_SHARED_BYTES: u32 = 4 * WARP_SIZE;
 
 /// The place of this thread in a grid of one dimension, with fewer than 2^32 threads.

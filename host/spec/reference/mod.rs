@@ -1,7 +1,7 @@
 //! The arithmetic of the references, in f64. They share no code with the kernels.
 //!
 //! Every result is an [`Approx`]: the true value, and how far f32 arithmetic may stray from it.
-//! [`compare`] accepts just those outputs that a value in that range rounds to.
+//! `compare` accepts just those outputs that a value in that range rounds to.
 
 mod approx;
 mod codec;

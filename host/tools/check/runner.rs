@@ -27,7 +27,7 @@ const ONLY_ON_HOPPER: [&str; 7] = [
 pub struct Runner {
     /// The number of threads. One for each core if absent.
     pub jobs: Option<NonZero<usize>>,
-    /// See [`Tester::with_tight_allocations`].
+    /// See `Tester::with_tight_allocations`.
     pub tight_allocations: bool,
 }
 
