@@ -93,14 +93,14 @@ impl Logits {
     }
 
     /// The same with minus infinity at the targets, whose logits it stores, and beyond the classes.
-    /// `before` is raised to the logits that are left of a target.
+    /// `before` is raised to the logits that are left of a target, and `peaks` to the target's own.
     #[inline(always)]
     fn with_gaps(
         &self,
         sums: &Fragment,
         at: usize,
         targets: [u32; 2],
-        before: &mut [f32; 2],
+        [before, peaks]: [&mut [f32; 2]; 2],
     ) -> Square {
         let capped = self.capped(sums, at);
         let column = |first: u32, index: usize| first + (index / 4 * 8 + index % 2) as u32;
@@ -120,8 +120,11 @@ impl Logits {
                 before[half] = before[half].max(*kept);
             }
         }
-        for (row, own) in [row, row + 8].iter().zip(&own) {
-            own.inspect(|&own| self.own.set(*row as usize, own));
+        for (half, own) in own.iter().enumerate() {
+            if let Some(own) = *own {
+                self.own.set(row as usize + 8 * half, own);
+                peaks[half] = peaks[half].max(own);
+            }
         }
         Square::from_fn(|index| kept[index])
     }
@@ -182,7 +185,7 @@ impl Terms<'_> {
         let mut terms = Rounded::zeros(sums.place);
         for at in 0..4 {
             let mut capped = match has_gaps {
-                true => logits.with_gaps(sums, at, rows.targets, &mut [0.0; 2]),
+                true => logits.with_gaps(sums, at, rows.targets, [&mut [0.0; 2], &mut rows.peaks]),
                 false => logits.capped(sums, at),
             };
             let values: [f32; 8] = array::from_fn(|index| {
@@ -348,7 +351,7 @@ impl Epilogue for Measures<'_> {
             let (sums, mut squares) = (&logits.biased(sums), [Square::splat(0.0); 4]);
             if logits.has_gaps(sums, targets) {
                 for (at, square) in squares.iter_mut().enumerate() {
-                    *square = logits.with_gaps(sums, at, targets, &mut before);
+                    *square = logits.with_gaps(sums, at, targets, [&mut before, &mut [0.0; 2]]);
                 }
             } else {
                 for (at, square) in squares.iter_mut().enumerate() {

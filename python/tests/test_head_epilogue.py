@@ -137,6 +137,18 @@ def test_any_distance_between_the_target_and_the_top_is_right():
     assert weight.grad[0].tolist() == pytest.approx((-weight.grad[1]).tolist(), rel=8e-3, abs=0)
 
 
+@pytest.mark.parametrize("top", [2.0**17, 2.0**18, 2.0**40])
+@pytest.mark.parametrize("z_loss", [0.0, 1e-4])
+def test_a_target_with_a_huge_logit_is_right(top, z_loss):
+    (x, weight), target = of_logits([[top, 0]]), torch.zeros(1, dtype=torch.long, device=DEVICE)
+    with torch.autocast(DEVICE, BF16):
+        loss = rowfuse.linear_cross_entropy(x, weight, target, z_loss=z_loss)
+    loss.backward()
+    assert loss.item() == pytest.approx(z_loss * top**2, rel=1e-5)
+    assert weight.grad[:, 0].tolist() == pytest.approx([2 * z_loss * top, 0], rel=8e-3)
+    assert x.grad[0, 0].item() == pytest.approx(2 * z_loss * top**2, rel=8e-3)
+
+
 @pytest.mark.parametrize("mask", [-math.inf, torch.finfo(BF16).min])
 def test_masked_logits_count_for_nothing(mask):
     x, weight = normal(2, 8, dtype=BF16), torch.zeros(400, 8, dtype=BF16, device=DEVICE)
