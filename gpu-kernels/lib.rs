@@ -6,6 +6,7 @@
 #![no_std]
 
 mod activation;
+pub mod cast_fp8;
 pub mod cross_entropy;
 pub mod divergence;
 pub mod experts;

@@ -5,7 +5,7 @@
 
 use rowfuse_device::{Slice, SliceMut, WARP_SIZE, grid, shared, thread, warp};
 use rowfuse_rows::{Float, Vector, entries};
-use rowfuse_tiles::{Bf16, F32, Output, PANEL, Piece};
+use rowfuse_tiles::{Bf16, F32, Output, Piece};
 
 /// The entry of a slot that is padding, and the slot of an entry that is skipped.
 pub const NONE: u32 = u32::MAX;
@@ -75,6 +75,8 @@ pub struct Args {
     pub skipped: i64,
     /// Whether all other indices make one group.
     pub is_one_group: bool,
+    /// The slots in a step: a power of two.
+    pub step: u32,
     pub routes: Routes,
     /// Lists of [`Piece`]s, which may be empty: each group's slots as rows, and as steps along K.
     pub by_rows: SliceMut<u32>,
@@ -144,7 +146,8 @@ fn sort(args: &Args) {
         let own = lanes(end).fold(0, |sum, at| sum + term(at as usize));
         across_warp(own, u32::wrapping_add)
     };
-    let first = total(own, &|group| counts.get(group).next_multiple_of(PANEL));
+    let padded = |count: u32| (count + args.step - 1) & !(args.step - 1);
+    let first = total(own, &|group| padded(counts.get(group)));
     let rank = total(own, &|group| counts.get(group).min(1));
     let count = total(warps_in_block(), &|warp| of_warps.get(warp));
     let mut next = first + total(me / WARP_SIZE, &|warp| of_warps.get(warp));
@@ -165,7 +168,7 @@ fn sort(args: &Args) {
     if me >= WARP_SIZE {
         return;
     }
-    let end = first + count.next_multiple_of(PANEL);
+    let end = first + padded(count);
     lanes(end - first - count).for_each(|at| entries.set((first + count + at) as usize, NONE));
     if me == 0 && own + 1 == groups {
         used.set(0, end);
@@ -176,7 +179,7 @@ fn sort(args: &Args) {
                 group: own,
                 ..Piece::ALL
             },
-            [first, end - first].map(|it| it / PANEL),
+            [first, end - first].map(|it| it >> args.step.trailing_zeros()),
         );
         Piece {
             first_step,

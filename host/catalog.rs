@@ -73,6 +73,7 @@ catalog! {
     rescale,
     linear,
     linear_glu,
+    linear_fp8,
     head,
     experts,
 }

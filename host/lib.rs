@@ -28,6 +28,7 @@
 //! | Get log-probabilities and entropy | [`LogProbs`], [`LogProbsBackward`] |
 //! | Distil from a teacher's logits | [`Divergence`] |
 //! | Multiply matrices, or gate two products | [`Linear`], [`LinearGlu`], [`LinearGluBackward`] |
+//! | Multiply in FP8 | [`CastFp8`], [`LinearFp8`], [`GluBackwardFp8`] |
 //! | Get a loss or log-probabilities from hidden states | [`LinearCrossEntropy`], [`LinearLogProbs`] |
 //! | Run a layer of experts | [`Experts`], [`ExpertsBackward`] |
 //! | Work on strided rows, or on the heads of a QKV buffer | [`Layout`] |

@@ -65,8 +65,8 @@ faults() {
     ((stack > 0)) || [[ $usage == *", 0 bytes spill stores, 0 bytes spill loads"* ]] || fault "a spill ($usage)"
     if grep -q '\.local\b' "$file"; then fault "an array in local memory"; fi
     if [[ $report == *"Potential Performance Loss"* ]]; then fault "a wait after every wgmma, or an ignored setmaxnreg"; fi
-    # An engine checks its launch, and gives up on a stage that never comes. The routes check their indices.
-    if [[ $entry != linear_@(mma|wgmma|routes)_* ]] && grep -qw trap "$file"; then fault "a panic path"; fi
+    # An engine checks its launch, and gives up on a stage that never comes. The routes and casts check their indices.
+    if [[ $entry != linear_@(mma|wgmma|routes|cast)_* ]] && grep -qw trap "$file"; then fault "a panic path"; fi
     if grep -q '^\.func\|^\.visible \.func' "$file"; then fault "a call that is not inlined"; fi
 
     # The compiler must not copy a barrier into both arms of a branch, and these tempt it to. They have

@@ -117,6 +117,7 @@ fn assert_none_in_products(
         Buffer::<f32>::zeros(stream, SIDE)?,
     );
     let (mut log_prob, mut loss) = (Buffer::zeros(stream, SIDE)?, Buffer::zeros(stream, 1)?);
+    let mut bytes = Buffer::<E4M3>::zeros(stream, SIDE * SIDE)?;
     let mut every_product = || -> Result<()> {
         let x = all.view(shape)?;
         let call = LinearCrossEntropy::new(x, x, &targets, &mut loss);
@@ -142,6 +143,14 @@ fn assert_none_in_products(
             LinearGluBackward::new(silu, x, x, [x; 2], gradients),
             stream,
         )?;
+
+        let (sides, gradients) = ([x; 2], [first.view_mut(shape)?, second.view_mut(shape)?]);
+        depth.exercise(GluBackwardFp8::new(silu, sides, x, gradients), stream)?;
+        let call = CastFp8::new(x).y(bytes.view_mut(shape)?);
+        depth.exercise(call.scales(log_prob.view_mut([1, SIDE])?), stream)?;
+        let factor = |scales| Ok::<_, Error>((bytes.view(shape)?, values.view([1, scales])?));
+        let call = LinearFp8::new(factor(SIDE)?, factor(4)?, first.view_mut(shape)?);
+        depth.exercise(call, stream)?;
 
         let (weights, indices) = (values.view([SIDE, 1])?, View::from(&targets));
         let (gate_up, down) = (all.view([4 * SIDE, SIDE])?, all.view([2 * SIDE, SIDE])?);

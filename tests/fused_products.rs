@@ -4,13 +4,16 @@
 use rowfuse::{
     Activation::{Gelu, GeluTanh},
     Architecture::{self, Sm80, Sm90},
-    DType::{Bf16, E4M3, U8},
+    DType::{Bf16, E5M2, U8},
     Device, Error, Stream,
     check::{Call, Case, Tester, kind},
     raw::*,
 };
 
-const ONLY_ON_HOPPER: [&str; 6] = [
+const ONLY_ON_HOPPER: [&str; 9] = [
+    "linear-fp8",
+    "cast-fp8",
+    "glu-bwd-fp8",
     "linear-glu-fwd",
     "linear-glu-bwd",
     "linear-log-probs-fwd",
@@ -25,7 +28,7 @@ fn card(architecture: Architecture) -> Device {
 
 /// With every operand, at made-up addresses.
 fn call(name: &str) -> Call {
-    let case = Case::full(kind(name), Bf16, 5, 16);
+    let case = Case::full(kind(name), Bf16, 5, kind(name).column_multiple().max(16));
     case.planned(&card(Sm90)).unwrap().unplaced()
 }
 
@@ -57,7 +60,7 @@ fn a_spoilt_operand_is_a_typed_error_before_any_launch() {
     let spoilers: [(&str, bool, Spoil); 5] = [
         ("null", true, |it| it.address = 0),
         ("misaligned", true, |it| it.address += 1),
-        ("of another type", true, |it| it.dtype = E4M3),
+        ("of another type", true, |it| it.dtype = E5M2),
         ("narrower", false, |it| it.columns -= 1),
         ("empty, and as wide as can be", false, |it| {
             (it.rows, it.columns) = (0, usize::MAX - 7)
@@ -70,7 +73,7 @@ fn a_spoilt_operand_is_a_typed_error_before_any_launch() {
             for (flaw, is_named, spoil) in spoilers {
                 let (mut spoilt, mut changed) = (call(name), matrix);
                 spoil(&mut changed);
-                if (matrix.dtype, changed.dtype) == (U8, E4M3) {
+                if (matrix.dtype, changed.dtype) == (U8, E5M2) {
                     continue;
                 }
                 spoilt.put_operand(index, changed);
@@ -88,7 +91,8 @@ fn a_spoilt_operand_is_a_typed_error_before_any_launch() {
 #[test]
 fn a_slightly_wrong_result_is_beyond_the_bounds() {
     fn judge<K: rowfuse_ops::Operands>(name: &str, right: fn(&mut K), wrong: fn(&mut K)) {
-        let case = Case::usual(kind(name), Bf16, 5, 16).setting(right);
+        let case =
+            Case::usual(kind(name), Bf16, 5, kind(name).column_multiple().max(16)).setting(right);
         let launch = |call: &Call, stream: &Stream| {
             let mut call = call.clone();
             wrong(call.as_concrete_mut());
@@ -122,6 +126,13 @@ fn a_slightly_wrong_result_is_beyond_the_bounds() {
         |it| it.activation = Gelu,
         |it| it.activation = GeluTanh,
     );
+    judge::<GluBackwardFp8>(
+        "glu-bwd-fp8",
+        |it| it.activation = Gelu,
+        |it| it.activation = GeluTanh,
+    );
+    // In the second step, each row gets another's scale.
+    judge::<LinearFp8>("linear-fp8", |_| (), |it| it.x_scales.row_stride -= 4);
     judge::<LinearCrossEntropy>("linear-ce", |_| (), |it| it.head.logit_scale = 1.001);
     judge::<LinearLogProbs>(
         "linear-log-probs-fwd",

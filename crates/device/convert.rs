@@ -32,6 +32,17 @@ pub fn f16_to_f32(bits: u16) -> f32 {
     )
 }
 
+/// The value of an E4M3, which only the simulator's tensor cores need.
+#[cfg(not(target_arch = "nvptx64"))]
+pub(crate) fn e4m3_to_f32(bits: u8) -> f32 {
+    // With these bits, an f16 is 256 times as small.
+    let wide = u16::from(bits & 0x80) << 8 | u16::from(bits & 0x7F) << 7;
+    match bits & 0x7F {
+        0x7F => f32::NAN,
+        _ => 256.0 * f16_to_f32(wide),
+    }
+}
+
 /// Two f16 in a word.
 pub fn f16_pair(low: f32, high: f32) -> u32 {
     either!(

@@ -1,6 +1,6 @@
 //! What a simulator provides, and how kernels find it.
 
-use crate::{Dim3, Packet, mma::Half};
+use crate::{Dim3, Packet};
 use core::{cell::Cell, panic::Location, ptr::NonNull};
 
 /// Where the running thread is in its launch.
@@ -85,12 +85,13 @@ pub trait Pipelines {
     fn wait(&self, mbarrier: u32, parity: u32);
 
     fn load_box(&self, map: u32, place: [u32; 3], tile: u32, mbarrier: u32, ranks: u16);
+    fn load_bytes(&self, source: u64, bytes: u32, to: u32, mbarrier: u32);
     fn store_box(&self, map: u32, place: [u32; 3], tile: u32);
     fn wait_for_stores(&self, pending: u32);
     fn fence(&self);
 
-    /// Each factor is a descriptor, and whether it is transposed.
-    fn multiply_add(&self, half: Half, factors: [(u64, bool); 2], sums: &mut [f32]);
+    /// Each factor is a descriptor, and whether it is transposed. `value` reads one of its elements.
+    fn multiply_add(&self, value: &dyn Fn(u16) -> f32, factors: [(u64, bool); 2], sums: &mut [f32]);
     fn commit_products(&self);
     fn wait_for_products(&self, pending: u32);
 }

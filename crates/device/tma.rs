@@ -133,6 +133,24 @@ pub unsafe fn multicast(
     )
 }
 
+/// Starts to copy `bytes` from `source` to `to` as they lie, and counts them in `arrival`.
+///
+/// # Safety
+/// Both stretches are live, and they start and end on multiples of 16 bytes.
+pub unsafe fn load_bytes(source: u64, bytes: u32, to: u32, arrival: Mbarrier) {
+    either!(
+        // SAFETY: the caller vouches for both addresses.
+        gpu: unsafe {
+            asm!(
+                "// needs: sm_90",
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}];",
+                in(reg32) to, in(reg64) source, in(reg32) bytes, in(reg32) arrival.0,
+            )
+        },
+        host: machine().pipelines().load_bytes(source, bytes, to, arrival.0),
+    )
+}
+
 /// Starts to copy `tile` to the box at `[row, column]`, if that is `wanted`. The kernel must be
 /// allowed to write the matrix. The tile is in use until [`wait_for_stores`] has covered this.
 pub unsafe fn store(map: TensorMap, [row, column]: [u32; 2], tile: u32, wanted: bool) {

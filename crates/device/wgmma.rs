@@ -41,6 +41,12 @@ impl Descriptor {
 /// One instruction on all of `$sums`, whose places are listed. The last is apart, for want of a comma.
 #[cfg(target_arch = "nvptx64")]
 macro_rules! wgmma {
+    (E4M3 $adds:ident $($rest:tt)+) => {
+        match $adds {
+            true => wgmma!(@@ "k32" "e4m3" "" [] inout 1 $($rest)+),
+            false => wgmma!(@@ "k32" "e4m3" "" [] inout 0 $($rest)+),
+        }
+    };
     ($half:ident $adds:ident $sums:ident $a:ident $b:ident $columns:literal: $($places:literal)+, $last:literal) => {
         match ($half, $adds) {
             (Half::F16, true) => wgmma!(@ "f16" inout 1 $sums $a $b $columns: $($places)+, $last),
@@ -49,16 +55,19 @@ macro_rules! wgmma {
             (Half::Bf16, false) => wgmma!(@ "bf16" out 0 $sums $a $b $columns: $($places)+, $last),
         }
     };
-    (@ $type:literal $way:ident $scale:literal $sums:ident $a:ident $b:ident $columns:literal: $($place:literal)+, $last:literal) => {
+    (@ $type:literal $($rest:tt)+) => {
+        wgmma!(@@ "k16" $type ", {a_transposed}, {b_transposed}"
+            [a_transposed = const A_TRANSPOSED as u32, b_transposed = const B_TRANSPOSED as u32] $($rest)+)
+    };
+    (@@ $depth:literal $type:literal $layouts:literal [$($more:tt)*]
+        $way:ident $scale:literal $sums:ident $a:ident $b:ident $columns:literal: $($place:literal)+, $last:literal) => {
         asm!(
             concat!(
-                "wgmma.mma_async.sync.aligned.m64n", $columns, "k16.f32.", $type, ".", $type, " {{",
-                $("{", $place, "}, ",)+ "{", $last, "}}}, {a}, {b}, ", $scale,
-                ", 1, 1, {a_transposed}, {b_transposed};",
+                "wgmma.mma_async.sync.aligned.m64n", $columns, $depth, ".f32.", $type, ".", $type, " {{",
+                $("{", $place, "}, ",)+ "{", $last, "}}}, {a}, {b}, ", $scale, ", 1, 1", $layouts, ";",
             ),
             $($way(reg32) $sums[$place],)+ $way(reg32) $sums[$last],
-            a = in(reg64) $a.0, b = in(reg64) $b.0,
-            a_transposed = const A_TRANSPOSED as u32, b_transposed = const B_TRANSPOSED as u32,
+            a = in(reg64) $a.0, b = in(reg64) $b.0, $($more)*
         )
     };
 }
@@ -109,9 +118,40 @@ pub unsafe fn multiply_add<
         sums.fill(0.0);
     }
     #[cfg(not(target_arch = "nvptx64"))]
-    machine()
-        .pipelines()
-        .multiply_add(half, [(a.0, A_TRANSPOSED), (b.0, B_TRANSPOSED)], sums);
+    machine().pipelines().multiply_add(
+        &|pair| half.unpack(pair.into())[0],
+        [(a.0, A_TRANSPOSED), (b.0, B_TRANSPOSED)],
+        sums,
+    );
+}
+
+/// The same for two panels of `b` in FP8, where a panel's row has 128 values, and none is transposed.
+/// These sums keep only 14 bits, so add them to others every few steps.
+///
+/// # Safety
+/// As for [`multiply_add`].
+#[inline(always)]
+pub unsafe fn multiply_add_e4m3(a: Descriptor, b: Descriptor, sums: &mut [Sums; 2], adds: bool) {
+    let sums = sums.as_flattened_mut();
+    #[cfg(target_arch = "nvptx64")]
+    // SAFETY: the caller vouches for the panels and the registers.
+    unsafe {
+        wgmma!(E4M3 adds sums a b 128:
+            0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
+            33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61
+            62, 63)
+    }
+    #[cfg(not(target_arch = "nvptx64"))]
+    {
+        if !adds {
+            sums.fill(0.0);
+        }
+        // The even places along K, and then the odd ones.
+        for side in 0..2 {
+            let value = |pair: u16| crate::convert::e4m3_to_f32(pair.to_le_bytes()[side]);
+            (machine().pipelines()).multiply_add(&value, [(a.0, false), (b.0, false)], sums);
+        }
+    }
 }
 
 /// Comes before a run of [`multiply_add`], and after all else that touches its sums.

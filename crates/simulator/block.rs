@@ -288,8 +288,7 @@ impl Block {
         &mut self,
         thread: Option<usize>,
         known: &Clock,
-        address: u32,
-        words: &Words,
+        words: &[(usize, u32)],
         end: Event,
     ) -> Checked {
         let by = Accessor {
@@ -297,7 +296,7 @@ impl Block {
             known,
             ..accessor!(self, thread.unwrap_or(0))
         };
-        self.shared.fill_line(by, address, words, end)
+        self.shared.fill_line(by, words, end)
     }
 
     pub fn start_reading_line(&mut self, thread: usize, address: u32) -> Checked<Words> {

@@ -7,8 +7,8 @@ use crate::cluster::{Cluster, ThreadId};
 use crate::counting::Counting;
 use crate::fault::{Access, Checked, violation};
 use crate::machine::Gpu;
+use crate::shared::word_in_line;
 use rowfuse_device::machine::{Machine, Pipelines};
-use rowfuse_device::mma::Half;
 use rowfuse_device::tma::{ALIGNMENT, Mapped, ROW_BYTES};
 
 /// The 16-bit values in a row of a box.
@@ -75,6 +75,34 @@ impl Gpu {
             self.global(address)?
                 .read(address, &mut bytemuck::bytes_of_mut(line)[..bytes])?;
         }
+        let words = |(line, words): (u32, Words)| {
+            let place = |at| word_in_line(tile + line * ROW_BYTES, at);
+            (0..).map(place).zip(words).collect()
+        };
+        let lines: Vec<_> = (0..).zip(lines).map(words).collect();
+        self.deliver(&lines, mbarrier, ranks)
+    }
+
+    fn try_load_bytes(&self, source: u64, bytes: u32, to: u32, mbarrier: u32) -> Checked {
+        if !(source | u64::from(bytes | to)).is_multiple_of(16) {
+            violation!(
+                Misaligned,
+                "has TMA move {bytes} bytes from {source:#x} to {to:#x}, not all multiples of 16"
+            );
+        }
+        let mut words = vec![0; bytes as usize / 4];
+        self.global(source)?
+            .read(source, bytemuck::cast_slice_mut(&mut words))?;
+        let words: Vec<_> = (to as usize / 4..).zip(words).collect();
+        let line_of = |(index, _): &(usize, u32)| index * 4 / ROW_BYTES as usize;
+        let lines = words.chunk_by(|one, next| line_of(one) == line_of(next));
+        let own = 1 << rowfuse_device::cluster::rank();
+        self.deliver(&lines.map(Vec::from).collect::<Vec<_>>(), mbarrier, own)
+    }
+
+    /// Each line is its words' indices and values.
+    fn deliver(&self, lines: &[Vec<(usize, u32)>], mbarrier: u32, ranks: u16) -> Checked {
+        let bytes = lines.iter().map(|line| 4 * line.len() as u32).sum();
         self.in_cluster(|cluster, id| {
             let known = cluster.blocks[id.rank].warps[id.thread / LANES]
                 .clock
@@ -82,10 +110,10 @@ impl Gpu {
             for rank in (0..16).filter(|rank| ranks >> rank & 1 == 1) {
                 let index = cluster.find_counting(id, rank, mbarrier)?;
                 let block = &mut cluster.blocks[rank];
-                let end = block.counting[index].deliver(map.box_rows * ROW_BYTES);
+                let end = block.counting[index].deliver(bytes);
                 let own = (rank == id.rank).then_some(id.thread);
-                for (address, line) in (tile..).step_by(ROW_BYTES as usize).zip(&lines) {
-                    block.fill_line(own, &known, address, line, end)?;
+                for line in lines {
+                    block.fill_line(own, &known, line, end)?;
                 }
             }
             Ok(())
@@ -142,7 +170,7 @@ fn rows_inside(
 fn read_factor(
     block: &mut Block,
     thread: usize,
-    half: Half,
+    value: &dyn Fn(u16) -> f32,
     (descriptor, is_transposed): (u64, bool),
     [first, count]: [usize; 2],
 ) -> Checked<Vec<[f32; DEPTH]>> {
@@ -175,7 +203,7 @@ fn read_factor(
             line = (address / width, block.start_reading_line(thread, aligned)?);
             block.warps[thread / LANES].open_product.push(aligned);
         }
-        rows[row][k] = half.unpack(line.1[address % width / 4])[address / 2 % 2];
+        rows[row][k] = value((line.1[address % width / 4] >> (8 * (address % 4))) as u16);
     }
     Ok(rows)
 }
@@ -238,6 +266,10 @@ impl Pipelines for Gpu {
         self.or_stop(self.try_load_box(map, place, tile, mbarrier, ranks));
     }
 
+    fn load_bytes(&self, source: u64, bytes: u32, to: u32, mbarrier: u32) {
+        self.or_stop(self.try_load_bytes(source, bytes, to, mbarrier));
+    }
+
     fn store_box(&self, map: u32, place: [u32; 3], tile: u32) {
         self.or_stop(self.try_store_box(map, place, tile));
     }
@@ -255,11 +287,11 @@ impl Pipelines for Gpu {
         self.in_block(|block, thread| block.threads[thread].fences += 1);
     }
 
-    fn multiply_add(&self, half: Half, [a, b]: [(u64, bool); 2], sums: &mut [f32]) {
+    fn multiply_add(&self, value: &dyn Fn(u16) -> f32, [a, b]: [(u64, bool); 2], sums: &mut [f32]) {
         let columns = 2 * sums.len();
         self.once_in_warp(|block, thread| {
-            let a = read_factor(block, thread, half, a, [thread / LANES % 4 * 16, 16])?;
-            let b = read_factor(block, thread, half, b, [0, columns])?;
+            let a = read_factor(block, thread, value, a, [thread / LANES % 4 * 16, 16])?;
+            let b = read_factor(block, thread, value, b, [0, columns])?;
             block.warps[thread / LANES].factors = [a, b];
             Ok(())
         });

@@ -1,6 +1,6 @@
 //! The warpgroup that fills the ring: one thread finds the tiles, and three fetch their panels.
 
-use crate::{PANEL, Panel, Placed, Scheduler, Sharing, Source, Tile, ring::Ring};
+use crate::{PANEL, Panel, Placed, Scheduler, Sharing, Source, Tile, ring::Ring, scaled::ScaleRun};
 use rowfuse_device::{
     cluster, hint,
     tma::{self, TensorMap},
@@ -28,13 +28,13 @@ pub fn fetch<S: Source>(
     sharing: Sharing,
 ) {
     let (mut mailbox, is_first) = (ring.mailbox(), index == 0);
-    while let Some(tile) = mailbox.take() {
+    while let (tile, true) = mailbox.take() {
         ring.wait_until_empty();
         if is_first {
             ring.write_tile(Some(tile));
         }
         if tile.steps == 0 {
-            ring.announce(false);
+            ring.announce(false, 0);
             ring.advance();
         }
         let (mut step, end) = (tile.first_step, tile.first_step + tile.steps);
@@ -60,9 +60,17 @@ pub fn fetch<S: Source>(
                     .run(is_a_transposed, || source.a(&tile, index, step)),
             };
             let mut second = of_b(index + Ring::FETCHERS - panels[0]);
+            let mut scales = match source.scales() {
+                Some(scales) if S::IS_SCALED => {
+                    assert!(step >= scales.steps() || stop <= scales.steps());
+                    scales.run(index, &tile, step)
+                }
+                _ => ScaleRun::NONE,
+            };
             for _ in step..stop {
                 ring.wait_until_empty();
-                ring.announce(is_first);
+                ring.announce(is_first, scales.bytes);
+                scales.fetch(&ring);
                 first.fetch(&ring, index);
                 second.fetch(&ring, index + Ring::FETCHERS);
                 ring.advance();

@@ -34,6 +34,7 @@ impl Mma {
 impl Engine for Mma {
     #[inline(always)]
     fn multiply(source: &impl Source, scheduler: &impl Scheduler, epilogue: &impl Epilogue) {
+        assert!(source.scales().is_none(), "this engine has no FP8");
         assert!(
             thread::block_dim_x() == Self::THREADS && shared::size() >= Self::SHARED_BYTES,
             "the block does not suit the engine"

@@ -17,6 +17,7 @@ const BATON_BYTES: u32 = 2 * Mbarrier::BYTES;
 pub struct Ring {
     first: u32,
     stage_bytes: u32,
+    scale_bytes: u32,
     stages: u32,
     headers: u32,
     stage: u32,
@@ -27,21 +28,21 @@ pub struct Ring {
 impl Ring {
     /// The threads that fill each stage.
     pub const FETCHERS: u32 = 3;
-    pub const MAX_STAGES: u32 = 8;
+    pub const MAX_STAGES: u32 = 6;
     /// The warps that multiply.
     const WARPS: u32 = 8;
     pub const HEADERS_BYTES: u32 =
         Self::MAX_STAGES * HEADER_BYTES + Self::WARPS * BATON_BYTES + HEADER_BYTES;
 
-    /// As many stages as fit in the shared memory after its first `skipped` bytes. Every thread of
-    /// the cluster calls this, once.
+    /// As many stages as fit in the shared memory after its first `skipped` bytes, each with room for
+    /// its panels and its scales. Every thread of the cluster calls this, once.
     ///
     /// # Safety
     /// Nothing else uses that memory.
     #[inline(always)]
-    pub unsafe fn new(skipped: u32, stage_bytes: u32, consumers: u32) -> Self {
+    pub unsafe fn new(skipped: u32, [stage_bytes, scale_bytes]: [u32; 2], consumers: u32) -> Self {
         let room = shared::size().saturating_sub(skipped + Self::HEADERS_BYTES);
-        let stages = (room / stage_bytes.max(1)).min(Self::MAX_STAGES);
+        let stages = (room / (stage_bytes + scale_bytes).max(1)).min(Self::MAX_STAGES);
         assert!(
             stages >= 2,
             "the launch has too little shared memory for two stages"
@@ -50,8 +51,9 @@ impl Ring {
         let ring = Self {
             first,
             stage_bytes,
+            scale_bytes,
             stages,
-            headers: first + stages * stage_bytes,
+            headers: first + stages * (stage_bytes + scale_bytes),
             stage: 0,
             lap: 0,
         };
@@ -90,6 +92,12 @@ impl Ring {
     #[inline(always)]
     pub fn address(&self) -> u32 {
         self.first + self.stage * self.stage_bytes
+    }
+
+    /// They lie after the last stage's panels, which must stay aligned.
+    #[inline(always)]
+    pub fn scales(&self) -> u32 {
+        self.headers - (self.stage + 1) * self.scale_bytes
     }
 
     #[inline(always)]
@@ -155,16 +163,16 @@ impl Ring {
         unsafe { write_tile(self.header(), tile) };
     }
 
-    /// Each fetcher arrives, and one of them says that the stage `has_panels`.
+    /// Each fetcher arrives with the bytes of scales that it copies, and one says that the stage `has_panels`.
     #[inline(always)]
-    pub fn announce(&self, has_panels: bool) {
-        self.full()
-            .arrive_expecting(if has_panels { self.stage_bytes } else { 0 });
+    pub fn announce(&self, has_panels: bool, scale_bytes: u32) {
+        let panel_bytes = if has_panels { self.stage_bytes } else { 0 };
+        self.full().arrive_expecting(panel_bytes + scale_bytes);
     }
 
     /// A consumer's warp waits for the next tile.
     #[inline(always)]
-    pub fn read_tile(&self) -> Option<Tile> {
+    pub fn read_tile(&self) -> (Tile, bool) {
         self.wait_until_full();
         // Only the lane that will release the stage reads it.
         let words = match warp::lane_id() {
@@ -215,7 +223,7 @@ impl Ring {
         if is_first {
             self.write_tile(None);
         }
-        self.announce(false);
+        self.announce(false, 0);
         for _ in 1..self.stages {
             self.advance();
             self.wait_until_empty();
@@ -248,7 +256,7 @@ impl Mailbox {
     }
 
     #[inline(always)]
-    pub fn take(&mut self) -> Option<Tile> {
+    pub fn take(&mut self) -> (Tile, bool) {
         let [posted, taken] = self.barriers();
         posted.wait(self.parity);
         self.parity ^= 1;
@@ -280,13 +288,14 @@ unsafe fn read_words(header: u32) -> [Packet; 2] {
     [0, 16].map(|offset| unsafe { shared::load(header + 2 * Mbarrier::BYTES + offset) })
 }
 
+/// With whether there is one. An `Option` would keep the last tile in registers, for its `None`.
 #[inline(always)]
-fn tile_of(words: [Packet; 2]) -> Option<Tile> {
+fn tile_of(words: [Packet; 2]) -> (Tile, bool) {
     let [
         [is_some, row, column, first_step],
         [steps, group, end_row, shift],
     ] = words;
-    (is_some != 0).then_some(Tile {
+    let tile = Tile {
         row,
         column,
         end_row,
@@ -294,5 +303,6 @@ fn tile_of(words: [Packet; 2]) -> Option<Tile> {
         first_step,
         steps,
         group,
-    })
+    };
+    (tile, is_some != 0)
 }

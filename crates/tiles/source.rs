@@ -1,6 +1,6 @@
 //! Where a product's factors come from.
 
-use crate::{Bf16, F16, Input, PANEL, Tile};
+use crate::{Bf16, F16, Input, PANEL, Scales, Tile};
 use rowfuse_device::mma::Half;
 use rowfuse_rows::Float;
 
@@ -47,6 +47,14 @@ impl<T> Panel<T> {
 pub trait Source {
     /// The type of both factors.
     type Element: Factor;
+    /// Only [`Scaled`](crate::Scaled) is.
+    #[doc(hidden)]
+    const IS_SCALED: bool = false;
+
+    #[doc(hidden)]
+    fn scales(&self) -> Option<Scales> {
+        None
+    }
 
     /// For `a` and for `b`: whether K runs down a panel's columns, and not along its rows.
     fn transposed(&self) -> [bool; 2];
@@ -131,6 +139,13 @@ pub struct Chained<First, Second> {
 
 impl<First: Source, Second: Source<Element = First::Element>> Source for Chained<First, Second> {
     type Element = First::Element;
+    const IS_SCALED: bool = {
+        assert!(
+            !First::IS_SCALED && !Second::IS_SCALED,
+            "put `Scaled` around the chain"
+        );
+        false
+    };
 
     fn transposed(&self) -> [bool; 2] {
         self.first.transposed()

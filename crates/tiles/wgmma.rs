@@ -1,11 +1,14 @@
 //! The main loop on Hopper. One warpgroup fetches panels with TMA, and two multiply them.
 
 use crate::{
-    Engine, Epilogue, Factor, Fragment, PANEL, Scheduler, Source, Tile, Writer, fetch, ring::Ring,
+    Engine, Epilogue, Factor, Fragment, PANEL, Scales, Scheduler, Source, Tile, Writer, fetch,
+    ring::Ring,
 };
 use core::array;
 use rowfuse_device::{
-    WARP_SIZE, cluster, grid, hint, shared, thread, tma, warp,
+    WARP_SIZE, cluster, grid, hint,
+    math::fma,
+    shared, thread, tma, warp,
     wgmma::{self, Descriptor, PANEL_BYTES, Sums},
 };
 
@@ -29,11 +32,19 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
     /// The panels of `a`, and then those of `b`.
     const STAGE_BYTES: u32 = (Self::ROWS / PANEL + PANELS as u32) * PANEL_BYTES;
 
+    /// What a stage has beside its panels.
+    fn scale_bytes<S: Source>(_: &S) -> u32 {
+        const { assert!(!S::IS_SCALED || PANELS == 4, "FP8 needs the widest tiles") }
+        if S::IS_SCALED { Scales::STAGE_BYTES } else { 0 }
+    }
+
     /// `warp` counts the consumers' warps.
     #[inline(always)]
     fn consume<S: Source, E: Epilogue>(mut ring: Ring, warp: u32, source: &S, epilogue: &E) {
         let (waiting, top) = match Self::TAKES_TURNS {
             true => (0, warp % 4 * Fragment::ROWS),
+            // A step's sums have the registers in which fragments would wait.
+            false if S::IS_SCALED => (0, warp * Fragment::ROWS),
             false => (PANELS as u32 - Self::BUFFERS, warp * Fragment::ROWS),
         };
         let buffers = shared::base() + warp * Self::WARP_BYTES;
@@ -44,10 +55,11 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
         if warp >= 4 {
             Self::take_turn(&mut ring, warp, &mut parity);
         }
-        while let Some(tile) = ring.read_tile() {
+        while let (tile, true) = ring.read_tile() {
             let (ring, steps) = (&mut ring, tile.steps);
             // The layouts are part of the instruction.
             let sums = match source.transposed() {
+                _ if S::IS_SCALED => Self::sum_scaled(ring, warp, &tile, source),
                 _ if steps == 0 => Self::skip(ring, warp),
                 [false, false] => Self::sum::<S::Element, false, false>(ring, warp, steps, writer),
                 [false, true] => Self::sum::<S::Element, false, true>(ring, warp, steps, writer),
@@ -64,6 +76,10 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
                 Self::finish(&tile, top + 2 * PANEL, sums.get(2), epilogue, writer);
             }
             Self::take_turn(ring, warp, &mut parity);
+            if S::IS_SCALED {
+                // Or an epilogue's last branch leads straight back, and the ring counts as divergent.
+                warp::sync_warp();
+            }
         }
         Self::end_turn(ring, warp);
         writer.flush_all();
@@ -186,6 +202,95 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
         sums
     }
 
+    /// The same in FP8, whose tensor cores keep too few bits for a long K. So each step has sums of its
+    /// own, which a warpgroup scales and adds up while the other multiplies.
+    #[inline(always)]
+    fn sum_scaled<S: Source>(
+        ring: &mut Ring,
+        warp: u32,
+        tile: &Tile,
+        source: &S,
+    ) -> [[Sums; PANELS]; OWN] {
+        let scaled = source.scales().map_or(0, |scales| scales.steps());
+        let scaled = scaled.saturating_sub(tile.first_step).min(tile.steps);
+        let offsets = Scales::offsets(tile, warp * Fragment::ROWS);
+        let (mut sums, mut own) = ([[[0.0; _]; _]; _], [[0.0; _]; 2]);
+        if tile.steps == 0 {
+            ring.release();
+            ring.advance();
+        }
+        for _ in 0..scaled {
+            ring.wait_until_full();
+            let scales = Scales::read(ring, offsets);
+            Self::add_step(
+                ring,
+                warp,
+                (&mut sums[0], &mut own),
+                scales,
+                |[a, b], own, adds| {
+                    // SAFETY: see `add_step`.
+                    unsafe { wgmma::multiply_add_e4m3(a, b, own, adds) }
+                },
+            );
+        }
+        // An adapter's steps are in 16 bits. Added in place, they would make the assembler copy the sums.
+        for _ in scaled..tile.steps {
+            ring.wait_until_full();
+            Self::add_step(
+                ring,
+                warp,
+                (&mut sums[0], &mut own),
+                [[1.0; 2]; 2],
+                |[a, b], own, adds| {
+                    // SAFETY: see `add_step`.
+                    unsafe {
+                        wgmma::multiply_add::<2, false, false>(S::Element::HALF, a, b, own, adds)
+                    }
+                },
+            );
+        }
+        sums
+    }
+
+    /// `multiply` gets panels that the stage has, and sums that are read only after the wait.
+    #[inline(always)]
+    fn add_step(
+        ring: &mut Ring,
+        warp: u32,
+        (sums, own): (&mut [Sums; PANELS], &mut [Sums; 2]),
+        scales: [[f32; 2]; 2],
+        multiply: impl Fn([Descriptor; 2], &mut [Sums; 2], bool),
+    ) {
+        let halves = sums.as_chunks_mut::<2>().0;
+        for half in 0..2 {
+            let panels =
+                [warp / 4, 2 + 2 * half as u32].map(|it| ring.address() + it * PANEL_BYTES);
+            // The other half's additions come first, which frees their registers.
+            wgmma::fence(&mut halves[1 - half]);
+            for quarter in 0..4 {
+                let factors = panels.map(|first| Descriptor::new(first, false, quarter));
+                multiply(factors, own, quarter > 0);
+            }
+            wgmma::commit();
+            wgmma::wait::<0>(own);
+            if half == 1 {
+                // Every lane has read its scales.
+                warp::sync_warp();
+                ring.release();
+            }
+            halves[half] = [0, 1].map(|panel| {
+                array::from_fn(|at| {
+                    fma(
+                        own[panel][at],
+                        scales[half][at / 2 % 2],
+                        halves[half][panel][at],
+                    )
+                })
+            });
+        }
+        ring.advance();
+    }
+
     /// A first step spares the clearing of the sums.
     #[inline(always)]
     fn start_step<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
@@ -239,8 +344,9 @@ impl<const PANELS: usize, const OWN: usize> Engine for Wgmma<PANELS, OWN> {
             "the block or the cluster does not suit the engine"
         );
         let readers = wgmma::THREADS * if Self::TAKES_TURNS { 1 } else { 2 };
+        let stage_bytes = [Self::STAGE_BYTES, Self::scale_bytes(source)];
         // SAFETY: the engine has all the shared memory.
-        let ring = unsafe { Ring::new(8 * Self::WARP_BYTES, Self::STAGE_BYTES, readers) };
+        let ring = unsafe { Ring::new(8 * Self::WARP_BYTES, stage_bytes, readers) };
         grid::wait_for_producers();
         grid::launch_dependents();
 

@@ -91,11 +91,12 @@ pub struct UngateArgs {
     pub limit: f32,
     /// One word: the slots in use.
     pub used: Slice<u32>,
-    /// Each slot's gates, and then its ups.
-    pub kept: Input<Bf16>,
+    /// Each slot's gates and its ups, as [`gate_and_up`] takes them.
+    pub kept: [Input<Bf16>; 2],
+    pub is_kept_interleaved: bool,
     /// Has the gradient of their product before the slot's weight, and gets that product times the weight.
     pub gated: Output<Bf16>,
-    /// Gets the gradients of `kept`, or of the same in alternate columns.
+    /// Gets the gradients of the gates and then the ups, or of the same in alternate columns.
     pub dsides: Output<Bf16>,
     pub is_interleaved: bool,
     /// Columns: each slot's weight, and the product's share of its gradient.
@@ -106,14 +107,23 @@ pub struct UngateArgs {
 /// A warp finds the gradients of a slot's gates and ups. In a product's epilogue, this traffic would
 /// evict the weights that the other blocks have yet to read.
 fn ungate<T: Float>(args: &UngateArgs) {
-    let (slot, gates) = (routing::start(), args.kept.size()[1] / 2);
+    let (slot, gates) = (
+        routing::start(),
+        args.kept[0].size()[1] >> u32::from(args.is_kept_interleaved),
+    );
     if slot >= args.used.get(0) {
         return;
     }
     let (weight, mut dot) = (args.slot_weights.get([slot, 0]), 0.0);
-    let (kept, gated) = (args.kept.cast::<T>(), args.gated.cast::<T>());
+    let gated = args.gated.cast::<T>();
     for column in routing::packets(gates) {
-        let [gate, up] = [column, gates + column].map(|column| kept.vector([slot, column]));
+        let both = gate_and_up(&args.kept, args.is_kept_interleaved, [slot, column]);
+        let both = if args.is_kept_interleaved {
+            unzipped(both)
+        } else {
+            both
+        };
+        let [gate, up] = both.map(Vector::<T>::unpack);
         let dy = gated.as_input().vector([slot, column]);
         let [dgate, dup, product] = args
             .activation
@@ -130,7 +140,31 @@ fn ungate<T: Float>(args: &UngateArgs) {
     routing::lanes(1).for_each(|_| args.dots.set([slot, 0], dot));
 }
 
-/// Eight gates and their ups, in alternate columns.
+/// Eight gates and their ups, as they lie: in two matrices, or in alternate columns of one.
+#[inline(always)]
+pub(crate) fn gate_and_up(
+    [gates, ups]: &[Input<Bf16>; 2],
+    is_interleaved: bool,
+    [row, column]: [u32; 2],
+) -> [Packet; 2] {
+    let first = column << u32::from(is_interleaved);
+    [
+        gates.packet([row, first]),
+        ups.packet([row, first + 8 * u32::from(is_interleaved)]),
+    ]
+}
+
+/// Eight gates and their ups, from alternate columns.
+#[inline(always)]
+pub(crate) fn unzipped(pairs: [Packet; 2]) -> [Packet; 2] {
+    let pair = |at: usize| pairs[at / 4][at % 4];
+    [
+        core::array::from_fn(|word| pair(2 * word) & 0xFFFF | pair(2 * word + 1) << 16),
+        core::array::from_fn(|word| pair(2 * word) >> 16 | pair(2 * word + 1) & 0xFFFF_0000),
+    ]
+}
+
+/// The other way round.
 fn zipped([gates, ups]: [Packet; 2]) -> [Packet; 2] {
     let pair = |at: usize| match at % 2 {
         0 => gates[at / 2] & 0xFFFF | ups[at / 2] << 16,
@@ -183,6 +217,8 @@ fn weigh<T: Float>(args: &WeighArgs) {
 #[repr(C)]
 pub struct SumArgs {
     pub by_depth: Slice<u32>,
+    /// The panels of slots in one of its steps.
+    pub step_panels: u32,
     pub rows: Input<Bf16>,
     /// A column, or empty for weights of 1.
     pub slot_weights: Input<F32>,
@@ -202,9 +238,11 @@ fn sum_slots<T: Float>(args: &SumArgs) {
         ..Piece::END
     });
     let mut sums = Vector::<T>::splat(0.0);
-    for step in piece.first_step..piece.first_step + piece.steps {
+    for panel in
+        args.step_panels * piece.first_step..args.step_panels * (piece.first_step + piece.steps)
+    {
         let slots: [u32; (PANEL / SUMMING_WARPS) as usize] =
-            core::array::from_fn(|at| step * PANEL + at as u32 * SUMMING_WARPS + share);
+            core::array::from_fn(|at| panel * PANEL + at as u32 * SUMMING_WARPS + share);
         let packets = slots.map(|slot| args.rows.packet([slot, column]));
         for (&slot, &packet) in slots.iter().zip(&packets) {
             let weight = if args.slot_weights.is_empty() {

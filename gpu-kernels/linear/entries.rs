@@ -1,6 +1,6 @@
 //! An entry for each engine and type of result. Each takes every layout.
 
-use super::{Args, SumArgs, joined, plain, sum_parts};
+use super::{Args, Fp8Args, SumArgs, in_fp8, joined, plain, sum_parts};
 use rowfuse_rows::entries;
 use rowfuse_tiles::{Bf16, F32, Mma, Wgmma};
 
@@ -35,6 +35,14 @@ entries! {
 
     pub static SQUARE_TO_F32: Args<F32> = joined::<Wgmma<2>, T, F32, _> => {
         linear_wgmma_128x128_to_f32: [F16, Bf16] registers [168, 168];
+    }
+
+    pub static FP8: Fp8Args<Bf16> = in_fp8::<T, T, _> => {
+        linear_wgmma_fp8: [F16, Bf16] registers [168, 168];
+    }
+
+    pub static FP8_TO_F32: Fp8Args<F32> = in_fp8::<T, F32, _> => {
+        linear_wgmma_fp8_to_f32: [F16, Bf16] registers [168, 168];
     }
 
     pub static PORTABLE: Args<Bf16> = plain::<Mma, T, T, _> => {

@@ -11,7 +11,7 @@ use joined::JoinedFactors;
 use rowfuse_rows::Float;
 use rowfuse_tiles::{
     Bf16, Chained, Engine, Epilogue, F32, Factor, Factors, Fragment, Input, Listed, Output, Raster,
-    Rounded, Tile, Writer,
+    Rounded, Scaled, Scales, Tile, Wgmma, Writer,
 };
 
 /// Where the sums go. Any matrix but `y` may be empty.
@@ -41,6 +41,14 @@ pub struct Args<Y> {
     pub transposed: [bool; 2],
     pub tiles: Listed,
     pub sink: Sink<Y>,
+}
+
+/// Each element of the one `x` and the one `weight` is two values in E4M3.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Fp8Args<Y> {
+    pub linear: Args<Y>,
+    pub scales: Scales,
 }
 
 #[derive(Clone, Copy)]
@@ -133,6 +141,24 @@ fn plain<E: Engine, T: Factor, Y: Float, Stored: Float>(args: &Args<Stored>) {
         &factors,
         &args.tiles,
         &Finish::<T, Y, _>(&args.sink, PhantomData),
+    );
+}
+
+#[inline(always)]
+fn in_fp8<T: Factor, Y: Float, Stored: Float>(Fp8Args { linear, scales }: &Fp8Args<Stored>) {
+    let factors = |[x, weight]: [Input<Bf16>; 2]| Factors::<T>::new(x.cast(), weight.cast());
+    let factors = Chained {
+        first: factors([linear.x.parts[0], linear.weight.parts[0]]),
+        steps: linear.steps,
+        second: factors(linear.low_rank),
+    };
+    Wgmma::<4>::multiply(
+        &Scaled {
+            factors,
+            scales: *scales,
+        },
+        &linear.tiles,
+        &Finish::<T, Y, _>(&linear.sink, PhantomData),
     );
 }
 

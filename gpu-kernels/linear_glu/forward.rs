@@ -1,7 +1,7 @@
 //! `y = activation(x · gate_weightᵀ) * (x · up_weightᵀ)`. A tile's panels are the gate's and up's in turn.
 
-use crate::activation::Activation;
-use core::{array, marker::PhantomData};
+use crate::{activation::Activation, experts::unzipped};
+use core::marker::PhantomData;
 use rowfuse_device::{Packet, warp};
 use rowfuse_rows::Vector;
 use rowfuse_tiles::{
@@ -126,7 +126,7 @@ impl<T: Factor> Epilogue for Gating<'_, T> {
                 let place = [left.place[0], place[1] + lane % 2 * 32 + lane % 8 / 2 * 8];
                 (gates.place, ups.place) = (place, place);
                 for (gate, up) in gates.packets.iter_mut().zip(&mut ups.packets) {
-                    [*gate, *up] = unzipped([*gate, *up]);
+                    [*gate, *up] = traded([*gate, *up]);
                 }
             }
             args.sides[0].set_packets(gates);
@@ -145,19 +145,14 @@ impl<T: Factor> Epilogue for Gating<'_, T> {
 /// Eight gates and their ups, from alternating columns: an even lane gets those of its own and its
 /// neighbour's `left` packets, and an odd one those of their `right` ones.
 #[inline(always)]
-fn unzipped([left, right]: [Packet; 2]) -> [Packet; 2] {
+fn traded([left, right]: [Packet; 2]) -> [Packet; 2] {
     let is_even = warp::lane_id().is_multiple_of(2);
     let taken = if is_even { right } else { left }.map(|word| warp::warp_shuffle_xor(word, 1));
-    let pairs = if is_even {
+    unzipped(if is_even {
         [left, taken]
     } else {
         [taken, right]
-    };
-    let pair = |at: usize| pairs[at / 4][at % 4];
-    [
-        array::from_fn(|word| pair(2 * word) & 0xFFFF | pair(2 * word + 1) << 16),
-        array::from_fn(|word| pair(2 * word) >> 16 | pair(2 * word + 1) & 0xFFFF_0000),
-    ]
+    })
 }
 
 #[inline(always)]

@@ -9,6 +9,7 @@ pub mod gated_norm;
 pub mod glu;
 pub mod head;
 pub mod linear;
+pub mod linear_fp8;
 pub mod linear_glu;
 pub mod log_probs;
 pub mod modulated_norm;

@@ -4,15 +4,15 @@ use gpu_kernels::routing::{self, Args, Either, Indices, SORT};
 use rowfuse_device::WARP_SIZE;
 use rowfuse_ops::product::{Matrices, ProductLaunch, Scratch, slice, slice_mut};
 use rowfuse_runtime::{Array, DType, Grid, Matrix, Result, Stack};
-use rowfuse_tiles::{PANEL, Piece};
+use rowfuse_tiles::Piece;
 
 /// The most groups. The sort has a word of shared memory for each.
 pub const MOST_GROUPS: usize = 8192;
 
 /// The slots that so many entries may take, with the padding of each group that has some.
-pub fn capacity(entries: usize, groups: usize) -> usize {
-    let padding = groups.min(entries) * (PANEL as usize - 1);
-    entries.saturating_add(padding) / PANEL as usize * PANEL as usize
+pub fn capacity(entries: usize, groups: usize, step: u32) -> usize {
+    let padding = groups.min(entries) * (step as usize - 1);
+    entries.saturating_add(padding) / step as usize * step as usize
 }
 
 /// A list of at most so many pieces, and its end.
@@ -62,20 +62,23 @@ pub unsafe fn indices(array: Array) -> Indices {
 pub struct Routes {
     entries: Array,
     pub slots: Array,
-    used: Array,
+    pub used: Array,
     /// Each group's slots as rows, and as steps along K. With none, all indices make one group.
     pub lists: Option<[Array; 2]>,
     groups: usize,
+    step: u32,
 }
 
 impl Routes {
-    pub fn new(scratch: &mut Scratch, entries: usize, groups: Option<usize>) -> Self {
+    /// Each group's slots are padded to a multiple of `step`.
+    pub fn new(scratch: &mut Scratch, entries: usize, groups: Option<usize>, step: u32) -> Self {
         Self {
-            entries: scratch.array(DType::I32, capacity(entries, groups.unwrap_or(1))),
+            entries: scratch.array(DType::I32, capacity(entries, groups.unwrap_or(1), step)),
             slots: scratch.array(DType::I32, entries),
             used: scratch.array(DType::I32, 1),
             lists: groups.map(|groups| [list(scratch, groups), list(scratch, groups - 1)]),
             groups: groups.unwrap_or(1),
+            step,
         }
     }
 
@@ -107,6 +110,7 @@ impl Routes {
                 indices: indices(keys),
                 skipped,
                 is_one_group: self.lists.is_none(),
+                step: self.step,
                 routes,
                 by_rows: slice_mut(self.lists.map(|it| it[0])),
                 by_depth: slice_mut(self.lists.map(|it| it[1])),

@@ -1,6 +1,9 @@
 //! What a reference says of a call's outputs.
 
-use super::{Role, reference::Approx};
+use super::{
+    Case, Role,
+    reference::{Approx, Dense},
+};
 use std::collections::BTreeMap;
 
 /// The outputs, row after row. It may have some that the call lacks, and it has no transposed one:
@@ -21,6 +24,17 @@ impl Expected {
     pub fn add(&mut self, role: Role, values: impl IntoIterator<Item = impl Into<Approx>>) {
         let values = values.into_iter().map(Into::into);
         self.0.entry(role).or_default().extend(values);
+    }
+
+    /// Shares `whole` out among those of these outputs that the case has, along `axis`.
+    pub fn add_parts(&mut self, case: &Case, roles: &[Role], axis: usize, whole: &Dense) {
+        let mut first = [0; 2];
+        for &role in roles.iter().filter(|role| case.has(role)) {
+            let (shape, mut size) = (case.shape(role), whole.size);
+            size[axis] = size[axis].min([shape.rows, shape.columns][axis]);
+            self.add(role, whole.part(first, size).values);
+            first[axis] += size[axis];
+        }
     }
 }
 

@@ -84,14 +84,15 @@ impl Line {
 
 /// The accesses of TMA and `wgmma`. A line's address is a multiple of its size.
 impl SharedMemory {
-    pub fn fill_line(&mut self, by: Accessor, address: u32, words: &Words, end: Event) -> Checked {
-        let access = Access::shared("has TMA write", address, ROW_BYTES as usize);
+    /// `words` are the indices and values of neighbours in one line, in any order.
+    pub fn fill_line(&mut self, by: Accessor, words: &[(usize, u32)], end: Event) -> Checked {
+        let address = 4 * words.iter().map(|(index, _)| *index).min().unwrap_or(0) as u32;
+        let access = Access::shared("has TMA write", address, 4 * words.len());
         self.locate(access)?;
         let line = self.line(address);
         line.check_free((by.thread != u16::MAX).then(|| by.warp()), by.known, access)?;
         line.fill(end);
-        for (at, &value) in words.iter().enumerate() {
-            let index = word_in_line(address, at);
+        for &(index, value) in words {
             for word in self.records(index, 0..4) {
                 word.check_write_has_ended(by, access)?;
                 word.check_reads_have_ended(by, access)?;
@@ -161,6 +162,6 @@ impl SharedMemory {
 }
 
 /// The index of the word that holds word `at` of the line at `address`.
-fn word_in_line(address: u32, at: usize) -> usize {
+pub fn word_in_line(address: u32, at: usize) -> usize {
     swizzled(address / ROW_BYTES, at as u32 / 4) as usize / 4 + at % 4
 }

@@ -12,6 +12,7 @@ use crate::block::Change;
 use crate::fault::{Access, Checked, violation};
 use crate::mbarrier::{Mbarrier, Phase, Progress};
 use lines::Line;
+pub use lines::word_in_line;
 use records::{Content, Delivery, Word, records};
 use rowfuse_device::Packet;
 use std::{collections::BTreeMap, ops::Range};

@@ -18,6 +18,7 @@ use gpu_kernels::{
 use rowfuse_device::WARP_SIZE;
 use rowfuse_ops::product::{Matrices, Product, ProductKernels, ProductLaunch, Scratch, slice};
 use rowfuse_runtime::{DType, Device, Grid, Matrix, Result};
+use rowfuse_tiles::PANEL;
 
 rowfuse_ops::product_operation!(ExpertsBackward);
 
@@ -89,7 +90,7 @@ impl ExpertsBackward {
                 ..Extras::default()
             };
             // SAFETY: the caller vouches for the operands.
-            unsafe { linear.queue_beside(launch, &extras)? };
+            unsafe { layer.queue(launch, linear, extras)? };
         }
         if dbias.is_none() {
             return Ok(());
@@ -99,6 +100,7 @@ impl ExpertsBackward {
         unsafe {
             let args = SumArgs {
                 by_depth: slice(pieces.map(|(_, list)| list)),
+                step_panels: layer.layout.step() / PANEL,
                 rows: Matrices::input("workspace", one(upstream))?,
                 slot_weights: Matrices::input("workspace", one(slot_weights))?,
                 sums: either("dbias", dbias)?,
@@ -199,11 +201,16 @@ unsafe impl ProductKernels for ExpertsBackward {
                 Some([self.weights, slot_weights]),
             )?;
             layer.multiply(launch, of_gated)?;
+            let ([gates, ups], is_kept_interleaved) = layer.sides(self.kept);
             let args = UngateArgs {
                 activation,
                 limit,
                 used: *routes.used,
-                kept: Matrices::input("kept", one(self.kept))?,
+                kept: [
+                    Matrices::input("kept", one(gates))?,
+                    Matrices::input("kept", one(ups))?,
+                ],
+                is_kept_interleaved,
                 gated: Matrices::output("workspace", one(gated))?,
                 dsides: Matrices::output("workspace", one(dsides))?,
                 is_interleaved: layout.interleaved,

@@ -14,11 +14,25 @@ use rowfuse_runtime::{Array, Device, Matrix, Result};
 rowfuse_ops::product_operation!(Experts);
 
 impl Experts {
-    /// Room for the slots' inputs and later their results, and for their gated products.
+    /// Room for the slots' inputs and later their results, and for their gated products. In FP8,
+    /// the second has their gates and ups.
     fn cut(&self, scratch: &mut Scratch) -> Result<(Layer, [Matrix; 2])> {
         let layer = Layer::new(self, scratch)?;
-        let rows = [layer.width, layer.gates].map(|columns| layer.rows(scratch, columns));
+        let second = match (self.layout.fp8, self.kept) {
+            (true, Some(kept)) => kept,
+            (true, None) => layer.rows(scratch, 2 * layer.gates),
+            (false, _) => layer.rows(scratch, layer.gates),
+        };
+        let rows = [layer.rows(scratch, layer.width), second];
         Ok((layer, rows))
+    }
+
+    /// A product with one of the stacks, and the first expert's bias.
+    fn linear(&self, x: Matrix, weight: Matrix, bias: Option<Array>, y: Matrix) -> Linear {
+        let mut linear = Linear::new(x, weight, y);
+        linear.transposed_weight = self.layout.transposed;
+        linear.bias = bias.map(|all| Array::new(all.address, all.dtype, y.columns));
+        linear
     }
 
     /// The first expert's.
@@ -87,11 +101,6 @@ unsafe impl ProductKernels for Experts {
             is_transposed: layout.transposed,
             is_interleaved: layout.interleaved,
         };
-        let mut down = Linear::new(gated, self.down, rows);
-        down.transposed_weight = layout.transposed;
-        down.bias = self
-            .down_bias
-            .map(|all| Array::new(all.address, all.dtype, layer.width));
         // SAFETY: the caller has checked the operands, and the scratch has room for the rest.
         unsafe {
             let routes = layer.routes.sort(
@@ -100,9 +109,28 @@ unsafe impl ProductKernels for Experts {
                 self.bad_index,
             )?;
             layer.gather(launch, routes, [self.x, rows], None)?;
-            self.gated(&layer, [rows, gated])
-                .queue_with(launch, &grouping)?;
-            layer.multiply(launch, down)?;
+            if !layout.fp8 {
+                self.gated(&layer, [rows, gated])
+                    .queue_with(launch, &grouping)?;
+                layer.multiply(launch, self.linear(gated, self.down, self.down_bias, rows))?;
+            } else if !rows.is_empty() {
+                layer.multiply(
+                    launch,
+                    self.linear(rows, self.gate_up, self.gate_up_bias, gated),
+                )?;
+                let down = self.linear(
+                    halves(gated)[0],
+                    layer.first_of(self.down),
+                    self.down_bias,
+                    rows,
+                );
+                layer.queue_in_fp8(
+                    launch,
+                    down,
+                    layer.of_each_expert(),
+                    Some((self.activation, gated)),
+                )?;
+            }
             layer.combine(launch, routes, [rows, self.y], Some(self.weights))
         }
     }

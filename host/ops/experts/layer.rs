@@ -25,6 +25,8 @@ pub struct Layer {
     pub width: usize,
     pub gates: usize,
     pub routes: Routes,
+    /// In FP8, the address of room for the factors of one product.
+    pub factors: u64,
 }
 
 impl Layer {
@@ -64,8 +66,13 @@ impl Layer {
             "x",
             tokens.saturating_mul(width.div_ceil(COMBINED_COLUMNS as usize)),
         )?;
-        let routes = Routes::new(scratch, inputs.indices.len, Some(layout.experts));
-        let layer = Self {
+        let routes = Routes::new(
+            scratch,
+            inputs.indices.len,
+            Some(layout.experts),
+            layout.step(),
+        );
+        let mut layer = Self {
             layout,
             dtype,
             tokens,
@@ -73,6 +80,7 @@ impl Layer {
             width,
             gates,
             routes,
+            factors: 0,
         };
 
         in_packets(("x", Some(inputs.x)), &[dtype], [tokens, width])?;
@@ -99,6 +107,9 @@ impl Layer {
                 &[dtype],
                 [1, layout.experts * len],
             )?;
+        }
+        if layout.fp8 {
+            layer.factors = scratch.array(DType::U8, layer.factor_bytes()).address;
         }
         Ok(layer)
     }
@@ -152,20 +163,43 @@ impl Layer {
     /// Queues a product of each expert's slots with its weight, of which `linear` has the whole stack.
     ///
     /// # Safety
-    /// For this and the next two: the operands are live, and the sort has been queued.
+    /// For this and all that follow: the operands are live, and the sort has been queued.
     pub unsafe fn multiply(&self, launch: &ProductLaunch, mut linear: Linear) -> Result<()> {
         linear.weight = self.first_of(linear.weight);
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.queue(launch, linear, self.of_each_expert()) }
+    }
+
+    pub fn of_each_expert(&self) -> Extras {
         let (pieces, weights) = (self.pieces(false), Some(self.layout.experts));
+        Extras {
+            pieces,
+            weights,
+            ..Extras::default()
+        }
+    }
+
+    /// Queues any of its products.
+    pub unsafe fn queue(
+        &self,
+        launch: &ProductLaunch,
+        linear: Linear,
+        extras: Extras,
+    ) -> Result<()> {
         // SAFETY: the caller makes the same promise.
         unsafe {
-            linear.queue_beside(
-                launch,
-                &Extras {
-                    pieces,
-                    weights,
-                    ..Extras::default()
-                },
-            )
+            match self.layout.fp8 && self.routes.capacity() > 0 {
+                true => self.queue_in_fp8(launch, linear, extras, None),
+                false => linear.queue_beside(launch, &extras),
+            }
+        }
+    }
+
+    /// The gates and the ups of a product with `gate_up`, and whether each is the matrix that has both.
+    pub fn sides(&self, kept: Matrix) -> ([Matrix; 2], bool) {
+        match self.layout.fp8 && self.layout.interleaved {
+            true => ([kept; 2], true),
+            false => (halves(kept), false),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod backward;
 mod forward;
+mod fp8;
 mod layer;
 pub mod raw;
 pub mod safe;

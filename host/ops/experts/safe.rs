@@ -7,6 +7,7 @@ use crate::{
     safe::{Borrows, Call},
 };
 use rowfuse_runtime::{Element, View, ViewMut};
+use rowfuse_tiles::{PANEL, SCALED_BLOCK};
 use serde::Deserialize;
 
 /// How many experts there are, and how their weights are stored.
@@ -20,6 +21,10 @@ pub struct ExpertLayout {
     pub transposed: bool,
     /// Says that gates and ups alternate along 2I.
     pub interleaved: bool,
+    /// Casts the factors of every product as [`CastFp8`](crate::raw::CastFp8) does. What is kept of
+    /// interleaved gates and ups then stays interleaved.
+    #[serde(default)]
+    pub fp8: bool,
 }
 
 impl ExpertLayout {
@@ -29,12 +34,18 @@ impl ExpertLayout {
             experts,
             transposed: false,
             interleaved: false,
+            fp8: false,
         }
     }
 
-    /// The rows that the forward keeps, for T times K choices. Each expert's are padded to 64.
+    /// The rows that the forward keeps, for T times K choices. Each expert's are padded to 64, or in FP8 to 128.
     pub fn slots(&self, choices: usize) -> usize {
-        routing::capacity(choices, self.experts)
+        routing::capacity(choices, self.experts, self.step())
+    }
+
+    /// The slots in one step of a weight's gradient.
+    pub(super) fn step(&self) -> u32 {
+        if self.fp8 { SCALED_BLOCK } else { PANEL }
     }
 }
 

@@ -142,7 +142,7 @@ impl Sweep {
         Self {
             head,
             rows,
-            routes: Routes::new(scratch, m, None),
+            routes: Routes::new(scratch, m, None, PANEL),
             gathered: scratch.matrix(dtype, rows, k),
             terms: has_terms.then(|| scratch.matrix(dtype, rows, n.next_multiple_of(8))),
             parts: scratch.matrix(

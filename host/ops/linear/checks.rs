@@ -1,6 +1,6 @@
 //! The checks of a product's operands. Other operations that multiply use some of them.
 
-use super::raw::Linear;
+use super::{Extras, raw::Linear};
 use rowfuse_ops::{checks, product::Product};
 use rowfuse_runtime::{Array, DType, Error, Matrix, Result, TensorMaps};
 use rowfuse_tiles::PANEL;
@@ -56,7 +56,7 @@ pub fn depth_with(depth: usize, rank: usize) -> usize {
 }
 
 /// The rows and columns of some matrices together, which lie along this axis.
-fn joined_size(parts: [Argument; 3], axis: usize, dtype: DType) -> Result<[usize; 2]> {
+pub fn joined_size(parts: [Argument; 3], axis: usize, dtype: DType) -> Result<[usize; 2]> {
     let mut whole: Option<[usize; 2]> = None;
     for (place, (name, part)) in parts.into_iter().enumerate() {
         let Some(part) = part else {
@@ -132,7 +132,7 @@ impl Linear {
         Ok([m, n, k])
     }
 
-    pub(super) fn checked(&self) -> Result<Product> {
+    pub(crate) fn checked(&self, extras: &Extras) -> Result<Product> {
         let ([m, n, k], dtype, y) = (self.size()?, self.x.dtype, &self.y);
         checks::dtype(
             "y",
@@ -141,7 +141,7 @@ impl Linear {
         )?;
         has_size(
             "y",
-            joined_size(self.ys(), usize::from(!self.transposed_x), y.dtype)?,
+            joined_size(self.ys(), usize::from(!extras.is_y_joined_down), y.dtype)?,
             [m, n],
         )?;
         check_array("bias", self.bias, &[dtype], n)?;
@@ -179,6 +179,7 @@ impl Linear {
             .filter_map(|it| it.1)
             .all(|it| TensorMaps::can_map(&it));
         (product.may_cut, product.reads_matrix) = (true, reads_matrix);
+        product.engine = extras.engine();
         Ok(product)
     }
 }

@@ -1,13 +1,13 @@
 //! The launches of a product.
 
 use super::{Argument, raw::Linear};
-use gpu_kernels::linear::{Args, Joined, Sink, SumArgs, entries::*};
+use gpu_kernels::linear::{Args, Fp8Args, Joined, Sink, SumArgs, entries::*};
 use rowfuse_ops::product::{
     EngineKind, Listing, Matrices, Product, ProductKernels, ProductLaunch, slice,
 };
 use rowfuse_rows::{Entries, Float};
 use rowfuse_runtime::{Array, DType, Error, Matrix, Result, Stack, TensorMaps};
-use rowfuse_tiles::{Bf16, F32, Listed, PANEL};
+use rowfuse_tiles::{Bf16, F32, Listed, PANEL, Scales};
 
 rowfuse_ops::product_operation!(Linear);
 
@@ -16,16 +16,16 @@ unsafe impl ProductKernels for Linear {
     const BUILD: &'static str = crate::BUILD;
 
     fn product(&self) -> Result<Product> {
-        self.checked()
+        self.checked(&self.own_extras())
     }
 
     unsafe fn queue(&self, launch: &ProductLaunch) -> Result<()> {
         // SAFETY: the caller makes the same promise.
-        unsafe { self.queue_with(launch, &Extras::default()) }
+        unsafe { self.queue_with(launch, &self.own_extras()) }
     }
 }
 
-/// What the head and the experts add to a product.
+/// What other operations add to a product.
 #[derive(Clone, Copy, Default)]
 pub struct Extras {
     /// A list of pieces on the device.
@@ -36,9 +36,16 @@ pub struct Extras {
     pub scale: Option<f32>,
     /// What the rounding of `residual` lost, and room for what that of `y` loses.
     pub remainders: [Option<Matrix>; 2],
+    /// Those of `x` and `weight`, whose every element is then two values in E4M3.
+    pub scales: Option<[Matrix; 2]>,
+    pub is_y_joined_down: bool,
 }
 
 impl Extras {
+    pub fn engine(&self) -> Option<EngineKind> {
+        self.scales.map(|_| EngineKind::Wgmma128x256)
+    }
+
     /// `first` and those that follow it.
     pub fn stack(first: Matrix, count: Option<usize>) -> Stack {
         let (count, stride) = count.map_or((1, 0), |count| {
@@ -53,6 +60,13 @@ impl Extras {
 }
 
 impl Linear {
+    fn own_extras(&self) -> Extras {
+        Extras {
+            is_y_joined_down: self.transposed_x,
+            ..Extras::default()
+        }
+    }
+
     /// Its product as a part of another operation. `y` may have more rows.
     pub(crate) fn listed(&self, extras: &Extras) -> Result<Product> {
         let [m, n, k] = self.size()?;
@@ -60,6 +74,7 @@ impl Linear {
         product.is_mapped = [self.x, self.weight].iter().all(TensorMaps::can_map);
         product.listing = extras.pieces.map(|(listing, _)| listing);
         product.reads_matrix = self.accumulate || self.residual.is_some();
+        product.engine = extras.engine();
         Ok(product)
     }
 
@@ -76,7 +91,9 @@ impl Linear {
         unsafe { self.queue_with(&launch.another(self.listed(extras)?)?, extras) }
     }
 
-    unsafe fn queue_with(&self, launch: &ProductLaunch, extras: &Extras) -> Result<()> {
+    /// # Safety
+    /// As above, and `launch` was made for its product.
+    pub(crate) unsafe fn queue_with(&self, launch: &ProductLaunch, extras: &Extras) -> Result<()> {
         let (narrow, wide) = match launch.plan.engine {
             EngineKind::Wgmma128x256 => (&WIDE, &WIDE_TO_F32),
             EngineKind::Wgmma128x192 => (&BROAD, &BROAD_TO_F32),
@@ -84,6 +101,7 @@ impl Linear {
             EngineKind::Wgmma128x128 => (&SQUARE, &SQUARE_TO_F32),
             EngineKind::Mma => (&PORTABLE, &PORTABLE_TO_F32),
         };
+        let (narrow, wide) = ((narrow, &FP8), (wide, &FP8_TO_F32));
         // The portable engine reads only the first parts, which is right if the others are empty.
         let ([_, xs @ ..], [_, weights @ ..]) = (self.xs(), self.weights());
         let mut more = xs.into_iter().chain(weights).chain([("low_x", self.low_x)]);
@@ -112,8 +130,8 @@ impl Linear {
                     };
                     parts.multiply(launch, wide, extras)?;
                     match dtype {
-                        DType::F32 => self.add_up(launch, &SUM_TO_F32, y),
-                        _ => self.add_up(launch, &SUM, y),
+                        DType::F32 => self.add_up(launch, &SUM_TO_F32, y, extras),
+                        _ => self.add_up(launch, &SUM, y, extras),
                     }
                 }
             }
@@ -123,7 +141,7 @@ impl Linear {
     unsafe fn multiply<Y: Float>(
         &self,
         launch: &ProductLaunch,
-        entries: &Entries<Args<Y>>,
+        (entries, in_fp8): (&Entries<Args<Y>>, &Entries<Fp8Args<Y>>),
         extras: &Extras,
     ) -> Result<()> {
         let matrices = &mut Matrices::new(launch.stream.device());
@@ -150,7 +168,21 @@ impl Linear {
                 },
                 sink: self.sink(matrices, extras)?,
             };
-            launch.main(entries, self.x.dtype, args, &matrices.maps)
+            let Some([of_x, of_weight]) = extras.scales else {
+                return launch.main(entries, self.x.dtype, args, &matrices.maps);
+            };
+            let scales = Scales {
+                a: Matrices::input("x_scales", Some((&of_x).into()))?,
+                b: Matrices::input(
+                    "weight_scales",
+                    Some(Extras::stack(of_weight, extras.weights)),
+                )?,
+            };
+            let args = Fp8Args {
+                linear: args,
+                scales,
+            };
+            launch.main(in_fp8, self.x.dtype, args, &matrices.maps)
         }
     }
 
@@ -159,6 +191,7 @@ impl Linear {
         launch: &ProductLaunch,
         entries: &Entries<SumArgs<Y>>,
         parts: Matrix,
+        extras: &Extras,
     ) -> Result<()> {
         // SAFETY: as above, and the sum stores from its registers, with no map.
         unsafe {
@@ -166,10 +199,7 @@ impl Linear {
                 parts: Matrices::input::<F32>("workspace", Some((&parts).into()))?,
                 count: launch.plan.parts.into(),
                 tiles: launch.tiles,
-                sink: self.sink(
-                    &mut Matrices::new(launch.stream.device()),
-                    &Extras::default(),
-                )?,
+                sink: self.sink(&mut Matrices::new(launch.stream.device()), extras)?,
             };
             launch.sum(entries, self.x.dtype, args)
         }
@@ -202,10 +232,12 @@ impl Linear {
                     Matrices::input("workspace", one(extras.remainders[0]))?,
                 ],
                 remainder: matrices.result("workspace", one(extras.remainders[1]))?,
-                y: joined(self.ys(), usize::from(!self.transposed_x), |(name, y)| {
-                    matrices.result(name, y.map(|y| Extras::stack(y, extras.results)))
-                })?,
-                is_y_joined_down: self.transposed_x,
+                y: joined(
+                    self.ys(),
+                    usize::from(!extras.is_y_joined_down),
+                    |(name, y)| matrices.result(name, y.map(|y| Extras::stack(y, extras.results))),
+                )?,
+                is_y_joined_down: extras.is_y_joined_down,
                 is_plain,
             })
         }
@@ -213,7 +245,7 @@ impl Linear {
 }
 
 /// Parts that lie along this axis.
-fn joined<M>(
+pub fn joined<M>(
     parts: [Argument; 3],
     axis: usize,
     mut place: impl FnMut(Argument) -> Result<M>,

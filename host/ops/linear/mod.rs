@@ -8,7 +8,10 @@ pub mod safe;
 pub mod spec;
 
 use crate::Named;
-pub(crate) use {checks::*, launch::Extras};
+pub(crate) use {
+    checks::*,
+    launch::{Extras, joined},
+};
 
 pub static OPERATIONS: &[Named] = &[Named::of::<raw::Linear>(
     gpu_kernels::linear::entries::MODULES,

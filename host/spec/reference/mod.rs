@@ -7,6 +7,7 @@ mod approx;
 mod codec;
 mod compare;
 mod dense;
+mod fp8;
 #[cfg(test)]
 pub mod slopes;
 
@@ -14,3 +15,4 @@ pub use approx::{Approx, Sum};
 pub use codec::{decode, decode_one, encode, encode_one, round};
 pub use compare::{Mismatch, compare};
 pub use dense::Dense;
+pub use fp8::Scaled;

@@ -35,6 +35,17 @@ fn usual(experts: usize) -> (ExpertLayout, Activation) {
     (ExpertLayout::new(experts), Silu)
 }
 
+fn in_fp8(experts: usize) -> (ExpertLayout, Activation) {
+    let (layout, activation) = usual(experts);
+    (
+        ExpertLayout {
+            fp8: true,
+            ..layout
+        },
+        activation,
+    )
+}
+
 fn without(case: Case, roles: &[&'static str]) -> Case {
     roles.iter().fold(case, |case, role| case.without(role))
 }
@@ -48,22 +59,36 @@ pub fn add(table: &mut Table, pass: &'static Pass) {
 fn layouts(table: &mut Table, pass: &'static Pass) {
     for (place, activation) in ACTIVATIONS.into_iter().enumerate() {
         let (transposed, interleaved) = (place & 1 != 0, place & 2 != 0);
-        let settings = |experts| {
+        let settings = |experts, fp8| {
             (
                 ExpertLayout {
                     experts,
                     transposed,
                     interleaved,
+                    fp8,
                 },
                 activation,
             )
         };
         let dtype = if transposed == interleaved { Bf16 } else { F16 };
         let group = format!("experts/transposed-{transposed}/interleaved-{interleaved}");
-        table.add(Small, &group, pass.case(dtype, settings(2), [9, 2, 72, 72]));
-        let mut case = pass.case(dtype, settings(9), [700, 3, 520, 200]);
-        case.options.sm_margin = table.margin_leaving(6);
-        table.add(Large, &group, case);
+        table.add(
+            Small,
+            &group,
+            pass.case(dtype, settings(2, false), [9, 2, 72, 72]),
+        );
+        let case = pass.case(dtype, settings(2, true), [9, 2, 24, 40]);
+        let level = if place == 3 { Small } else { Medium };
+        table.add(
+            if place % 3 == 0 { level } else { Large },
+            &format!("{group}/fp8"),
+            case,
+        );
+        for fp8 in [false, true] {
+            let mut case = pass.case(dtype, settings(9, fp8), [700, 3, 520, 200]);
+            case.options.sm_margin = table.margin_leaving(6);
+            table.add(Large, &format!("{group}/fp8-{fp8}"), case);
+        }
     }
 
     let case = pass.case(Bf16, usual(2), [5, 2, 16, 8]);
@@ -105,6 +130,14 @@ fn loads(table: &mut Table, pass: &'static Pass) {
         case.options.sm_margin = table.margin_leaving(multiprocessors);
         table.add(level, "experts/skewed", case);
     }
+    let case = pass
+        .case(Bf16, in_fp8(4), [80, 2, 8, 8])
+        .holding("indices", skewed);
+    table.add(
+        Medium,
+        "experts/fp8-skewed",
+        without(case, &["kept"][..usize::from(*pass == Pass::Forward)]),
+    );
     table.add(
         Large,
         "experts/many",
@@ -115,6 +148,11 @@ fn loads(table: &mut Table, pass: &'static Pass) {
     }
     for size in [[0, 2, 8, 8], [3, 0, 8, 8]] {
         table.add(Medium, "experts/edges", pass.case(Bf16, usual(2), size));
+        table.add(
+            Medium,
+            "experts/fp8-edges",
+            pass.case(Bf16, in_fp8(2), size),
+        );
     }
 }
 

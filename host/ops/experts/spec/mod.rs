@@ -4,14 +4,14 @@ mod cases;
 
 use super::raw::{Experts, ExpertsBackward};
 use crate::{
-    Activation, ExpertLayout,
+    Activation, ExpertLayout, Scaling,
     ops::{
         linear::stored,
         linear_glu::spec::{gated, ungated},
     },
     spec::{
         Call, Case, Dice, Expected, Inputs, Kind, Role, Roles, Spec, Table,
-        reference::{Approx, Dense, Sum, round},
+        reference::{Approx, Dense, Scaled, Sum, round},
     },
 };
 
@@ -209,7 +209,7 @@ impl<'a> Layer<'a> {
         (0..self.layout.experts).scan(0, |next, index| {
             let entries = (0..indices.len()).filter(|&entry| indices[entry] == index as f64);
             let (entries, first_slot) = (Vec::from_iter(entries), *next);
-            *next += entries.len().next_multiple_of(64);
+            *next += entries.len().next_multiple_of(self.layout.step() as usize);
             Some(Expert {
                 index,
                 entries,
@@ -255,27 +255,74 @@ impl<'a> Layer<'a> {
         }
     }
 
-    /// The gates and then the ups, with the padding's.
+    /// `left · rightᵀ + bias`.
+    fn times<T: Copy + Into<Approx>>(
+        &self,
+        left: &Dense<T>,
+        right: &Dense<f64>,
+        bias: Option<&[f64]>,
+    ) -> Dense {
+        match self.layout.fp8 {
+            true => {
+                Scaled::of(left, Scaling::Rows).times(&Scaled::of(right, Scaling::Blocks), bias)
+            }
+            false => left.times(right, bias),
+        }
+    }
+
+    /// `oneᵀ · other`, or if it `is_swapped`, `otherᵀ · one`.
+    fn over_slots(&self, one: &Dense, other: &Dense<f64>, is_swapped: bool) -> Dense {
+        let (one, other) = (one.transposed(), other.transposed());
+        match self.layout.fp8 && is_swapped {
+            true => {
+                Scaled::of(&other, Scaling::Rows).times(&Scaled::of(&one, Scaling::Blocks), None)
+            }
+            false => self.times(&one, &other, None).transposed_if(is_swapped),
+        }
+    }
+
+    /// The gates or the ups of an expert's slots, from what is kept.
+    fn side<T: Copy>(&self, kept: &Dense<T>, first: [usize; 2], slots: usize) -> Dense<T> {
+        let ([slot, side], is_interleaved) = (first, self.layout.fp8 && self.layout.interleaved);
+        let column = |at| {
+            if is_interleaved {
+                2 * at + side
+            } else {
+                side * self.gates + at
+            }
+        };
+        Dense::from_fn([slots, self.gates], |row, at| {
+            kept.at(slot + row, column(at))
+        })
+    }
+
+    /// What is kept of an expert's slots, with the padding's.
     fn sides(&self, expert: &Expert) -> Dense {
         let x = self.gathered("x", expert);
-        let padding = [x.size[0].next_multiple_of(64) - x.size[0], x.size[1]];
+        let padding = [
+            x.size[0].next_multiple_of(self.layout.step() as usize) - x.size[0],
+            x.size[1],
+        ];
         let x = x.joined(Some(Dense::from_fn(padding, |_, _| 0.0)), 0);
-        let sums = x.times(
+        let sums = self.times(
+            &x,
             &self.weight("gate_up", expert),
             self.share("gate_up_bias", expert),
         );
         let mut order = Vec::from_iter(0..2 * self.gates);
-        order.sort_by_key(|&column| self.sorted(column));
+        if !self.layout.fp8 {
+            order.sort_by_key(|&column| self.sorted(column));
+        }
         Dense::from_fn(sums.size, |slot, at| sums.at(slot, order[at])).rounded_to(self.case.dtype)
     }
 
     fn forward(&self, expert: &Expert, expected: &mut Expected) -> Dense {
         let (sides, dtype) = (self.sides(expert), self.case.dtype);
-        let size = [expert.entries.len(), self.gates];
-        let [gates, ups] = [0, self.gates].map(|first| sides.part([0, first], size));
+        let [gates, ups] = [0, 1].map(|side| self.side(&sides, [0, side], expert.entries.len()));
         expected.add("kept", sides.values);
         let product = gated(self.activation, &gates, &ups).rounded_to(dtype);
-        let rows = product.times(
+        let rows = self.times(
+            &product,
             &self.weight("down", expert),
             self.share("down_bias", expert),
         );
@@ -285,10 +332,10 @@ impl<'a> Layer<'a> {
     fn backward(&self, expert: &Expert, expected: &mut Expected) -> (Dense, Vec<Approx>) {
         let (dtype, size) = (self.case.dtype, [expert.entries.len(), self.gates]);
         let kept = self.inputs.matrix(self.case, "kept");
-        let sides = [0, self.gates].map(|first| kept.part([expert.first_slot, first], size));
+        let sides = [0, 1].map(|side| self.side(&kept, [expert.first_slot, side], size[0]));
         let [x, dy] = ["x", "dy"].map(|role| self.gathered(role, expert));
-        let dproduct = dy
-            .times(&self.weight("down", expert).transposed(), None)
+        let dproduct = self
+            .times(&dy, &self.weight("down", expert).transposed(), None)
             .rounded_to(dtype);
         let [dgates, dups, product] = ungated(self.activation, sides.each_ref(), &dproduct);
         let dots = (0..size[0]).map(|slot| {
@@ -317,11 +364,15 @@ impl<'a> Layer<'a> {
             expected.add(role, (0..rows.size[1]).map(sum));
         }
         let is_transposed = self.layout.transposed;
-        let dgate_up = dsides.transposed().times(&x.transposed(), None);
-        expected.add("dgate_up", dgate_up.transposed_if(is_transposed).values);
-        let ddown = product.transposed().times(&dy.transposed(), None);
-        expected.add("ddown", ddown.transposed_if(!is_transposed).values);
-        let dx = dsides.times(&self.weight("gate_up", expert).transposed(), None);
+        expected.add(
+            "dgate_up",
+            self.over_slots(&dsides, &x, is_transposed).values,
+        );
+        expected.add(
+            "ddown",
+            self.over_slots(&product, &dy, !is_transposed).values,
+        );
+        let dx = self.times(&dsides, &self.weight("gate_up", expert).transposed(), None);
         (dx.rounded_to(dtype), dots.collect())
     }
 }

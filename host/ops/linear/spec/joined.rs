@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Cuts an operand along `axis`, into parts of which all but the last have these lengths.
-fn in_parts(mut case: Case, roles: [Role; 3], axis: usize, lengths: &[usize]) -> Case {
+pub fn in_parts(mut case: Case, roles: [Role; 3], axis: usize, lengths: &[usize]) -> Case {
     let whole = case.shape(roles[0]);
     let mut size = [whole.rows, whole.columns];
     let last = size[axis] - lengths.iter().sum::<usize>();

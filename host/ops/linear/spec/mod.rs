@@ -9,6 +9,7 @@ use crate::spec::{
     benchmark::{Benchmark, Calls, Setting},
     reference::Dense,
 };
+pub use joined::in_parts;
 use rowfuse_runtime::DType;
 
 pub static KINDS: &[Kind] = &[&Product];
@@ -95,14 +96,8 @@ impl Spec for Product {
             });
         }
 
-        let (mut expected, mut first) = (Expected::default(), [0; 2]);
-        let axis = usize::from(!transposed_x);
-        for role in YS.into_iter().filter(|role| case.has(role)) {
-            let (shape, mut size) = (case.shape(role), sums.size);
-            size[axis] = size[axis].min([shape.rows, shape.columns][axis]);
-            expected.add(role, sums.part(first, size).values);
-            first[axis] += size[axis];
-        }
+        let mut expected = Expected::default();
+        expected.add_parts(case, &YS, usize::from(!transposed_x), &sums);
         expected
     }
 
