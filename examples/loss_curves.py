@@ -2,8 +2,9 @@
 
 Both runs have the same start and the same batches. With no `--model`, a small Qwen3 learns from
 scratch, byte by byte, or with `--mixture` a Qwen3-MoE. With no `--text`, it reads the language
-reference that comes with Python. The exit status is 1 if the curves part. Without a GPU, set
-ROWFUSE_SIM=1 for a tiny model.
+reference that comes with Python. With `--fp8` the patched model is wider and multiplies in FP8, and
+a third run, from another start, shows how far two runs in bf16 differ. The exit status is 1 if the
+curves part. Without a GPU, set ROWFUSE_SIM=1 for a tiny model.
 """
 
 import argparse
@@ -36,7 +37,9 @@ EXPERTS: dict[str, Any] = {
 }
 
 
-def load(name: str | None, text: str, is_a_mixture: bool = False) -> tuple[Any, Tensor]:
+def load(
+    name: str | None, text: str, is_a_mixture: bool = False, width: int = WIDTH, seed: int = 0
+) -> tuple[Any, Tensor]:
     """The model in bf16, and the text as its tokens."""
     if name is not None:
         tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
@@ -44,15 +47,15 @@ def load(name: str | None, text: str, is_a_mixture: bool = False) -> tuple[Any, 
         return model, torch.tensor(tokens)
     config = (Qwen3MoeConfig if is_a_mixture else Qwen3Config)(
         vocab_size=256,
-        hidden_size=WIDTH,
-        intermediate_size=3 * WIDTH,
+        hidden_size=width,
+        intermediate_size=3 * width,
         num_hidden_layers=LAYERS,
-        num_attention_heads=4,
-        num_key_value_heads=2,
+        num_attention_heads=4 * width // WIDTH,
+        num_key_value_heads=2 * width // WIDTH,
         head_dim=WIDTH // 4,
         **EXPERTS if is_a_mixture else {},
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model, torch.tensor(list(text.encode()))
 
@@ -90,6 +93,7 @@ def main() -> int:
     add_one = parser.add_mutually_exclusive_group().add_argument
     add_one("--model", help="a name on the Hub, or a folder, to fine-tune")
     add_one("--mixture", action="store_true", help="give the small model 8 experts, 2 for a token")
+    add_one("--fp8", action="store_true", help="patch a wider model with `fp8=True`")
     add("--lora", action="store_true", help="train only adapters of rank 16")
     add("--text", type=Path, help="a file in UTF-8")
     add("--steps", type=int, default=300)
@@ -98,11 +102,13 @@ def main() -> int:
     options = parser.parse_args()
     steps = options.steps
     rate = options.rate or (5e-5 if options.model and not options.lora else 1e-3)
+    # The linears of a narrower model would not gain, and so would stay in bf16.
+    width = 4 * WIDTH if options.fp8 else WIDTH
     if steps < 1:
         parser.error("--steps must be at least 1")
     try:
         text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
-        model, tokens = load(options.model, text, options.mixture)
+        model, tokens = load(options.model, text, options.mixture, width)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if len(tokens) < LENGTH:
@@ -110,18 +116,22 @@ def main() -> int:
 
     if options.lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    patched = copy.deepcopy(model)
-    rowfuse.patch(patched, fused_head=True)
-    curves = [train(each, tokens, steps, rate) for each in (model, patched)]
-    print(rowfuse.report(patched))
+    models = {"unpatched": model, "patched": copy.deepcopy(model)}
+    rowfuse.patch(models["patched"], fused_head=True, fp8=options.fp8)
+    if options.fp8 and not options.lora:
+        models["other start"] = load(None, text, False, width, seed=1)[0]
+    curves = [train(each, tokens, steps, rate) for each in models.values()]
+    print(rowfuse.report(models["patched"]))
 
-    print(f"\n{'mean loss of steps':20}{'unpatched':>12}{'patched':>12}{'difference':>12}")
+    titles = "".join(f"{name:>12}{'difference':>12}" for name in list(models)[1:])
+    print(f"\n{'mean loss of steps':20}{'unpatched':>12}{titles}")
     span, agree = -(-steps // LINES), True
     for start in range(0, steps, span):
-        before, after = (statistics.fmean(each[start : start + span]) for each in curves)
+        before, *others = (statistics.fmean(each[start : start + span]) for each in curves)
         label = f"{start + 1} to {min(start + span, steps)}"
-        print(f"{label:20}{before:12.4f}{after:12.4f}{after / before - 1:12.2%}")
-        agree &= abs(after / before - 1) <= options.tolerance
+        cells = "".join(f"{each:12.4f}{each / before - 1:12.2%}" for each in others)
+        print(f"{label:20}{before:12.4f}{cells}")
+        agree &= abs(others[0] / before - 1) <= options.tolerance
     print(f"The curves {'agree within' if agree else 'differ by over'} {options.tolerance:.1%}.")
     return int(not agree)
 

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 class Report(dict[str, str]):
-    """A dict from the name of each swapped norm, loss and head to what it was.
+    """A dict from the name of each swapped norm, loss, head and linear to what it was.
 
     `entries` has all the parts, of which everything else here is a view.
     """
@@ -35,7 +35,7 @@ class Report(dict[str, str]):
 
     def _of(self, blocks: bool) -> Iterator[Entry]:
         """A model's mask is no module, and has no place in either dict."""
-        parts = {*BLOCKS, "experts"} - {"masks"} if blocks else {"norms", "loss", "head"}
+        parts = {*BLOCKS, "experts"} - {"masks"} if blocks else {"norms", "loss", "head", "fp8"}
         return (each for each in self.entries if each.part in parts)
 
     @property

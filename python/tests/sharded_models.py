@@ -3,6 +3,7 @@
 import copy
 import re
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import rowfuse
 from rowfuse._core.cards import has_products
+from rowfuse._ops import scaled
 
 
 def train(model, tokens, has_logits=True, **keywords):
@@ -249,6 +251,32 @@ def sharded_experts(pair):
                 )
 
 
+def fp8_with_fsdp(pair):
+    """The weight is cast after each gather, so an optimiser's step on its shards is seen."""
+    x = normal(3, 128, dtype=torch.bfloat16, grad=True)
+    if not has_products(x):
+        return
+    whole = torch.nn.Sequential(torch.nn.Linear(128, 128)).to(x.device, x.dtype)
+    sharded = copy.deepcopy(whole)
+    with patch.multiple(scaled, WORK_PER_BYTE=0, LEAST_WORK=0):
+        for model in whole, sharded:
+            rowfuse.patch(model, fp8=True)
+        fully_shard(sharded, mesh=pair)
+        results = []
+        for model in whole, sharded:
+            model(x).square().sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.01, foreach=False).step()
+            results.append(model(x))
+            assert rowfuse.report(model).fused == {"0": 2}
+    assert torch.equal(*results)
+
+
 ON_ANY_LINE = (tensor_parallel,)
-ON_A_PAIR = (data_parallel, attention_of_dtensors, head_alone_in_parallel, sharded_experts)
+ON_A_PAIR = (
+    data_parallel,
+    attention_of_dtensors,
+    head_alone_in_parallel,
+    sharded_experts,
+    fp8_with_fsdp,
+)
 ON_A_GRID = (tensor_parallel_with_fsdp,)

@@ -115,3 +115,13 @@ def test_bad_arguments_are_named():
     for margin in (-1, 10_000):
         with pytest.raises(ValueError, match="sm_margin"):
             rowfuse.linear(x, x, sm_margin=margin)
+
+
+@pytest.mark.fallback
+def test_a_batched_backward():
+    x, weight, dy = integers(1, 5, 16), integers(8, 16), integers(2, 1, 5, 8).detach()
+    found, expected = (
+        torch.autograd.grad(function(x, weight), (x, weight), dy, is_grads_batched=True)
+        for function in (rowfuse.linear, F.linear)
+    )
+    assert all(map(torch.equal, found, expected))

@@ -16,7 +16,7 @@ SITE: Final = "_rowfuse"
 _ORIGINAL: Final = "_rowfuse_original"
 # Where Accelerate keeps the forward that its hooks wrap.
 _WRAPPED_FORWARD: Final = "_old_forward"
-_NO_BLOCKS: Final = {"norms", "loss", "head"}
+_NO_BLOCKS: Final = {"norms", "loss", "head", "fp8"}
 
 
 class Unproven(Exception):
@@ -41,6 +41,8 @@ class Site:
     keeps_logits: bool | None = None
     # Of a module through which a model calls its head.
     holds_head: bool = False
+    # Whether a report of its model should say which linears stay in 16 bits.
+    wants_fp8: bool = False
     # The calls so far. The tally counts by part and by the reason not to fuse, which may be empty.
     calls: int = 0
     tally: Counter[tuple[str, str]] = field(default_factory=Counter)

@@ -20,6 +20,7 @@ from .._core.cards import HALVES, has_products
 from .._core.interception import NO_KERNELS, REPLACED, Obstacles, is_pytorch_intact
 from .._core.routing import DTYPES, route
 from .._core.sites import SITE, Site, Unproven, own_class, site_of
+from .._ops import scaled
 from .._ops.experts import EXPERTS, ExpertSettings
 from .._ops.glu import GluSettings
 from .._ops.head.call import product_dtype
@@ -197,6 +198,11 @@ def _fused(
         return "its tensors have other shapes than those of `experts`"
     if not EXPERTS.takes(settings, *inputs):
         return "the kernels need sizes that are multiples of 8, and at most 8192 experts"
+    if "fp8" in site.parts:
+        count, width = down.size(0), x.size(1)
+        sizes = indices.numel() // count, 3 * down.size(1) * down.size(2) // width, width
+        site.note("fp8", reason := scaled.obstacle(x, dtype, sizes, count))
+        settings = ExpertSettings(*settings[:3], not reason)
     y: Tensor = EXPERTS(settings, *inputs)[0]
     return y if dtype is x.dtype else y.to(x.dtype)
 

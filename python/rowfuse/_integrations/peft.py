@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._core.sites import site_of
+from .._fp8_linear import Fp8Linear
 from .._ops.head import product_dtype
 from .._ops.linears import Adapter, Projection
 
@@ -26,12 +28,17 @@ def is_lora(module: object) -> bool:
     return _is(module, "peft.tuners.lora.layer", "Linear")
 
 
+def is_plain(module: object) -> bool:
+    return type(module) in (nn.Linear, Fp8Linear)
+
+
 def projection(module: Any, obstacle: Obstacle) -> Projection | None:
     """What its forward computes, if that is only a linear and its adapters."""
-    if type(module) is nn.Linear:
+    if is_plain(module):
         held: Any = module._parameters
         is_whole = "weight" in held and "bias" in held
-        return Projection(held["weight"], held["bias"], ()) if is_whole else None
+        site = site_of(module) if type(module) is Fp8Linear else None
+        return Projection(held["weight"], held["bias"], fp8=site) if is_whole else None
     if is_lora(module):
         return _with_adapters(module, obstacle)
     if not _is(module, "peft.utils.other", "ModulesToSaveWrapper"):
@@ -46,7 +53,7 @@ def _with_adapters(layer: Any, obstacle: Obstacle) -> Projection | None:
     children, adapters = layer._modules, []
     is_merged, is_disabled, base = layer.merged, layer.disable_adapters, children["base_layer"]
     # A layer that is merged and disabled unmerges itself when it is called.
-    if (is_merged and is_disabled) or type(base) is not nn.Linear or obstacle(base):
+    if (is_merged and is_disabled) or not is_plain(base) or obstacle(base):
         return None
     for name in () if is_merged or is_disabled else layer.active_adapters:
         if (a := children["lora_A"]._modules.get(name)) is None:
@@ -65,7 +72,7 @@ def _with_adapters(layer: Any, obstacle: Obstacle) -> Projection | None:
             return None
         adapters.append(Adapter(of_a["weight"], of_b["weight"], of_b["bias"], scale, share))
     plain = projection(base, obstacle)
-    return plain and Projection(plain[0], plain[1], adapters)
+    return plain and Projection(plain[0], plain[1], adapters, fp8=plain.fp8)
 
 
 def low_rank(input: Tensor, bias: Any, adapters: list[Adapter]) -> tuple[Any, Any]:

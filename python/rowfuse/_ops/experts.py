@@ -19,20 +19,23 @@ from .targets import is_bad, stopping_at_bad
 
 # The sort has a word of shared memory for each expert.
 _MOST_EXPERTS: Final = 8192
-# It pads each one's tokens to a multiple of this.
-_PADDED_TO: Final = 64
 
 
 class ExpertSettings(NamedTuple):
     glu: GluSettings  # Its order is "gate_first" or "alternate".
     transposed: bool
     dtype: torch.dtype  # of the products' operands, and of the result
+    fp8: bool = False
 
 
 def _fields(key: tuple[ExpertSettings, int], is_backward: bool = False) -> dict[str, Any]:
-    (gate, transposed, _), count = key
+    (gate, transposed, _, fp8), count = key
     layout = {"experts": count, "transposed": transposed, "interleaved": gate.order == "alternate"}
-    return {"layout": layout, **glu.activation_fields(gate, is_backward), **launch_options(gate)}
+    return {
+        "layout": layout | {"fp8": fp8},
+        **glu.activation_fields(gate, is_backward),
+        **launch_options(gate),
+    }
 
 
 _FORWARD: Final = kernel(
@@ -61,6 +64,7 @@ def experts(
     down_bias: Tensor | None = None,
     transposed: bool = False,
     interleaved: bool = False,
+    fp8: bool = False,
     sm_margin: int = 0,
 ) -> Tensor:
     """The sum over k of `weights[t, k] * down[e] @ glu(gate_up[e] @ input[t])`, where `e` is
@@ -81,12 +85,14 @@ def experts(
         down_bias: `[E, H]`. It is under the routing weight.
         transposed: Says that `gate_up` is `[E, H, 2I]`, and `down` is `[E, I, H]`.
         interleaved: Says that gates and ups alternate along 2I.
+        fp8: As in `linear`, for all the products that the kernels make.
     """
     gate = glu.checked_settings(activation, limit, False, sm_margin)
     gate = gate._replace(order="alternate" if interleaved else "gate_first")
     inputs = input, indices, weights, gate_up, down, gate_up_bias, down_bias
     _check(bool(transposed), *inputs)
-    y: Tensor = EXPERTS(ExpertSettings(gate, bool(transposed), product_dtype(input)), *inputs)[0]
+    settings = ExpertSettings(gate, bool(transposed), product_dtype(input), bool(fp8))
+    y: Tensor = EXPERTS(settings, *inputs)[0]
     return y
 
 
@@ -142,10 +148,11 @@ def _operands(
 
 
 def _new_kept(settings: ExpertSettings, indices: Tensor, down: Tensor) -> Tensor:
-    """Room for the gates and ups of all slots."""
+    """Room for the gates and ups of all slots. Each expert's are padded to whole steps."""
+    step = 128 if settings.fp8 else 64
     choices, gates = indices.numel(), down.size(1 if settings.transposed else 2)
-    padded = choices + torch.sym_min(len(down), choices) * (_PADDED_TO - 1)
-    return down.new_empty(padded // _PADDED_TO * _PADDED_TO, 2 * gates, dtype=settings.dtype)
+    padded = choices + torch.sym_min(len(down), choices) * (step - 1)
+    return down.new_empty(padded // step * step, 2 * gates, dtype=settings.dtype)
 
 
 class Experts(Operator):
@@ -190,7 +197,7 @@ class Experts(Operator):
         return fake_gradients(needed, tensors)
 
     def in_torch(self, settings: ExpertSettings, *inputs: Any) -> Tensors:
-        (gate, transposed, dtype), (input, indices, weights, *parameters) = settings, inputs
+        (gate, transposed, dtype, _), (input, indices, weights, *parameters) = settings, inputs
         count, choices = len(parameters[0]), indices.size(1)
         for bad in indices[is_bad(indices, count, count)][:1].tolist():
             raise IndexError(f"Index {bad} is out of bounds: there are {count} experts")

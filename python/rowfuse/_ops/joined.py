@@ -44,19 +44,32 @@ _UNGATED: Final = kernel(
 )
 
 
+def can_join(weights: Sequence[Tensor]) -> bool:
+    return len(weights) <= 3 and not any(len(each) % _JOINT for each in weights[:-1])
+
+
 def is_faster(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether these linears should run here, and not on cuBLAS. The weights are cast already."""
     width, outputs = weights[0].size(-1), 0
-    if len(weights) > 3 or not width or width % PACKET or weights[0].dtype not in HALVES:
+    if not width or width % PACKET or weights[0].dtype not in HALVES:
         return False
     for weight in weights:
-        if outputs % _JOINT or weight.ndim != 2 or not is_in_packets(weight):
+        if weight.ndim != 2 or not is_in_packets(weight):
             return False
         outputs += weight.size(0)
         if outputs % PACKET or not weight.size(0) or weight.size(1) != width:
             return False
     rows = x.shape[:-1].numel()
-    return rows >= LEAST_ROWS and rows * outputs * width >= LEAST_WORK and has_products(x)
+    is_large = rows >= LEAST_ROWS and rows * outputs * width >= LEAST_WORK
+    return is_large and can_join(weights) and has_products(x)
+
+
+def bias_of(weights: Any, biases: Any) -> Any:
+    """That of all the linears together, or None."""
+    if len(biases) == 1 or all(each is None for each in biases):
+        return biases[0]
+    pairs = zip(weights, biases, strict=True)
+    return torch.cat([weight.new_zeros(len(weight)) if it is None else it for weight, it in pairs])
 
 
 def _three(tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -67,11 +80,8 @@ def forward(
     settings: LinearSettings, x: Tensor, weights: Any, biases: Any, low_rank: LowRank
 ) -> list[Tensor]:
     """`linear(x, weight, bias)` for each. `low_rank[1]` has the rows of all the weights."""
-    rows, bias = x.shape[:-1], biases[0]
+    rows, bias = x.shape[:-1], bias_of(weights, biases)
     ys = [x.new_empty(*rows, weight.size(0)) for weight in weights]
-    if len(biases) > 1 and any(each is not None for each in biases):
-        pairs = zip(weights, biases, strict=True)
-        bias = torch.cat([x.new_zeros(len(weight)) if it is None else it for weight, it in pairs])
     key = settings, False, False
     _JOINED(key, in_packets(x), None, None, *_three(weights), *low_rank, bias, *ys)
     return ys

@@ -1,6 +1,7 @@
 """`linear`: a matrix product on the tensor cores, and its gradients with no transposed copy."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -9,17 +10,23 @@ from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 from torch.compiler import is_dynamo_compiling
 
-from .._core.cards import PACKET
+from .._core.cards import PACKET, has_products
 from .._core.launch import kernel, launch_options
 from .._core.operator import Operator, Tensors
-from .._core.routing import RECORDED, SIMULATE
+from .._core.routing import RECORDED, SIMULATE, backward_route, needs_gradient
 from .._core.tensors import check_is_tensor, check_sm_margin
 from .._native import linear_directness
+from . import scaled
 
 
 class LinearSettings(NamedTuple):
     batch_invariant: bool = False
     sm_margin: int = 0
+
+
+class Fp8LinearSettings(NamedTuple):
+    options: LinearSettings
+    keeps_input: bool
 
 
 def kernel_fields(key: tuple[LinearSettings, bool, bool]) -> dict[str, Any]:
@@ -37,14 +44,19 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
+    fp8: bool = False,
     batch_invariant: bool = False,
     sm_margin: int = 0,
 ) -> Tensor:
     """`torch.nn.functional.linear`, summed in f32 and rounded once, to the same bits on every run.
 
     The kernels take bf16 and f16, with both sides of `weight` multiples of 8. PyTorch has the rest.
+
+    Args:
+        fp8: On Hopper, the product and both gradients' take their factors in FP8, with scales from
+            this call's values. Results and gradients keep their dtypes.
     """
-    is_usual = not (batch_invariant or sm_margin != 0 or is_dynamo_compiling())
+    is_usual = not (fp8 or batch_invariant or sm_margin != 0 or is_dynamo_compiling())
     if is_usual and (way := linear_directness(input, weight, bias, SIMULATE)):
         results: Sequence[Tensor] = (
             _LINEAR.record(input, weight, bias, _USUAL)
@@ -63,7 +75,11 @@ def linear(
         settings = LinearSettings(bool(batch_invariant), sm_margin)
     if torch._C._is_any_autocast_enabled():
         input, weight, bias = map(as_autocast_would, (input, weight, bias))
-    y: Tensor = _LINEAR(settings, input, weight, bias)[0]
+    if fp8 and _LINEAR.takes(settings, input, weight, bias) and has_products(input):
+        in_fp8 = Fp8LinearSettings(settings, needs_gradient(weight))
+        y: Tensor = _IN_FP8(in_fp8, input, weight, bias)[0]
+    else:
+        y = _LINEAR(settings, input, weight, bias)[0]
     return y
 
 
@@ -99,7 +115,8 @@ def _as_stored(matrix: Tensor) -> tuple[Tensor, bool]:
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+    # A batched backward has no rule for `flatten`.
+    return tensor.reshape(prod(tensor.shape[:-1]), tensor.size(-1))
 
 
 class Linear(Operator):
@@ -154,7 +171,7 @@ class Linear(Operator):
 
 
 def _gradients(
-    multiply: Any, needed: Sequence[bool], input: Tensor, weight: Tensor, dy: Tensor
+    multiply: Any, needed: Sequence[bool], input: Any, weight: Tensor, dy: Tensor
 ) -> Tensors:
     """`multiply` gives `a @ b.T`."""
     rows = _as_matrix(dy)
@@ -165,4 +182,63 @@ def _gradients(
     )
 
 
+class LinearFp8(Operator):
+    """It saves its input's transpose in FP8, and casts the weight again in the backward."""
+
+    name, settings_type, inputs = "linear_fp8", Fp8LinearSettings, Linear.inputs
+    statistics = "transposed", "scales"
+
+    def forward(self, settings: Any, _: bool, input: Tensor, weight: Tensor, bias: Any) -> Tensors:
+        y = input.new_empty(*input.shape[:-1], weight.size(0))
+        scalings = "rows", "blocks" if settings.keeps_input else None
+        x, kept = scaled.cast(settings.options, [input], scalings)
+        scaled.forward(settings.options, x, [y], [weight], bias)
+        return y, *kept
+
+    def fake_forward(
+        self, settings: Any, _: bool, input: Tensor, weight: Tensor, _bias: Any
+    ) -> Tensors:
+        scaling = "blocks" if settings.keeps_input else None
+        kept = scaled.new_factor(input, input.size(-1), prod(input.shape[:-1]), scaling)
+        return input.new_empty(*input.shape[:-1], weight.size(0)), *kept
+
+    def kept(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return None, inputs[1] if inputs[0].requires_grad else None, None, *outputs[1:]
+
+    def backward(self, settings: Any, needed: Sequence[bool], *tensors: Any) -> Tensors:
+        options, (_, weight, _, *x, dy) = settings.options, tensors
+        found: list[Any] = [None, None, _as_matrix(dy).sum(0) if needed[2] else None]
+        factors = scaled.cast(options, [dy], (needed[0] and "rows", needed[1] and "rows"))
+        if needed[0]:
+            dx = scaled.input_gradient(options, factors[0], [weight])
+            found[0] = dx.view(*dy.shape[:-1], weight.size(1))
+        if needed[1]:
+            found[1] = scaled.weight_gradients(options, factors[1], x, dy.shape[-1:], dy.dtype)[0]
+        return found
+
+    def fake_backward(self, _settings: Any, needed: Sequence[bool], *tensors: Any) -> Tensors:
+        _, weight, _, transposed, _, dy = tensors
+        width = weight.size(1) if needed[0] else transposed.size(0) if needed[1] else 0
+        shapes = (*dy.shape[:-1], width), (dy.size(-1), width), (dy.size(-1),)
+        return [
+            dy.new_empty(it) if wanted else None for it, wanted in zip(shapes, needed, strict=True)
+        ]
+
+    def gradients(
+        self, settings: Any, needed: Sequence[bool], saved: Tensors, upstream: Tensors
+    ) -> Tensors:
+        (_, weight, _, *x), (dy,) = saved, upstream
+        if backward_route(dy, *saved) != "torch":
+            return Operator.gradients(self, settings, needed, saved, upstream)
+        if torch.is_grad_enabled() and needed[0] and needed[1]:
+            raise RuntimeError(
+                "a linear in FP8 keeps its input rounded, and has no second derivative"
+            )
+        input = scaled.values_of(x, prod(dy.shape[:-1]), dy.dtype).t() if needed[1] else None
+        return _gradients(F.linear, needed, input, weight, dy)
+
+    in_torch = Linear.in_torch
+
+
 _LINEAR: Final = Linear()
+_IN_FP8: Final = LinearFp8()

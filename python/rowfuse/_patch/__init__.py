@@ -12,13 +12,13 @@ from .._core.tensors import check_sm_margin
 from .._integrations import diffusers, experts, trainer
 from .._modules import LaunchOptions
 from .._report import BLOCKS, Entry, Report
-from . import finding
+from . import finding, fp8 as fp8_part
 from .norms.registry import register_norm
 
 __all__ = ["patch", "register_norm", "report", "unpatch"]
 
-PARTS: Final = "norms", "loss", "head", "experts", *BLOCKS
-_USUAL: Final = tuple(each for each in PARTS if each != "head")
+PARTS: Final = "norms", "loss", "head", "experts", "fp8", *BLOCKS
+_USUAL: Final = tuple(each for each in PARTS if each not in ("head", "fp8"))
 
 
 def patch(
@@ -26,6 +26,7 @@ def patch(
     *,
     parts: str | Iterable[str] | None = None,
     fused_head: bool = False,
+    fp8: bool = False,
     batch_invariant: bool | None = None,
     sm_margin: int | None = None,
 ) -> Report:
@@ -36,19 +37,23 @@ def patch(
 
     Args:
         parts: Some of "norms", "loss", "mlp", "rope", "residual", "modulation", "linears",
-            "masks", "experts" and "head". The default is all but the last.
+            "masks", "experts", "head" and "fp8". The default is all but the last two.
         fused_head: Adds "head". Given labels, a language model then returns its loss and no logits,
             except in evaluation mode with gradients off.
+        fp8: Adds "fp8". On Hopper, linears and experts that are large enough to gain then take the
+            factors of all their products in FP8. The head and routers stay as they are.
         batch_invariant: As in `rms_norm`, for each of those parts that is or becomes rowfuse's.
         sm_margin: Likewise. None leaves an option as it is.
 
     Returns:
         What this call swapped, and what it left alone.
     """
-    if not isinstance(fused_head, bool):
-        raise TypeError(f"`fused_head` must be a bool, not {type(fused_head).__name__}")
-    modules = list(_modules(model))
-    chosen = _chosen(_USUAL if parts is None else parts) | ({"head"} if fused_head else set())
+    chosen, modules = set[str](), list(_modules(model))
+    for name, part, is_wanted in ("fused_head", "head", fused_head), ("fp8", "fp8", fp8):
+        if not isinstance(is_wanted, bool):
+            raise TypeError(f"`{name}` must be a bool, not {type(is_wanted).__name__}")
+        chosen |= {part} if is_wanted else set()
+    chosen |= _chosen(_USUAL if parts is None else parts)
     options: dict[str, object] = {}
     if batch_invariant is not None:
         options["batch_invariant"] = bool(batch_invariant)
@@ -76,13 +81,16 @@ def unpatch(model: Any, *, parts: str | Iterable[str] | None = None) -> Report:
     for name, module in modules:
         if (site := site_of(module)) is None:
             continue
-        for part in [each for each in site.parts if each in chosen]:
+        # FP8 in experts needs our experts.
+        undone = site.parts if "experts" in chosen and "experts" in site.parts else chosen
+        for part in [each for each in site.parts if each in undone]:
             entries.append(_named(name, finding.entry(module, part, site.parts[part])))
             del site.parts[part]
             if part == "experts":
                 experts.restore(module)
         if "head" in chosen:
             site.head, site.holds_head = "", False
+        site.wants_fp8 &= "fp8" not in chosen
         if not site.parts and not site.holds_head:
             sites.restore(module)
     if "head" in chosen and trainer.is_trainer(model) and trainer.restore(model):
@@ -99,8 +107,13 @@ def report(model: Any) -> Report:
         if (site := site_of(module))
         for part, detail in site.parts.items()
     ]
-    wants_head = any(site.wants_head for _, each in modules if (site := site_of(each)))
-    found = _found(modules, {*(PARTS if wants_head else _USUAL)}, swaps=False)
+    patched = [site for _, each in modules if (site := site_of(each))]
+    wanted = {
+        *_USUAL,
+        *("head" for it in patched if it.wants_head),
+        *("fp8" for it in patched if it.wants_fp8),
+    }
+    found = _found(modules, wanted, swaps=False)
     entries += [each for each in found if not each.is_swapped]
     if trainer.is_trainer(model) and (tally := Counter(trainer.tally(model))):
         fused = tally.pop("", 0)
@@ -137,6 +150,11 @@ def _found(modules: list[tuple[str, nn.Module]], parts: set[str], swaps: bool) -
                     yield entry
             if swaps and "head" in group and (site := site_of(module)):
                 site.wants_head = True
+    if "fp8" in parts:
+        yield from fp8_part.find(modules, swaps)
+        for _, module in modules if swaps else ():
+            if site := site_of(module):
+                site.wants_fp8 = True
 
 
 def _named(module_name: str, entry: Entry) -> Entry:

@@ -219,7 +219,8 @@ class Linear(Lazy):
     def __init__(self, scope: Any, source: Any, module: Any, projection: Any) -> None:
         # Those of one input that come in a row are computed together.
         last = (run := scope.run).last_linears
-        if not (last and last[0].value is None and last[0].operands[0] is source):
+        is_next = last and last[0].value is None and last[0].operands[0] is source
+        if not is_next or (last[0].operands[2].fp8 is None) != (projection.fp8 is None):
             last = run.last_linears = []
         if projection[2] and any(each.dropout for each in projection[2]):
             # Dropout draws its numbers in the model's order. A gate's linears come first anyway.
@@ -269,7 +270,9 @@ class Linear(Lazy):
                     if results := linears.project(gating[0], inputs, projections, dtype, run):
                         source.ran()
                         return results
-        if is_cast or adapters or projections[1:]:
+        # Attention saves its result anyway, so a copy in FP8 would only take more memory.
+        is_saved = projections[0].fp8 and linears.is_attentions(force(source))
+        if is_cast or adapters or projections[1:] or is_saved:
             return linears.project(None, (force(source), None, None, None), projections, dtype, run)
 
 

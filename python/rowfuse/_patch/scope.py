@@ -242,7 +242,8 @@ class Scope:
             return Normed(self, x, module)
         if (projection := peft.projection(module, run.obstacle)) is not None:
             # The first forward of a reentrant checkpoint has no gradient, and is still training.
-            if run.has_nodes and (module.training or torch.is_grad_enabled() or projection[2]):
+            is_training = module.training or torch.is_grad_enabled()
+            if run.has_nodes and (is_training or projection.adapters or projection.fp8):
                 return Linear(self, x, module, projection)
             return module.forward(force(x)) if kind is nn.Linear else NotImplemented
         if kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p)):

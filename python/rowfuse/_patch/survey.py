@@ -250,7 +250,7 @@ class Survey:
             self._mark(node, "norm's input")
             return frozenset(["normed"])
         if isinstance(module, nn.Linear) or hasattr(module, "in_features"):
-            if peft.is_lora(module) or (type(module) is nn.Linear and first & _JOINING):
+            if peft.is_lora(module) or (peft.is_plain(module) and first & _JOINING):
                 self.found["linears"] = "one node for linears, their adapters and their norm"
             self._mark(node, "linear's input")
             return frozenset(["linear"])

@@ -5,5 +5,5 @@ faster, with the gate in their epilogues, and PyTorch's elsewhere.
 """
 
 from ..head import product_dtype as product_dtype
-from .forward import project as project
+from .forward import is_attentions as is_attentions, project as project
 from .plan import Adapter as Adapter, Gate as Gate, Projection as Projection

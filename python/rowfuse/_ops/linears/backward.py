@@ -1,6 +1,5 @@
 """The backward of a node of linears."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +12,10 @@ from ..._core.autograd import gradients, keeps_graph, saved, wanted_now
 from ..._core.cards import PACKET, in_packets
 from ..._core.routing import backward_route
 from ..._core.tensors import dense_like
-from .. import glu, joined, norm
+from .. import glu, joined, norm, scaled
 from ..glu import GluSettings
-from ..linear import LinearSettings
 from ..norm import NormSettings
-from .plan import INPUTS, KEPT, as_rows, by_bundle
+from .plan import INPUTS, KEPT, as_rows, by_bundle, sides
 
 
 def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
@@ -52,27 +50,30 @@ def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     return torch.mm(left, right, out_dtype=torch.float32) if is_wider else left.mm(right)
 
 
-def _input_gradient(
-    options: LinearSettings | None, dys: Any, weights: Any, low_rank: Any, adapters: Any
-) -> Any:
-    """By our product, which takes `low_rank`, if there are `options`. The adapters are added."""
-    dx: Any = joined.input_gradient(options, dys, weights, low_rank) if options else None
+def _input_gradient(dx: Any, dys: Any, weights: Any, adapters: Any) -> Any:
+    """Adds the adapters' shares to what our product has found, or else finds it all."""
+    pairs = zip(dys, weights, strict=True) if dx is None else ()
     for dlow_rank, a, mask in adapters:
         if mask is not None:
             dx = dlow_rank.mm(a).mul_(mask) if dx is None else dx.addcmul_(dlow_rank.mm(a), mask)
         else:
             dx = dlow_rank.mm(a) if dx is None else dx.addmm_(dlow_rank, a)
-    for dy, weight in () if options else zip(dys, weights, strict=True):
+    for dy, weight in pairs:
         if dy is not None:
             dx = dy.mm(weight) if dx is None else dx.addmm_(dy, weight)
     return dx
 
 
-def _sides(gate: GluSettings, tensors: Any) -> Sequence[Tensor]:
-    """The gate and up as matrices, from the first two tensors or from the first that packs them."""
-    if tensors[1] is None:
-        return glu.parts(as_rows(tensors[0]), gate.order)
-    return as_rows(tensors[0]), as_rows(tensors[1])
+def _ungated_in_fp8(ctx: Any, kept: Any, dx: Tensor, needs_x: bool) -> tuple[list[Any], Any]:
+    """The gradients of a gate's inputs, and its product as the factor of a weight's gradient."""
+    gate, is_packed = ctx.plan.lead, kept[1] is None
+    found: Any = [dense_like(kept[0]), None] if is_packed else [dx, dense_like(kept[1])]
+    operands = sides(gate, kept), as_rows(dx), sides(gate, found)
+    scalings = (None, None) if gate.order == "up_first" else ctx.earlier_scalings
+    factors, x = scaled.ungated(gate, *operands, scalings, needs_x)
+    if any(scalings):
+        scaled.hand_on(found[: 2 - is_packed], factors)
+    return found, x
 
 
 def _gradients(
@@ -86,7 +87,9 @@ def _gradients(
     dys: Any = [None if each is None else as_rows(each) for each in upstream]
     found: list[Any] = [None] * len(parameters)
 
-    is_own = all(it is not None for it in dys) and joined.is_faster(upstream[0], weights)
+    options, is_whole = ctx.plan.options, all(it is not None for it in dys)
+    is_fp8 = is_whole and ctx.plan.is_fp8
+    is_own = is_fp8 or (is_whole and joined.is_faster(upstream[0], weights))
     dys = [*map(in_packets, dys)] if is_own else dys
     adapters, waiting_for_x = [], []
     for (scale, dropout, _), mask, a, members, _ in bundles:
@@ -101,16 +104,24 @@ def _gradients(
         adapters.append((dlow_rank, a, mask))
         if any(wanted[place] for (_, place), _, _ in members):
             waiting_for_x.append((dlow_rank, mask, members))
-    needs_x = waiting_for_x or any(wanted[: 2 * len(dys) : 2])
-    options = ctx.plan.options if is_own else None
+    places = slice(0, 2 * len(dys), 2)
+    needs_dw = any(wanted[places])
+    needs_x = waiting_for_x or needs_dw
     low_rank = joined.NO_LOW_RANK
     if is_own and adapters and adapters[0][2] is None and len(adapters[0][1]) % PACKET == 0:
         dlow_rank, a, _ = adapters.pop(0)
         low_rank = dlow_rank, in_packets(a)
     is_ungated = is_own and needs_dx and type(lead) is GluSettings and not adapters and not dys[1:]
     dx: Any = None
+    if is_fp8:
+        is_ungated, scalings = False, (needs_dx and "rows", needs_dw and "rows")
+        straight, transposed = scaled.of_gradients(options, upstream, scalings)
+        dx = scaled.input_gradient(options, straight, weights, low_rank) if needs_dx else None
+        del straight
+    elif is_own and needs_dx and not is_ungated:
+        dx = joined.input_gradient(options, dys, weights, low_rank)
     if needs_dx and not is_ungated:
-        dx = _input_gradient(options, dys, weights, low_rank, adapters).view(*ctx.shape, -1)
+        dx = _input_gradient(dx, dys, weights, adapters).view(*ctx.shape, -1)
 
     if type(lead) is NormSettings:
         x: Any = kept[5]
@@ -121,8 +132,10 @@ def _gradients(
     elif is_ungated:
         x = dys[0].new_empty(len(dys[0]), weights[0].size(1)) if needs_x else None
         of_inputs[:2] = [it if it is None else dense_like(it) for it in kept[:2]]
-        results = *_sides(lead, of_inputs), x
-        joined.ungated(lead, dys[0], weights[0], _sides(lead, kept), low_rank, results)
+        results = *sides(lead, of_inputs), x
+        joined.ungated(lead, dys[0], weights[0], sides(lead, kept), low_rank, results)
+    elif lead and is_fp8 and needs_dx and not waiting_for_x and not dx.size(-1) % scaled.BLOCK:
+        of_inputs[:2], x = _ungated_in_fp8(ctx, kept, dx, needs_dw)
     elif type(lead) is GluSettings:
         # The kernel writes the product over the product's gradient.
         x = dx if needs_dx else glu.forward(lead, kept[0], kept[1])
@@ -130,13 +143,19 @@ def _gradients(
             of_inputs[:2] = glu.backward(lead, kept[0], kept[1], dx, x if needs_x else None)
     else:
         x, of_inputs[0] = kept[0], dx
-    x = as_rows(x) if needs_x else x
+    x = as_rows(x) if isinstance(x, Tensor) else x
 
-    places = slice(0, 2 * len(dys), 2)
-    if options and all(wanted[places]):
+    if is_own and (all(wanted[places]) or (is_fp8 and needs_dw)):
         is_wider = all(it.dtype is torch.float32 for it in parameters[places])
-        dtype = torch.float32 if is_wider else x.dtype
-        found[places] = joined.weight_gradients(options, dys, x, dtype)
+        dtype = torch.float32 if is_wider else ctx.plan.dtype
+        if is_fp8:
+            factor = scaled.cast(options, [x], (None, "blocks"))[1] if isinstance(x, Tensor) else x
+            every = scaled.weight_gradients(options, transposed, factor, map(len, weights), dtype)
+            found[places] = [
+                it if own else None for it, own in zip(every, wanted[places], strict=True)
+            ]
+        else:
+            found[places] = joined.weight_gradients(options, dys, x, dtype)
     for index, dy in enumerate(dys):
         if dy is not None and wanted[2 * index] and found[2 * index] is None:
             found[2 * index] = _product(dy.t(), x, parameters[2 * index])

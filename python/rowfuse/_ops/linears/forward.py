@@ -11,12 +11,12 @@ from torch import Tensor
 from ..._core.autograd import node, save
 from ..._core.cards import PACKET, in_packets
 from ..._core.interception import Obstacles
-from .. import glu, joined, norm
+from .. import glu, joined, norm, scaled
 from ..glu import GluSettings
 from ..head import product_dtype
 from ..norm import NormSettings
 from .backward import backward
-from .plan import INPUTS, Bundle, Plan, Projection, as_rows, by_bundle
+from .plan import INPUTS, Bundle, Plan, Projection, as_rows, by_bundle, sides
 
 
 def project(
@@ -53,10 +53,12 @@ def project(
         if type(lead) is GluSettings or product_dtype(x) is not dtype:
             return None
         tensors[0] = x if lead else x.to(dtype)
-    elif lead is None and bundles and _peft_would_copy(x, projections) and not _is_attentions(x):
+    elif lead is None and bundles and _peft_would_copy(x, projections) and not is_attentions(x):
         tensors[0] = x.clone()
     # Without autocast, PEFT takes an adapter's products in f32, whose range f16 lacks.
     if bundles and dtype is torch.float16 and product_dtype(tensors[-2]) is not dtype:
+        return None
+    if projections and projections[0].fp8 and not _choose_fp8(plan, projections, inputs):
         return None
     results: Sequence[Tensor] = _record(plan, *tensors)
     if plan.operands is not None:
@@ -68,13 +70,27 @@ def project(
     return results
 
 
+def _choose_fp8(plan: Plan, projections: Any, inputs: Any) -> bool:
+    """False if their products in FP8 cannot be joined."""
+    x, weights = inputs[0], [each.weight for each in projections]
+    width = x.size(-1) // (2 if type(plan.lead) is GluSettings and inputs[1] is None else 1)
+    if any(each.shape[1:] != (width,) for each in weights) or not joined.can_join(weights):
+        return False
+    sizes = x.shape[:-1].numel(), sum(map(len, weights)), width
+    reason = scaled.obstacle(x, plan.dtype, sizes)
+    plan.is_fp8 = not reason
+    for each in projections:
+        each.fp8.note("fp8", reason)
+    return True
+
+
 def _peft_would_copy(x: Tensor, projections: Sequence[Projection]) -> bool:
     """Then the caller is free to overwrite x before the backward."""
     adapters = (adapter for each in projections for adapter in each.adapters)
     return torch.is_grad_enabled() and all(it.dropout or it.a.dtype != x.dtype for it in adapters)
 
 
-def _is_attentions(x: Tensor) -> bool:
+def is_attentions(x: Tensor) -> bool:
     """Attention's backward reads its result, so nobody overwrites that."""
     return x._base is not None and "Attention" in type(x._base.grad_fn).__name__
 
@@ -88,8 +104,18 @@ def _forward(
     ctx.materialize_grads = False
     # Only the gradient of a weight reads x, and a bias's does not.
     first, needs_x = x, True in needed[1 + INPUTS :: 1 if plan.bundles else 2]
+    if plan.is_fp8:
+        # A gate after this node casts the gradients that it finds, in the ways that are needed.
+        needs_dw = True in needed[1 + INPUTS :: 2][: plan.size]
+        ctx.scalings = True in needed[1 : 1 + INPUTS] and "rows", needs_dw and "rows"
+        ctx.earlier_scalings = getattr(x.grad_fn, "scalings", (None, None))
     if type(lead) is NormSettings:
-        x, total, mean, rstd = norm.forward(lead, x, weight, bias, second, True in needed, dtype)
+        operands = lead, x, weight, bias, second, True in needed
+        is_read = plan.bundles or (needs_x and plan.is_checkpointed)
+        if plan.is_fp8 and not is_read and _norm_makes_a_factor(lead, x, second, dtype):
+            x, total, mean, rstd = norm.forward_to_factor(*operands)
+        else:
+            x, total, mean, rstd = norm.forward(*operands, dtype)
         passed = (first,) if total is None else (total,)
         if plan.copies_input and total is None and rstd is not None:
             # As a result, the copy has the history that a second derivative needs.
@@ -131,6 +157,13 @@ def _forward(
     return *results, *passed
 
 
+def _norm_makes_a_factor(lead: Any, x: Tensor, residual: Any, dtype: torch.dtype) -> bool:
+    """Its scales have the layout of a factor's if both sides are whole blocks."""
+    is_whole = not (x.size(-1) % scaled.BLOCK or x.shape[:-1].numel() % scaled.BLOCK)
+    is_narrow = x.dtype is dtype and (residual is None or residual.dtype is dtype)
+    return is_whole and is_narrow and lead.row_dims == 1
+
+
 def _constants(plan: Plan, needed: Sequence[bool], results: list[Tensor]) -> list[Tensor]:
     learning = {index for index in range(plan.size) if any(needed[2 * index : 2 * index + 2])}
     for bundle in plan.bundles:
@@ -156,11 +189,13 @@ def _first_products(bundle: Bundle, x: Any, parameters: Sequence[Any], cast: lis
 
 def _products(plan: Plan) -> list[Tensor]:
     (x, kept, cast, low_ranks), plan.operands = plan.operands, None
+    bundles = by_bundle(plan, low_ranks) if low_ranks else []
+    if plan.is_fp8:
+        return _in_fp8(plan, x, kept, cast, _as_one_adapter(bundles, cast[::2]))
     if x is None:
         x = glu.forward(plan.lead, kept[0], kept[1])
-    bundles = by_bundle(plan, low_ranks) if low_ranks else []
-    if joined.is_faster(x, cast[::2]) and (pair := _as_one_adapter(bundles, cast[::2])):
-        return _own_products(plan, x, cast[::2], cast[1::2], pair)
+    if joined.is_faster(x, cast[::2]) and not sum(each[4].size(1) for each in bundles) % PACKET:
+        return _own_products(plan, x, cast[::2], cast[1::2], _as_one_adapter(bundles, cast[::2]))
     # An adapter's result is written first, and the large product adds to it as it stores its own.
     sums: list[Any] = [None] * plan.size
     for *_, members, _ in bundles:
@@ -178,20 +213,34 @@ def _products(plan: Plan) -> list[Tensor]:
     return results
 
 
-def _as_one_adapter(bundles: Any, weights: Sequence[Tensor]) -> joined.LowRank | None:
+def _as_one_adapter(bundles: Any, weights: Sequence[Tensor]) -> joined.LowRank:
     """Their first products side by side, and a matrix with each `b` in its own rows and columns."""
     if not bundles:
         return joined.NO_LOW_RANK
     low_x = torch.cat([each[4] for each in bundles], 1) if bundles[1:] else bundles[0][4]
-    if low_x.size(1) % PACKET:
-        return None
     blocks: list[Any] = [None] * len(weights)
     for (index, _), _, b in (member for each in bundles for member in each[3]):
         blocks[index] = b if blocks[index] is None else torch.cat([blocks[index], b], 1)
     blocks = [
         weight[:, :0] if it is None else it for it, weight in zip(blocks, weights, strict=True)
     ]
-    return low_x, torch.block_diag(*blocks) if blocks[1:] else in_packets(blocks[0])
+    low_weight = torch.block_diag(*blocks) if blocks[1:] else in_packets(blocks[0])
+    if padding := -low_x.size(1) % PACKET:
+        return F.pad(low_x, (0, padding)), F.pad(low_weight, (0, padding))
+    return low_x, low_weight
+
+
+def _in_fp8(plan: Plan, x: Any, kept: Any, cast: Any, low_rank: Any) -> list[Tensor]:
+    """`x` may be a factor already, or None for a gated product that has not been made."""
+    options, weights = plan.options, cast[::2]
+    rows = (x if isinstance(x, Tensor) else kept[0]).shape[:-1]
+    if x is None:
+        x = scaled.gated(plan.lead, sides(plan.lead, kept), ("rows", None))[0]
+    elif isinstance(x, Tensor):
+        x = scaled.cast(options, [x], ("rows", None))[0]
+    ys = [each.new_empty(*rows, len(each)) for each in weights]
+    scaled.forward(options, x, ys, weights, joined.bias_of(weights, cast[1::2]), low_rank)
+    return ys
 
 
 def _own_products(plan: Plan, x: Tensor, weights: Any, biases: Any, low_rank: Any) -> list[Tensor]:

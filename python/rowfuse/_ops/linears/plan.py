@@ -6,6 +6,8 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.sites import Site
+from .. import glu
 from ..glu import GluSettings
 from ..linear import LinearSettings
 
@@ -34,6 +36,8 @@ class Projection(NamedTuple):
     adapters: Sequence[Adapter] = ()
     gate: Gate | None = None
     options: LinearSettings = LinearSettings()
+    # If it is to be in FP8, where to note whether it was.
+    fp8: Site | None = None
 
 
 class Bundle(NamedTuple):
@@ -51,6 +55,7 @@ class Plan:
     # The place of the projection that is a gate, and its request.
     gate: tuple[int, Gate] | None = None
     options = LinearSettings()
+    is_fp8 = False
 
     def __init__(self, lead: Any, dtype: torch.dtype, size: int, *flags: bool) -> None:
         self.lead, self.dtype, self.size = lead, dtype, size
@@ -67,6 +72,13 @@ KEPT: Final = 6
 
 def as_rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+def sides(gate: GluSettings, tensors: Any) -> Sequence[Tensor]:
+    """The gate and up as matrices, from the first two tensors or from the first that packs them."""
+    if tensors[1] is None:
+        return glu.parts(as_rows(tensors[0]), gate.order)
+    return as_rows(tensors[0]), as_rows(tensors[1])
 
 
 def by_bundle(plan: Plan, low_ranks: Sequence[Any]) -> list[tuple[Any, ...]]:

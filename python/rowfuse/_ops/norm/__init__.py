@@ -13,6 +13,7 @@ from .plain import (
     apply as apply,
     backward as backward,
     forward as forward,
+    forward_to_factor as forward_to_factor,
 )
 from .settings import (
     F32_EPS as F32_EPS,

@@ -15,6 +15,7 @@ from ..._core.routing import RECORDED, SIMULATE
 from ..._core.sharding import Layout, row_axes, row_wise, share_a_mesh
 from ..._core.tensors import F32_MAX, accumulator
 from ..._native import NormNode, UsualNorm, directness
+from ..fp8 import new_block_scales
 from .settings import (
     NormSettings,
     backward_fields,
@@ -28,6 +29,11 @@ FORWARD: Final = kernel(
     "NormForward",
     "x weight bias residual -> y:x sum:residual mean:rows rstd:rows",
     lambda it: kind_field(it) | forward_fields(it),
+)
+_TO_FACTOR: Final = kernel(
+    "NormForward",
+    "x weight bias residual -> y:x sum:residual mean:rows rstd:rows block_scale_inv",
+    lambda it: kind_field(it) | forward_fields(it) | {"power_of_two": True},
 )
 _BACKWARD: Final = kernel(
     "NormBackward",
@@ -61,6 +67,14 @@ def forward(
         settings, zeros, weight, bias, x, True, True, with_mean, with_statistics
     )
     return y, None, mean, rstd
+
+
+def forward_to_factor(settings: NormSettings, *operands: Any) -> Any:
+    """The same, with y as the left factor of a product in FP8. Both its sides are whole blocks."""
+    (x, *others, with_statistics), e4m3 = operands, torch.float8_e4m3fn
+    outputs = e4m3, True, with_statistics and settings.centred, with_statistics
+    y, *found, scales = _TO_FACTOR(settings, x, *others, *outputs, new_block_scales(x, 1))
+    return (y, scales), *found
 
 
 def _zeros_like(x: Tensor, row_dims: int, dtype: torch.dtype) -> Tensor:
