@@ -37,10 +37,18 @@ def _liger_with_logits(model: Any) -> None:
     model.loss_function = loss
 
 
-def _rowfuse(model: Any, fused_head: bool = True) -> None:
+def _torchao(model: Any) -> None:
+    """Its default recipe, with a scale for each tensor. It is slow unless it is compiled."""
+    from torchao.float8 import convert_to_float8_training
+
+    convert_to_float8_training(model.model.layers)
+    _compile(model)
+
+
+def _rowfuse(model: Any, fused_head: bool = True, fp8: bool = False) -> None:
     import rowfuse
 
-    rowfuse.patch(model, fused_head=fused_head)
+    rowfuse.patch(model, fused_head=fused_head, fp8=fp8)
 
 
 def _rowfuse_compiled(model: Any) -> None:
@@ -53,7 +61,9 @@ WAYS: Final[dict[str, Callable[[Any], None]]] = {
     "compile": _compile,
     "liger": _liger,
     "liger-logits": _liger_with_logits,
+    "torchao": _torchao,
     "rowfuse": _rowfuse,
+    "rowfuse-fp8": lambda model: _rowfuse(model, fp8=True),
     "rowfuse-logits": lambda model: _rowfuse(model, fused_head=False),
     "rowfuse-compile": _rowfuse_compiled,
 }
