@@ -69,7 +69,9 @@ fn a_spoilt_operand_is_a_typed_error_before_any_launch() {
     let device = card(Sm90);
     for name in ONLY_ON_HOPPER.into_iter().chain(["linear-ce"]) {
         for (index, (operand, matrix)) in call(name).operands().into_iter().enumerate() {
-            let Some(matrix) = matrix else { continue };
+            let Some(matrix) = matrix.filter(|it| !it.is_empty()) else {
+                continue;
+            };
             for (flaw, is_named, spoil) in spoilers {
                 let (mut spoilt, mut changed) = (call(name), matrix);
                 spoil(&mut changed);

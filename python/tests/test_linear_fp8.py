@@ -109,13 +109,15 @@ def test_what_the_kernels_cannot_take_is_not_rounded():
         assert torch.equal(rowfuse.linear(x, weight, fp8=True), F.linear(x, weight))
 
 
-def test_a_batched_backward_works_and_a_second_derivative_is_refused():
+def test_a_batched_backward_works_and_only_the_inputs_gradient_has_a_derivative():
     x, weight = normal(5, 16, dtype=BF16, grad=True), normal(8, 16, dtype=BF16, grad=True)
     y, dy = rowfuse.linear(x, weight, fp8=True), normal(2, 5, 8, dtype=BF16)
     found = torch.autograd.grad(y, weight, dy, retain_graph=True, is_grads_batched=True)[0]
     assert_near_in_norm(found, dy.mT.double() @ rounded(x.t(), 128).t(), 4e-3)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="has no graph"):
+        torch.autograd.grad(y.sum(), weight, create_graph=True)
+    torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum().backward()
+    assert weight.grad.unique().tolist() == [5]
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -72,9 +72,11 @@ def test_every_product_of_a_layer_is_in_fp8(family, launches):
     original = model_of(family)
     patched = patched_copy(original, fp8=True, fused_head=True)
     compare(original, patched)
-    # The gate's backward makes three factors, which leaves four casts to each other group.
-    assert (launches["product"], launches["ungate"]) == (12, 1)
-    assert launches["cast"] <= 18
+    # Of five casts for each of four groups, the gate's backward spares two. An output projection
+    # that saves its input in FP8 spares a third.
+    assert launches["product"] == 12
+    assert launches["ungate"] == 1
+    assert launches["cast"] in (17, 18)
     report = rowfuse.report(patched)
     assert not report.unfused
     assert fused_parts(patched)["fp8"] == (7 if family == "llama" else 4)
@@ -82,16 +84,51 @@ def test_every_product_of_a_layer_is_in_fp8(family, launches):
     assert type(patched.lm_head) is nn.Linear
 
 
-def test_a_norm_makes_the_factor_of_whole_blocks(launches):
-    original = model_of(hidden_size=128, intermediate_size=64, max_position_embeddings=128)
-    patched, counts = patched_copy(original, fp8=True), []
-    for shape in (2, 64), (1, 8):
-        launches.clear()
-        with torch.no_grad():
-            tokens = indices(VOCABULARY, *shape)
-            assert_same_results(*([it(tokens).logits] for it in (patched, original)), TOLERANCE)
-        counts.append(launches["cast"])
-    assert counts == [6, 8]
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_norm_makes_the_same_factor_in_every_recipe(launches):
+    original, tokens = model_of(hidden_size=128, intermediate_size=64), indices(VOCABULARY, 1, 5)
+    patched = patched_copy(original, fp8=True)
+    with torch.no_grad():
+        logits = patched(tokens).logits
+    assert launches["cast"] == 6
+    assert_same_results([logits], [original(tokens).logits], TOLERANCE)
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    assert torch.equal(patched(tokens).logits, logits)
+    compare(original, patched)
+    peft = optional("peft")
+    untrained = peft.get_peft_model(patched, peft.LoraConfig(target_modules="all-linear"))
+    assert torch.equal(untrained(tokens).logits, logits)
+
+
+def test_batch_invariance_holds_across_the_rule_of_gain(launches, monkeypatch):
+    monkeypatch.setattr(scaled, "LEAST_WORK", 4 * 16 * 8)
+    model, x = nn.Sequential(nn.Linear(16, 8)).to(DEVICE, BF16), normal(8, 16, dtype=BF16)
+    rowfuse.patch(model, fp8=True)
+    assert not torch.equal(model(x)[:2], model(x[:2]))
+    rowfuse.patch(model, fp8=True, batch_invariant=True)
+    assert torch.equal(model(x)[:2], model(x[:2]))
+
+
+class Watched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(16, 128), nn.Linear(16, 128), nn.Linear(128, 16)
+
+    def forward(self, x):
+        gate, up = self.gate(x), self.up(x)
+        y = self.down(nn.functional.silu(gate) * up)
+        return y, up
+
+
+def test_a_hook_may_overwrite_the_gradient_of_a_gates_input(launches):
+    model = Watched().to(DEVICE, BF16)
+    rowfuse.patch(model, fp8=True)
+    y, up = model(normal(3, 16, dtype=BF16))
+    up.register_hook(lambda gradient: (gradient.data.zero_(), None)[1])
+    y.sum().backward()
+    assert launches["ungate"] == 1
+    assert model.gate.weight.grad.any()
+    assert not model.up.weight.grad.any()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -153,28 +190,31 @@ def test_experts_take_it(launches):
 def test_the_report_says_what_stays_in_16_bits(own_products):
     block = nn.ModuleDict(
         {
-            "router": nn.Linear(256, 128),
+            "gate": nn.Linear(256, 128),
+            "shared": nn.Sequential(nn.Linear(256, 128), nn.Linear(128, 256)),
+            "router": nn.Sequential(nn.Linear(256, 384)),
             "experts": nn.ModuleList(nn.Identity() for _ in range(128)),
         }
     )
     linears = {
         "wide": nn.Linear(256, 128),
         "ragged": nn.Linear(256, 130),
-        "head": nn.Linear(256, 512),
+        "words": nn.Linear(256, 512),
+        "classifier": nn.Linear(256, 1000),
     }
     model = nn.ModuleDict({"table": nn.Embedding(512, 8), "block": block, **linears}).to(
         DEVICE, BF16
     )
     assert not rowfuse.patch(model)
-    assert list(rowfuse.patch(model, fp8=True)) == ["wide"]
+    assert list(rowfuse.patch(model, fp8=True)) == ["block.shared.0", "block.shared.1", "wide"]
     x = normal(4, 256, dtype=BF16)
     assert torch.equal(model["wide"](x), nn.functional.linear(x, *model["wide"].parameters()))
     report = rowfuse.report(model)
     assert report.unfused == {"wide": "it is too small to gain from FP8"}
     assert report.left_alone == {
-        "block.router": "a router stays in 16 bits",
+        **dict.fromkeys(["block.gate", "block.router.0"], "a router stays in 16 bits"),
         "ragged": "it is too small or ragged to gain from FP8",
-        "head": "a head stays in 16 bits",
+        **dict.fromkeys(["words", "classifier"], "a head stays in 16 bits"),
     }
 
 
@@ -204,6 +244,8 @@ def test_copies_keep_it_and_unpatch_undoes_it(launches):
     assert list(model.state_dict()) == keys
     for each in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert nodes(each(x))["LinearFp8"] == 1
+    for each in torch.fx.symbolic_trace(model[0]), type(model[0])(16, 8).to(DEVICE, BF16):
+        assert not nodes(each(x))["LinearFp8"]
     assert list(rowfuse.unpatch(model, parts="fp8")) == ["0"]
     assert type(model[0]) is nn.Linear
     assert torch.equal(model(x), expected)

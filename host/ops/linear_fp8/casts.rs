@@ -77,6 +77,8 @@ impl Casting {
         unsafe {
             let (grid, blocks, casts) = self.placed()?;
             let x = joined(parts, usize::from(!is_joined_down), |(name, part)| {
+                // One with no element may lie anywhere, and the threads beyond the edge ask it for zeros.
+                let part = part.filter(|it| !it.is_empty());
                 Matrices::input(name, part.map(|it| Extras::stack(it, self.count())))
             })?;
             let args = Args {

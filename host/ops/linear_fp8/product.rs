@@ -6,13 +6,13 @@ use crate::{
     raw::Linear,
 };
 use rowfuse_ops::product::{Product, ProductKernels, ProductLaunch};
-use rowfuse_runtime::{DType, Error, Result};
+use rowfuse_runtime::{DType, Error, Matrix, Result, TensorMaps};
 
 rowfuse_ops::product_operation!(LinearFp8);
 
 impl LinearFp8 {
     fn as_linear(&self) -> Result<(Linear, Extras)> {
-        let factor = |names: [_; 2], values: rowfuse_runtime::Matrix, scales, scaling| {
+        let factor = |names: [_; 2], values: Matrix, scales, scaling| {
             let operands = [(names[0], Some(values)), (names[1], Some(scales))];
             let found = Factor::checked(operands, scaling, [values.total_rows(), self.x.columns])?;
             found.ok_or_else(|| Error::invalid(names[0], "it is missing"))
@@ -47,11 +47,16 @@ unsafe impl ProductKernels for LinearFp8 {
     fn product(&self) -> Result<Product> {
         let (linear, extras) = self.as_linear()?;
         let product = linear.checked(&extras)?;
-        if extras.scales.is_some() && !product.is_mapped {
-            let reason = "an adapter's rows must start on multiples of 16 bytes";
-            return Err(Error::invalid("low_x", reason));
+        let low_rank = [("low_x", self.low_x), ("low_weight", self.low_weight)];
+        let unmapped =
+            (low_rank.iter()).find(|(_, it)| it.is_some_and(|it| !TensorMaps::can_map(&it)));
+        match unmapped.filter(|_| extras.scales.is_some()) {
+            Some((name, _)) => Err(Error::invalid(
+                name,
+                "it must have rows that start on multiples of 16 bytes, and a column",
+            )),
+            None => Ok(product),
         }
-        Ok(product)
     }
 
     unsafe fn queue(&self, launch: &ProductLaunch) -> Result<()> {

@@ -12,8 +12,9 @@ use std::{
 };
 
 /// In the names of the entries that use `wgmma`, or only serve those that do.
-const ONLY_ON_HOPPER: [&str; 7] = [
+const ONLY_ON_HOPPER: [&str; 8] = [
     "_wgmma_",
+    "_cast_fp8_",
     "_routes_log_probs_",
     "_routes_gather_",
     "_routes_combine_",

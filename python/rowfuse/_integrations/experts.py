@@ -200,7 +200,8 @@ def _fused(
         return "the kernels need sizes that are multiples of 8, and at most 8192 experts"
     if "fp8" in site.parts:
         count, width = down.size(0), x.size(1)
-        sizes = indices.numel() // count, 3 * down.size(1) * down.size(2) // width, width
+        tokens = scaled.USUAL_TOKENS if site.batch_invariant else x.size(0)
+        sizes = tokens * indices.size(1) // count, 3 * down.size(1) * down.size(2) // width, width
         site.note("fp8", reason := scaled.obstacle(x, dtype, sizes, count))
         settings = ExpertSettings(*settings[:3], not reason)
     y: Tensor = EXPERTS(settings, *inputs)[0]

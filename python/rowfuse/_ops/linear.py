@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 from torch.compiler import is_dynamo_compiling
 
+from .._core.autograd import saved, wanted_now
 from .._core.cards import PACKET, has_products
 from .._core.launch import kernel, launch_options
 from .._core.operator import Operator, Tensors
@@ -230,12 +231,22 @@ class LinearFp8(Operator):
         (_, weight, _, *x), (dy,) = saved, upstream
         if backward_route(dy, *saved) != "torch":
             return Operator.gradients(self, settings, needed, saved, upstream)
-        if torch.is_grad_enabled() and needed[0] and needed[1]:
+        # The weight is saved if the input needs a gradient.
+        if torch.is_grad_enabled() and needed[1] and weight is not None:
             raise RuntimeError(
-                "a linear in FP8 keeps its input rounded, and has no second derivative"
+                "a linear in FP8 keeps its input rounded, so the weight's gradient has no graph"
             )
         input = scaled.values_of(x, prod(dy.shape[:-1]), dy.dtype).t() if needed[1] else None
         return _gradients(F.linear, needed, input, weight, dy)
+
+    def eager(self, forward: Any, backward: Any) -> tuple[Any, ...]:
+        def of_what_is_wanted(ctx: Any, dy: Any) -> Any:
+            """A penalty on the input's gradient leaves the weight's alone."""
+            if dy is None or not torch.is_grad_enabled():
+                return backward(ctx, dy)
+            return *self.gradients(ctx.settings, wanted_now(ctx)[:3], saved(ctx), [dy]), None
+
+        return forward, of_what_is_wanted
 
     in_torch = Linear.in_torch
 

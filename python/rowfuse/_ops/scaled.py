@@ -12,13 +12,15 @@ from torch import Tensor
 
 from .._core.cards import HALVES, PACKET, has_products, in_packets
 from .._core.launch import kernel, launch_options
+from .fp8 import FP8_BLOCK as BLOCK
 from .glu import GluSettings, activation_fields
 
-BLOCK: Final = 128
 # What FP8 saves on this many multiplications is what a cast takes for a byte.
 WORK_PER_BYTE = 80
 # And on this many, what the casts' launches take.
 LEAST_WORK = 1 << 32
+# With `batch_invariant`, a call is judged as if it had so many, since the choice changes its bits.
+USUAL_TOKENS: Final = 8192
 NO_FP8: Final = "FP8 needs a Hopper GPU"
 
 # The values and the scales, or two Nones.
@@ -63,8 +65,10 @@ _PRODUCT: Final = kernel(
 )
 
 
-def obstacle(like: Tensor, dtype: torch.dtype, sizes: tuple[int, int, int], count: int = 1) -> str:
-    """Why so many linears of these rows, outputs and inputs had better stay as they are."""
+def obstacle(
+    like: Tensor, dtype: torch.dtype, sizes: tuple[int, int, int], experts: int = 0
+) -> str:
+    """Why a linear of these rows, outputs and inputs, or so many experts, had better stay as is."""
     rows, outputs, inputs = sizes
     if not has_products(like):
         return NO_FP8
@@ -72,9 +76,10 @@ def obstacle(like: Tensor, dtype: torch.dtype, sizes: tuple[int, int, int], coun
         return "FP8 needs bf16 or f16, or autocast"
     if outputs % PACKET or inputs % PACKET:
         return "its sizes are not multiples of 8"
-    # The input and the weight are cast in each direction, and the gradient both ways at once.
-    moved = 6 * (rows + outputs) * inputs + 4 * rows * outputs
-    saved = count * (rows * outputs * inputs - WORK_PER_BYTE * moved)
+    # A linear's input and weight are cast in each direction, and its gradient both ways at once.
+    # The experts cast their rows for each product.
+    moved = 6 * outputs * inputs + (2 if experts else 1) * rows * (6 * inputs + 4 * outputs)
+    saved = (experts or 1) * (rows * outputs * inputs - WORK_PER_BYTE * moved)
     return "" if saved > LEAST_WORK else "it is too small to gain from FP8"
 
 

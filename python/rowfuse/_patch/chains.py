@@ -207,6 +207,9 @@ def _gating(gate: Any, up: Any, settings: GluSettings, request: Any) -> Any:
             gate.operands[2][0].shape
         ] * len(members):
             request.settings, (*others, projection) = settings, gate.operands
+            request.is_only_reader = all(it.is_only_for(1) for it in members)
+            for each in members:
+                each.request = request
             gate.operands = *others, projection._replace(gate=request)
     return gate
 
@@ -215,6 +218,8 @@ class Linear(Lazy):
     """Its operands are the input, the module, and the module's `Projection`."""
 
     group: list["Linear"]
+    # That of the gate that reads it.
+    request: Any = None
 
     def __init__(self, scope: Any, source: Any, module: Any, projection: Any) -> None:
         # Those of one input that come in a row are computed together.
@@ -243,6 +248,12 @@ class Linear(Lazy):
         for each, result in zip(group, results, strict=False):
             each.value, each.operands = result, ()
         return self.value
+
+    def given(self) -> Any:
+        value = self.get()
+        if self.request:
+            self.request.is_only_reader = False
+        return value
 
     def like(self, with_dtype: bool) -> Any:
         x, (weight, *_) = peek(self.operands[0]), self.operands[2]

@@ -1,5 +1,6 @@
 """Chooses the linears and the experts that may run in FP8. Each call still has to gain from it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -14,13 +15,14 @@ from .._ops import scaled
 from .._report import Entry
 
 # A narrower linear leaves most of a tile idle.
-LEAST_WIDTH = scaled.BLOCK
+LEAST_WIDTH = 128
 _DETAIL: Final = "products in FP8"
-_HEAD: Final = "a head stays in 16 bits"
+# A head or a router does nothing that another linear does not, so its name counts too.
+_HEAD_NAMES: Final = re.compile(r"(^|[._])(head|classifier|score)$")
 
 
 def find(modules: list[tuple[str, nn.Module]], swaps: bool) -> Iterator[Entry]:
-    kept = dict(_kept([each for _, each in modules]))
+    kept = dict(_kept(modules))
     for name, module in modules:
         site, own = site_of(module), sites.own_class(module).__name__
         has_experts = site is not None and "experts" in site.parts
@@ -56,29 +58,49 @@ def _check(linear: Any, reason: str | None) -> None:
         raise Unproven(scaled.NO_FP8)
 
 
-def _kept(modules: list[Any]) -> Iterator[tuple[nn.Module, str]]:
-    """The linears whose results need their precision, each with a reason."""
-    tables = [each for each in modules if isinstance(each, nn.Embedding)]
-    names_its_head = any(hasattr(type(each), "get_output_embeddings") for each in modules)
-    vocabulary = 0 if names_its_head else max((it.num_embeddings for it in tables), default=0)
-    for module in modules:
-        # A router has an output for each of the experts beside it.
-        if counts := {count for each in module.children() for count in _counts(each)}:
-            routers = (it for it in module.modules() if getattr(it, "out_features", 0) in counts)
-            yield from ((each, "a router stays in 16 bits") for each in routers)
+def _kept(modules: list[tuple[str, Any]]) -> Iterator[tuple[nn.Module, str]]:
+    """The linears whose results need their precision, each with a reason. The last one holds."""
+    for found, reason in (
+        (_heads(modules), "a head stays in 16 bits"),
+        (_routers(modules), "a router stays in 16 bits"),
+        (_adapters(modules), ""),
+    ):
+        for module in found:
+            if isinstance(module, nn.Module):
+                yield from ((each, reason) for each in module.modules())
+
+
+def _heads(modules: list[tuple[str, Any]]) -> Iterator[object]:
+    tables = [each for _, each in modules if isinstance(each, nn.Embedding)]
+    sizes, tied = {each.num_embeddings for each in tables}, {id(each.weight) for each in tables}
+    lists = [each for _, each in modules if isinstance(each, nn.ModuleList)]
+    in_layers = {each for layers in lists for each in layers.modules()}
+    for name, module in modules:
         if isinstance(module, LinearCrossEntropyLoss):
-            yield module.linear, _HEAD
+            yield module
         elif hasattr(type(module), "get_output_embeddings"):
-            head = module.get_output_embeddings()
-            yield from (
-                (each, _HEAD) for each in (head.modules() if isinstance(head, nn.Module) else ())
-            )
-        elif isinstance(module, nn.Linear) and module.out_features == vocabulary:
-            yield module, _HEAD
-    for module in modules:
-        for name in getattr(type(module), "adapter_layer_names", ()):
-            if isinstance(adapters := getattr(module, name, None), nn.Module):
-                yield from ((each, "") for each in adapters.modules())
+            yield module.get_output_embeddings()
+        elif hasattr(module, "in_features"):
+            has_classes = getattr(module, "out_features", 0) in sizes and module not in in_layers
+            if (
+                has_classes
+                or id(module._parameters.get("weight")) in tied
+                or _HEAD_NAMES.search(name)
+            ):
+                yield module
+
+
+def _routers(modules: list[tuple[str, Any]]) -> Iterator[object]:
+    for name, module in modules:
+        if "router" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower():
+            yield module
+        # Or it is one linear, with an output for each of the experts beside it.
+        if counts := {count for each in module.children() for count in _counts(each)}:
+            for child in module.children():
+                own = [it for it in child.modules() if isinstance(it, nn.Linear)]
+                outputs = getattr(child if len(own) != 1 else own[0], "out_features", 0)
+                if outputs in counts:
+                    yield child
 
 
 def _counts(module: nn.Module) -> list[int]:
@@ -88,3 +110,9 @@ def _counts(module: nn.Module) -> list[int]:
     if hasattr(module, "kernel_size"):
         return []
     return [len(each) for each in module.parameters(recurse=False) if each.dim() == 3]
+
+
+def _adapters(modules: list[tuple[str, Any]]) -> Iterator[object]:
+    for _, module in modules:
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            yield getattr(module, name, None)

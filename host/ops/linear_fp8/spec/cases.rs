@@ -107,6 +107,12 @@ fn casts(table: &mut Table) {
             in_parts(case, XS, usize::from(!joined_down), &[64, 128]),
         );
     }
+    let case = in_parts(cast(Bf16, [9, 64], [Rows; 2]), XS, 1, &[64]);
+    table.add(
+        Medium,
+        "fp8/empty-part",
+        case.laid_out("second_x", Strides::rows(1)),
+    );
     for (place, activation) in ACTIVATIONS.into_iter().enumerate() {
         let dtype = [Bf16, F16][place % 2];
         let case = cast(dtype, [21, 136], [Rows, Blocks]).with(&["up"]);

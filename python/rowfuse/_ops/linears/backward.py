@@ -13,6 +13,7 @@ from ..._core.cards import PACKET, in_packets
 from ..._core.routing import backward_route
 from ..._core.tensors import dense_like
 from .. import glu, joined, norm, scaled
+from ..fp8 import FP8_BLOCK
 from ..glu import GluSettings
 from ..norm import NormSettings
 from .plan import INPUTS, KEPT, as_rows, by_bundle, sides
@@ -69,7 +70,11 @@ def _ungated_in_fp8(ctx: Any, kept: Any, dx: Tensor, needs_x: bool) -> tuple[lis
     gate, is_packed = ctx.plan.lead, kept[1] is None
     found: Any = [dense_like(kept[0]), None] if is_packed else [dx, dense_like(kept[1])]
     operands = sides(gate, kept), as_rows(dx), sides(gate, found)
-    scalings = (None, None) if gate.order == "up_first" else ctx.earlier_scalings
+    place, request = ctx.earlier_gate or (0, None)
+    is_in_order = not place and gate.order != "up_first"
+    scalings = (
+        request.scalings if request and request.is_only_reader and is_in_order else (None, None)
+    )
     factors, x = scaled.ungated(gate, *operands, scalings, needs_x)
     if any(scalings):
         scaled.hand_on(found[: 2 - is_packed], factors)
@@ -134,7 +139,7 @@ def _gradients(
         of_inputs[:2] = [it if it is None else dense_like(it) for it in kept[:2]]
         results = *sides(lead, of_inputs), x
         joined.ungated(lead, dys[0], weights[0], sides(lead, kept), low_rank, results)
-    elif lead and is_fp8 and needs_dx and not waiting_for_x and not dx.size(-1) % scaled.BLOCK:
+    elif lead and is_fp8 and needs_dx and not waiting_for_x and not dx.size(-1) % FP8_BLOCK:
         of_inputs[:2], x = _ungated_in_fp8(ctx, kept, dx, needs_dw)
     elif type(lead) is GluSettings:
         # The kernel writes the product over the product's gradient.

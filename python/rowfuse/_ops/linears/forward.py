@@ -12,6 +12,7 @@ from ..._core.autograd import node, save
 from ..._core.cards import PACKET, in_packets
 from ..._core.interception import Obstacles
 from .. import glu, joined, norm, scaled
+from ..fp8 import FP8_BLOCK
 from ..glu import GluSettings
 from ..head import product_dtype
 from ..norm import NormSettings
@@ -76,8 +77,8 @@ def _choose_fp8(plan: Plan, projections: Any, inputs: Any) -> bool:
     width = x.size(-1) // (2 if type(plan.lead) is GluSettings and inputs[1] is None else 1)
     if any(each.shape[1:] != (width,) for each in weights) or not joined.can_join(weights):
         return False
-    sizes = x.shape[:-1].numel(), sum(map(len, weights)), width
-    reason = scaled.obstacle(x, plan.dtype, sizes)
+    rows = scaled.USUAL_TOKENS if projections[0].fp8.batch_invariant else x.shape[:-1].numel()
+    reason = scaled.obstacle(x, plan.dtype, (rows, sum(map(len, weights)), width))
     plan.is_fp8 = not reason
     for each in projections:
         each.fp8.note("fp8", reason)
@@ -104,16 +105,19 @@ def _forward(
     ctx.materialize_grads = False
     # Only the gradient of a weight reads x, and a bias's does not.
     first, needs_x = x, True in needed[1 + INPUTS :: 1 if plan.bundles else 2]
+    factor = None
     if plan.is_fp8:
-        # A gate after this node casts the gradients that it finds, in the ways that are needed.
-        needs_dw = True in needed[1 + INPUTS :: 2][: plan.size]
-        ctx.scalings = True in needed[1 : 1 + INPUTS] and "rows", needs_dw and "rows"
-        ctx.earlier_scalings = getattr(x.grad_fn, "scalings", (None, None))
+        ctx.earlier_gate = getattr(getattr(x.grad_fn, "plan", None), "gate", None)
+        if plan.gate:
+            needs_dw = True in needed[1 + INPUTS :: 2][: plan.size]
+            plan.gate[1].scalings = True in needed[1 : 1 + INPUTS] and "rows", needs_dw and "rows"
     if type(lead) is NormSettings:
         operands = lead, x, weight, bias, second, True in needed
-        is_read = plan.bundles or (needs_x and plan.is_checkpointed)
-        if plan.is_fp8 and not is_read and _norm_makes_a_factor(lead, x, second, dtype):
-            x, total, mean, rstd = norm.forward_to_factor(*operands)
+        if plan.is_fp8 and _norm_makes_a_factor(lead, x, second, dtype):
+            # Adapters read a copy in 16 bits, so that they leave the linears' own bits alone.
+            factor, total, mean, rstd = norm.forward_to_factor(*operands)
+            summed = first if total is None else total
+            x = norm.forward(lead, summed, weight, bias, None, False)[0] if plan.bundles else None
         else:
             x, total, mean, rstd = norm.forward(*operands, dtype)
         passed = (first,) if total is None else (total,)
@@ -143,11 +147,11 @@ def _forward(
     elif plan.may_be_last:
         # The graph must not hold the operands if the forward stops here.
         ctx.plan = copy(plan)
-        plan.operands = x, kept, cast, low_ranks
+        plan.operands = factor or x, kept, cast, low_ranks
         shapes, strides = [(*ctx.shape, it.shape[0]) for it in cast[::2]], (0,) * first.ndim
         results = [first.new_empty_strided(shape, strides, dtype=dtype) for shape in shapes]
     else:
-        plan.operands = x, kept, cast, low_ranks
+        plan.operands = factor or x, kept, cast, low_ranks
         results = _products(plan)
     if not (needed[1] or needed[2]):
         learns = needed[3] or needed[4]
@@ -158,10 +162,8 @@ def _forward(
 
 
 def _norm_makes_a_factor(lead: Any, x: Tensor, residual: Any, dtype: torch.dtype) -> bool:
-    """Its scales have the layout of a factor's if both sides are whole blocks."""
-    is_whole = not (x.size(-1) % scaled.BLOCK or x.shape[:-1].numel() % scaled.BLOCK)
     is_narrow = x.dtype is dtype and (residual is None or residual.dtype is dtype)
-    return is_whole and is_narrow and lead.row_dims == 1
+    return is_narrow and lead.row_dims == 1 and not x.size(-1) % FP8_BLOCK
 
 
 def _constants(plan: Plan, needed: Sequence[bool], results: list[Tensor]) -> list[Tensor]:

@@ -28,6 +28,10 @@ class Gate:
 
     settings: GluSettings
     product: Tensor
+    # Whether nothing else gets the results, and so nothing else sees their gradients.
+    is_only_reader = False
+    # If so, how the gate's backward should cast those for a node in FP8.
+    scalings: tuple[Any, Any] = None, None
 
 
 class Projection(NamedTuple):

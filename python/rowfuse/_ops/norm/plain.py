@@ -15,7 +15,7 @@ from ..._core.routing import RECORDED, SIMULATE
 from ..._core.sharding import Layout, row_axes, row_wise, share_a_mesh
 from ..._core.tensors import F32_MAX, accumulator
 from ..._native import NormNode, UsualNorm, directness
-from ..fp8 import new_block_scales
+from ..fp8 import FP8_BLOCK, new_block_scales
 from .settings import (
     NormSettings,
     backward_fields,
@@ -33,7 +33,10 @@ FORWARD: Final = kernel(
 _TO_FACTOR: Final = kernel(
     "NormForward",
     "x weight bias residual -> y:x sum:residual mean:rows rstd:rows block_scale_inv",
-    lambda it: kind_field(it) | forward_fields(it) | {"power_of_two": True},
+    # FP8 keeps nothing of a rounding to 16 bits, and the fastest kernel has none.
+    lambda it: (
+        kind_field(it) | forward_fields(it._replace(llama_rounding=False)) | {"power_of_two": True}
+    ),
 )
 _BACKWARD: Final = kernel(
     "NormBackward",
@@ -70,10 +73,12 @@ def forward(
 
 
 def forward_to_factor(settings: NormSettings, *operands: Any) -> Any:
-    """The same, with y as the left factor of a product in FP8. Both its sides are whole blocks."""
+    """The same, with y as the left factor of a product in FP8."""
     (x, *others, with_statistics), e4m3 = operands, torch.float8_e4m3fn
     outputs = e4m3, True, with_statistics and settings.centred, with_statistics
     y, *found, scales = _TO_FACTOR(settings, x, *others, *outputs, new_block_scales(x, 1))
+    if padding := -scales.size(1) % FP8_BLOCK:
+        scales = torch.nn.functional.pad(scales, (0, padding))
     return (y, scales), *found
 
 
