@@ -157,7 +157,8 @@ def test_lora_on_a_frozen_base(rank, dropout, is_first, launches):
     patched = adapted(patched_copy(base, fp8=True)) if is_first else None
     original = adapted(base)
     patched = patched or patched_copy(original, fp8=True)
-    assert nodes(compare(original, patched)[0])["Linears"] == 4
+    # PEFT drops values of an f32 copy, for which a GPU draws another mask.
+    assert nodes(compare(patched_copy(original), patched)[0])["Linears"] == 4
     # No weight's gradient, and none for the embeddings.
     assert launches["product"] == 7
     assert not [name for name in rowfuse.report(patched).left_alone if "lora" in name]
