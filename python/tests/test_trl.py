@@ -147,6 +147,18 @@ def test_an_untrained_bf16_dpo_reports_ln_2(tmp_path, reference):
     assert set(integration.tally(trainer)) == (set() if reference == "precomputed" else {""})
 
 
+def test_fp8_comes_too_late_for_a_reference_that_has_been_scored(tmp_path):
+    policy, copy = (tiny_model("llama", hidden_size=128, head_dim=64).bfloat16() for _ in range(2))
+    for model in policy, copy:
+        rowfuse.patch(model)
+    trainer = dpo(tmp_path, policy, {"ref_model": copy}, precompute_ref_log_probs=True)
+    report = rowfuse.patch(trainer, fp8=True)
+    assert not report
+    assert "scored its reference" in report.left_alone["model"]
+    trainer.precompute_ref_logps = False
+    assert "model.model.layers.0.self_attn.q_proj" in rowfuse.patch(trainer, fp8=True)
+
+
 def test_kto(tmp_path):
     def build():
         data = texts("prompt", "completion") | {"label": [True, False] * 4}

@@ -26,12 +26,14 @@ def is_trainer(value: object) -> bool:
 
 def models_of(trainer: Any) -> dict[str, nn.Module]:
     """The models to patch. A policy and its reference must round alike."""
-    return {} if _why_no_models(trainer) else _models(trainer)
+    return {} if why_not(trainer) else _models(trainer)
 
 
-def _why_no_models(trainer: Any) -> str:
-    is_scored = getattr(trainer, "precompute_ref_logps", False)
-    if is_scored and not any(map(site_of, trainer.model.modules())):
+def why_not(trainer: Any, part: str = "") -> str:
+    """Why it is too late to give its models this part, or any."""
+    sites = filter(None, map(site_of, trainer.model.modules()))
+    is_there = any(not part or part in site.parts for site in sites)
+    if getattr(trainer, "precompute_ref_logps", False) and not is_there:
         return "it scored its reference when it was made, so its models must be patched before then"
     return ""
 
@@ -48,7 +50,7 @@ def fuse_loss(trainer: Any) -> str:
     if _STATE not in vars(trainer):
         seams = Seams()
         if trl.kinds_of(trainer):
-            reason = _why_no_models(trainer) or trl.fuse(trainer, _models(trainer).values(), seams)
+            reason = why_not(trainer) or trl.fuse(trainer, _models(trainer).values(), seams)
         else:
             reason = Loss(trainer, seams).obstacle(trainer.model)
         is_stock = comes_from("transformers", trainer, "training_step")

@@ -61,7 +61,11 @@ def patch(
         check_sm_margin(sm_margin)
         options["sm_margin"] = sm_margin
 
-    entries = list(_found(modules, chosen, swaps=True))
+    entries = []
+    if "fp8" in chosen and trainer.is_trainer(model) and (reason := trainer.why_not(model, "fp8")):
+        chosen.remove("fp8")
+        entries.append(Entry("model", "fp8", type(model.model).__name__, reason, False))
+    entries += _found(modules, chosen, swaps=True)
     for _, module in modules:
         site = site_of(module)
         if isinstance(module, LaunchOptions):
