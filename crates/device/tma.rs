@@ -63,13 +63,17 @@ impl TensorMap {
         let first: u64 = compute!("{{ .reg .b64 at; mov.u64 at, TENSOR_MAPS; cvta.param.u64 {}, at; }}" -> reg64);
         first + 128 * u64::from(self.index)
     }
+}
 
-    /// Fetches the map ahead of its first use.
-    pub fn prefetch(self) {
-        #[cfg(target_arch = "nvptx64")]
+/// The first threads of a block fetch the launch's maps, ahead of their use.
+#[inline(always)]
+pub fn prefetch_maps() {
+    #[cfg(target_arch = "nvptx64")]
+    if let index @ ..MAX_MAPS = crate::thread::thread_idx_x() as usize {
         // SAFETY: it is a hint.
         unsafe {
-            asm!("// needs: sm_90", "prefetch.tensormap [{}];", in(reg64) self.address());
+            let address = TensorMap::new(index).address();
+            asm!("// needs: sm_90", "prefetch.tensormap [{}];", in(reg64) address);
         }
     }
 }

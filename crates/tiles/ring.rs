@@ -61,7 +61,9 @@ impl Ring {
         if stage < stages {
             let own = Self { stage, ..ring };
             own.full().init(Self::FETCHERS);
-            own.empty().init(consumers / WARP_SIZE * cluster::size());
+            let warps = consumers / WARP_SIZE;
+            let readers = if scale_bytes > 0 { consumers } else { warps };
+            own.empty().init(readers + warps * (cluster::size() - 1));
         }
         if stage < Self::WARPS {
             ring.baton(stage).0.init(1);
@@ -184,12 +186,13 @@ impl Ring {
         tile_of(words.map(|words| words.map(|word| warp::warp_shuffle_idx(word, 0))))
     }
 
-    /// A consumer's warp tells every block of the cluster that it is done with this stage.
+    /// A consumer's warp tells every block of the cluster that it is done with this stage. Every lane
+    /// reads a stage's scales, and so speaks for itself in its own block.
     #[inline(always)]
     pub fn release(&self) {
         let lane = warp::lane_id();
         // racecheck sees no order in an arrival through a cluster's address, even the block's own.
-        self.empty().arrive_if(lane == 0);
+        self.empty().arrive_if(lane == 0 || self.scale_bytes > 0);
         let tells_other = lane == 0 && cluster::size() == 2;
         // SAFETY: each block's fetchers stay until it has had these arrivals.
         unsafe { self.empty().arrive_in(cluster::rank() ^ 1, tells_other) };

@@ -274,8 +274,6 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
             wgmma::commit();
             wgmma::wait::<0>(own);
             if half == 1 {
-                // Every lane has read its scales.
-                warp::sync_warp();
                 ring.release();
             }
             halves[half] = [0, 1].map(|panel| {
@@ -347,6 +345,7 @@ impl<const PANELS: usize, const OWN: usize> Engine for Wgmma<PANELS, OWN> {
         let stage_bytes = [Self::STAGE_BYTES, Self::scale_bytes(source)];
         // SAFETY: the engine has all the shared memory.
         let ring = unsafe { Ring::new(8 * Self::WARP_BYTES, stage_bytes, readers) };
+        tma::prefetch_maps();
         grid::wait_for_producers();
         grid::launch_dependents();
 
