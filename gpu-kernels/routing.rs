@@ -72,6 +72,7 @@ pub struct Routes {
 #[repr(C)]
 pub struct Args {
     pub indices: Indices,
+    /// With several groups, it is none of theirs.
     pub skipped: i64,
     /// Whether all other indices make one group.
     pub is_one_group: bool,
@@ -85,30 +86,44 @@ pub struct Args {
 }
 
 impl Args {
-    /// Visits a warp's share of the entries with their groups, a lane each. Those past the end are skipped.
+    /// Visits a warp's share of the entries, a lane each, with their indices and whether they are the block's.
     #[inline(always)]
-    fn each_entry(&self, mut visit: impl FnMut(u32, u32)) {
-        const AHEAD: usize = 4;
+    fn each_entry(&self, mut visit: impl FnMut(u32, u64, bool)) {
+        const AHEAD: usize = 8;
         const STRETCH: u32 = AHEAD as u32 * WARP_SIZE;
         let len = self.routes.slots.len() as u32;
         let share = len
             .div_ceil(warps_in_block().max(1))
             .next_multiple_of(STRETCH);
         let start = thread::thread_idx_x() / WARP_SIZE * share;
+        // Every block passes over all the entries twice, so each instruction here counts.
+        let key = if self.is_one_group {
+            self.skipped
+        } else {
+            thread::block_idx_x().into()
+        };
         for first in (start..len.min(start + share)).step_by(STRETCH as usize) {
             let entries: [u32; AHEAD] =
                 core::array::from_fn(|at| first + at as u32 * WARP_SIZE + warp::lane_id());
-            let indices = entries.map(|entry| self.indices.get(entry.min(len - 1)));
+            let indices = match self.indices {
+                Indices(wide, _) if !wide.is_empty() => {
+                    entries.map(|at| or_else(wide, at, self.skipped))
+                }
+                Indices(_, narrow) => entries.map(|at| or_else(narrow, at, self.skipped)),
+            };
             for (&entry, &index) in entries.iter().zip(&indices) {
-                let group = match u32::try_from(index) {
-                    _ if entry >= len || index == self.skipped => NONE,
-                    _ if self.is_one_group => 0,
-                    Ok(group) if group < thread::grid_dim_x() => group,
-                    _ => BAD,
-                };
-                visit(entry, group);
+                visit(entry, index as u64, (index == key) != self.is_one_group);
             }
         }
+    }
+}
+
+/// An index, or past the end `other`.
+#[inline(always)]
+fn or_else<I: bytemuck::Pod + Into<i64>>(indices: Slice<I>, at: u32, other: i64) -> i64 {
+    match (at as usize) < indices.len() {
+        true => indices.get(at as usize).into(),
+        false => other,
     }
 }
 
@@ -131,12 +146,13 @@ fn sort(args: &Args) {
     start();
     thread::sync_threads();
     let mut found = 0;
-    args.each_entry(|_, group| {
-        if group < own {
-            counts.fetch_add(group as usize, 1);
+    args.each_entry(|_, index, is_own| {
+        if index < own.into() {
+            counts.fetch_add(index as usize, 1);
         }
-        found += warp::warp_vote_ballot(group == own).count_ones();
+        found += u32::from(is_own);
     });
+    let found = across_warp(found, u32::wrapping_add);
     if warp::lane_id() == 0 {
         of_warps.set((me / WARP_SIZE) as usize, found);
     }
@@ -151,20 +167,25 @@ fn sort(args: &Args) {
     let rank = total(own, &|group| counts.get(group).min(1));
     let count = total(warps_in_block(), &|warp| of_warps.get(warp));
     let mut next = first + total(me / WARP_SIZE, &|warp| of_warps.get(warp));
-    args.each_entry(|entry, group| {
-        let members = warp::warp_vote_ballot(group == own);
-        if group == own {
+    args.each_entry(|entry, _, is_own| {
+        let members = warp::warp_vote_ballot(is_own);
+        if is_own {
             let slot = next + (members & ((1 << warp::lane_id()) - 1)).count_ones();
             entries.set(slot as usize, entry);
             slots.set(entry as usize, slot);
-        } else if own == 0 && group >= BAD && (entry as usize) < slots.len() {
-            slots.set(entry as usize, group);
-            if group == BAD {
-                raise(args.bad_index);
-            }
         }
         next += members.count_ones();
     });
+    let threads = (groups * thread::block_dim_x()).max(1) as usize;
+    for entry in (thread::index_1d()..slots.len()).step_by(threads) {
+        let index = args.indices.get(entry as u32);
+        if index == args.skipped {
+            slots.set(entry, NONE);
+        } else if !args.is_one_group && index as u64 >= groups.into() {
+            slots.set(entry, BAD);
+            args.bad_index.raise_flag();
+        }
+    }
     if me >= WARP_SIZE {
         return;
     }
@@ -208,7 +229,7 @@ fn sort(args: &Args) {
 entries! {
     // It reads no floats.
     pub static SORT: Args = sort => {
-        linear_routes_sort: [Bf16];
+        linear_routes_sort: [Bf16] registers [64, 64];
     }
 }
 
@@ -222,14 +243,6 @@ pub fn start() -> u32 {
 
 fn warps_in_block() -> u32 {
     thread::block_dim_x() / WARP_SIZE
-}
-
-/// Sets a flag, if there is one.
-#[inline(always)]
-pub fn raise(flag: SliceMut<i32>) {
-    if !flag.is_empty() {
-        flag.fetch_max(0, 1);
-    }
 }
 
 /// This lane's share of `0..end`.

@@ -66,7 +66,8 @@ faults() {
     if grep -q '\.local\b' "$file"; then fault "an array in local memory"; fi
     if [[ $report == *"Potential Performance Loss"* ]]; then fault "a wait after every wgmma, or an ignored setmaxnreg"; fi
     # An engine checks its launch, and gives up on a stage that never comes. The routes and casts check their indices.
-    if [[ $entry != linear_@(mma|wgmma|routes|cast)_* ]] && grep -qw trap "$file"; then fault "a panic path"; fi
+    # The sum of the losses may stop at a bad target.
+    if [[ $entry != @(linear_@(mma|wgmma|sum|routes|cast)|sum_losses)_* ]] && grep -qw trap "$file"; then fault "a panic path"; fi
     if grep -q '^\.func\|^\.visible \.func' "$file"; then fault "a call that is not inlined"; fi
 
     # The compiler must not copy a barrier into both arms of a branch, and these tempt it to. They have
@@ -192,7 +193,7 @@ self_check() {
     expect "an array in local memory" "s/bar.sync 0;/& $indexed_array/" linear_wgmma_glu_bf16
     expect "a call that is not inlined" "$helper" linear_wgmma_glu_bf16
     expect "a panic path" "s/ret;/trap;/"
-    expect "a panic path" "s/ret;/trap;/" linear_sum_bf16
+    expect "a panic path" "s/ret;/trap;/" count_targets_bf16
     expect "" "s/ret;/trap;/" linear_routes_sort_bf16
     expect "a call that is not inlined" "$helper"
     expect "no 16-byte load" 's/ld.global.v4(.*), %c[0-9]+, %d[0-9]+/ld.global.v2\1/'

@@ -121,8 +121,8 @@ impl Module<'_> {
     /// Adds what `name` means in unit `user`, and returns the name that it has in the module.
     fn take(&mut self, user: usize, name: &str) -> Result<String> {
         let units = self.units;
-        // The driver has this one.
-        if name == "vprintf" {
+        // The driver has these.
+        if matches!(name, "vprintf" | "__assertfail") {
             let item = &units[user].others[name];
             self.needs.declarations.insert(item.head.clone());
             return Ok(name.into());

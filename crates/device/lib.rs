@@ -49,6 +49,7 @@ mod atomic;
 pub mod cluster;
 pub mod convert;
 pub mod copy;
+pub mod flag;
 pub mod global;
 pub mod grid;
 pub mod hint;

@@ -4,7 +4,7 @@
 //! gives a wrong value, and never undefined behaviour. That is also why there is no `x[i]`: it would
 //! be a reference, to memory that another thread or stream may be writing.
 
-use crate::{Packet, atomic::Word, global, shared};
+use crate::{Packet, atomic::Word, flag, global, shared};
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
 use core::{array, marker::PhantomData, ops::Deref};
 
@@ -119,6 +119,17 @@ impl<T: Pod> SliceMut<T> {
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub(crate) fn word(self, index: usize) -> Word {
         Word::global(self.address_of(index))
+    }
+}
+
+impl SliceMut<i32> {
+    /// [Raises](flag::raise) the first element as a flag, if there is one.
+    #[inline(always)]
+    pub fn raise_flag(self) {
+        if !self.is_empty() {
+            // SAFETY: the slice has that word.
+            unsafe { flag::raise(self.address) }
+        }
     }
 }
 

@@ -15,6 +15,9 @@ pub struct Array {
 }
 
 impl Array {
+    /// As a `bad_target` or a `bad_index`, it makes the kernel stop the device with a failed assertion.
+    pub const STOP: Self = Self::new(rowfuse_device::flag::STOP, DType::I32, 1);
+
     /// `len` elements from `address` on.
     #[inline]
     pub const fn new(address: u64, dtype: DType, len: usize) -> Self {

@@ -1,7 +1,8 @@
 //! The sums over all rows. One cluster takes each, in a fixed order.
 
 use super::{Definition, definition::Target};
-use rowfuse_device::{cluster, grid, thread};
+use core::cell::Cell;
+use rowfuse_device::{cluster, flag, grid, thread};
 use rowfuse_rows::{
     Domain, Float, Number, Scalars,
     reduce::{Reducer, Sum},
@@ -19,6 +20,8 @@ pub struct Args {
     /// Whether the definition's `denominator` is to be counted.
     pub is_mean: bool,
     pub empty_mean_is_zero: bool,
+    /// Whether `sum_losses` stops the device at a target that is out of range.
+    pub stops: bool,
 }
 
 /// Writes the definition's `denominator` and `class_weight_sum`.
@@ -55,10 +58,23 @@ pub fn count<T: Float>(args: &Args) {
 pub fn sum_losses<T: Float>(args: &Args) {
     let adder = Adder::start(args.blocks);
     let denominator = args.definition.denominator.load();
-    let loss = |index| args.losses.get(args.domain.row(index)).unwrap_or(0.0);
+    let (definition, has_bad) = (&args.definition, Cell::new(false));
+    let loss = |index| {
+        let row = args.domain.row(index);
+        let target = definition.targets.get(row.only_if(args.stops));
+        let is_bad = matches!(
+            definition.target::<T>(&args.domain, target),
+            Target::OutOfRange
+        );
+        has_bad.set(has_bad.get() | is_bad);
+        args.losses.get(row).unwrap_or(0.0)
+    };
     if let Some(total) = adder.sum(args.domain.rows(), loss) {
         args.total_loss
             .set::<T>(total / denominator.value::<T>().unwrap_or(1.0));
+    }
+    if has_bad.get() {
+        flag::stop();
     }
 }
 

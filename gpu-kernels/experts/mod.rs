@@ -56,6 +56,7 @@ fn gather<T: Float>(args: &Args) {
 
 /// A warp adds up some columns of a token's slots, with their weights, in the order of its choices.
 fn combine<T: Float>(args: &Args) {
+    const AHEAD: usize = 4;
     let (warp, [tokens, width]) = (routing::start(), args.target.as_input().size());
     let across = width.div_ceil(COMBINED_COLUMNS).max(1);
     let (token, first) = (
@@ -66,18 +67,24 @@ fn combine<T: Float>(args: &Args) {
         return;
     }
     let (columns, mut sums) = ([first, first + WARP_COLUMNS], [Vector::<T>::splat(0.0); 2]);
-    for choice in 0..args.choices {
-        let slot = args
-            .routes
-            .slots
-            .get((token * args.choices + choice) as usize);
-        let weight = match slot {
-            NONE => continue,
-            BAD => f32::NAN,
-            _ => args.weights.get::<T>([token, choice]).unwrap_or(1.0),
-        };
-        let rows = columns.map(|column| args.source.cast().vector([slot, column]));
-        sums = [0, 1].map(|at| rows[at].mul_add(Vector::splat(weight), sums[at]));
+    for first in (0..args.choices).step_by(AHEAD) {
+        let choices: [u32; AHEAD] = core::array::from_fn(|at| first + at as u32);
+        let slots = choices.map(|choice| match choice < args.choices {
+            true => (args.routes.slots).get((token * args.choices + choice) as usize),
+            false => NONE,
+        });
+        let rows = slots.map(|slot| columns.map(|column| args.source.packet([slot, column])));
+        for at in 0..AHEAD {
+            let weight = match slots[at] {
+                NONE => 0.0,
+                BAD => f32::NAN,
+                _ => args.weights.get::<T>([token, choices[at]]).unwrap_or(1.0),
+            };
+            let add = |side: usize| {
+                Vector::unpack(rows[at][side]).mul_add(Vector::splat(weight), sums[side])
+            };
+            sums = [add(0), add(1)];
+        }
     }
     for (&column, &sums) in columns.iter().zip(&sums) {
         args.target.cast::<T>().set_vector([token, column], sums);
@@ -187,9 +194,19 @@ pub struct WeighArgs {
     pub dweights: Either,
 }
 
-/// A warp finds the gradient of an entry's weight: `dy` times what its expert gave.
+/// Finds the gradient of an entry's weight: `dy` times what its expert gave. With a bias that takes a
+/// warp, and otherwise a thread.
 fn weigh<T: Float>(args: &WeighArgs) {
-    let (entry, choices) = (routing::start(), args.choices.max(1));
+    let (warp, choices, has_bias) = (
+        routing::start(),
+        args.choices.max(1),
+        !args.down_bias.is_empty(),
+    );
+    let entry = if has_bias {
+        warp
+    } else {
+        warp * WARP_SIZE + warp::lane_id()
+    };
     if entry as usize >= args.slots.len() {
         return;
     }
@@ -202,8 +219,10 @@ fn weigh<T: Float>(args: &WeighArgs) {
             sum += bias.dot(args.dy.cast().vector([token, column]));
         }
     }
-    let sum = across_warp(sum, |one, other| one + other);
-    if warp::lane_id() == 0 {
+    if has_bias {
+        sum = across_warp(sum, |one, other| one + other);
+    }
+    if !has_bias || warp::lane_id() == 0 {
         let gradient = if slot == BAD {
             f32::NAN
         } else {
@@ -273,7 +292,7 @@ entries! {
     }
 
     pub static COMBINE: Args = combine::<T> => {
-        linear_routes_combine: [F16, Bf16];
+        linear_routes_combine: [F16, Bf16] registers [80, 80];
     }
 
     pub static UNGATE: UngateArgs = ungate::<T> => {

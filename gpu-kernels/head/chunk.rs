@@ -197,7 +197,7 @@ pub(super) fn gather<T: Float, G: Goal>(Args { chunk, goal }: &Args<G>) {
             .set(row as usize, ordered(reference.to_bits() as i32));
         chunk.rounded_factors.set([row, 0], 0.0);
         if column == NONE - 1 {
-            routing::raise(chunk.bad_target);
+            chunk.bad_target.raise_flag();
         }
     }
 }

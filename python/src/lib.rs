@@ -32,12 +32,15 @@ mod _native {
         module::{has_no_obstacle, is_our_norm, usual_operands},
         norm::{NormNode, UsualNorm},
         rotary::{are_of_one_node, rotary_arguments, rotate_rows, up_to_its_norm},
-        route::{directness, linear_directness, rope_directness},
+        route::{directness, joined_work, linear_directness, rope_directness},
         saving::{checkpoints_pack, first_modified, save, saved_tensor_hooks},
         scope::UsualSteps,
         torch::is_watched,
         tuning::{Tuning, set_tuning},
     };
+
+    #[pymodule_export]
+    const STOP: u64 = rowfuse::raw::Array::STOP.address;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

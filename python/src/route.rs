@@ -15,6 +15,8 @@ use rowfuse::DType;
 
 pub const UNRECORDED: u8 = 1;
 pub const RECORDED: u8 = 2;
+/// The values in 16 bytes. TMA takes rows that are a multiple of that apart.
+const PACKET: usize = 8;
 
 /// 0 unless nothing watches, all are `None` or plain tensors, and the first has elements of a
 /// device and type that the kernels take. Otherwise 2 if autograd must record the call, and else 1.
@@ -135,8 +137,6 @@ pub fn rope_width(q: Heads, k: Heads, others: [&Object; 4]) -> PyResult<Option<u
 /// The `directness` of a linear's tensors if the kernel takes them as they are, and else 0.
 #[pyfunction]
 pub fn linear_directness(x: Object, weight: Object, bias: Object, simulates: bool) -> PyResult<u8> {
-    /// The values in 16 bytes. TMA takes rows that are a multiple of that apart.
-    const PACKET: usize = 8;
     let way = way(&[&x, &weight, &bias], simulates)?;
     if way == 0 || weight.is_none() || torch::is_autocast(x.py())? {
         return Ok(0);
@@ -154,6 +154,32 @@ pub fn linear_directness(x: Object, weight: Object, bias: Object, simulates: boo
         && layout::is_contiguous(&weight.dimensions)
         && bias.is_none_or(|it| it.dtype == x.dtype && shape(&it) == Some([columns]));
     Ok(if fits { way } else { 0 })
+}
+
+/// The rows of `x` and the multiplications of its linears, or zeros unless one product can read the
+/// weights as they lie, joined at multiples of `joint`.
+#[pyfunction]
+pub fn joined_work(x: Object, weights: Vec<Object>, joint: usize) -> PyResult<(usize, usize)> {
+    let (mut outputs, mut width) = (0, None);
+    for weight in &weights {
+        let weight = Memory::of(weight)?;
+        let [(rows, stride), (columns, 1)] = weight.dimensions[..] else {
+            return Ok((0, 0));
+        };
+        let fits = matches!(weight.dtype, Some(DType::F16 | DType::Bf16))
+            && weight.address % 16 == 0
+            && (rows | columns | stride as usize) % PACKET == 0
+            && rows > 0
+            && stride > 0
+            && *width.get_or_insert(columns) == columns
+            && outputs % joint == 0;
+        if !fits || weights.len() > 3 {
+            return Ok((0, 0));
+        }
+        outputs += rows;
+    }
+    let rows = layout::len(layout::split(&Memory::of(&x)?.dimensions, 1).0);
+    Ok((rows, rows.saturating_mul(outputs * width.unwrap_or(0))))
 }
 
 fn goes_with(companion: &Memory, input: Option<DType>) -> bool {

@@ -9,6 +9,7 @@ import torch
 from support import DEVICE, Recorder, needs_gpu, normal, stops_at_a_bad_target
 
 import rowfuse
+from rowfuse._native import STOP
 
 
 def identity():
@@ -40,6 +41,26 @@ def test_it_is_reported_once(call, bad, mode):
     call(x, targets(3)).backward()
     torch.optim.SGD([x], 1.0).step()
     assert x.isfinite().all()
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it would stop the GPU")
+@pytest.mark.parametrize("name", [*CALLS, "own head", "experts"])
+def test_a_kernel_can_stop_the_device_as_in_a_graph(name, monkeypatch, request):
+    def in_halves(x, t):
+        x = x.repeat(1, 2).bfloat16()
+        if name == "own head":
+            request.getfixturevalue("own_products")
+            return rowfuse.linear_cross_entropy(x, x.new_ones(4, 8), t)
+        weights = x.new_ones(4, 16, 8), x.new_ones(4, 8, 8)
+        return rowfuse.experts(x, t.where(t >= 0, 4)[:, None], x[:, :1], *weights).sum()
+
+    for module in "targets", "experts", "cross_entropy.operator", "head.epilogue":
+        module = sys.modules[f"rowfuse._ops.{module}"]
+        monkeypatch.setattr(module, "stopping_at_bad", lambda launch, *_: launch(STOP))
+    call = CALLS.get(name, in_halves)
+    assert call(normal(3, 4), targets(3)).isfinite()
+    with pytest.raises(RuntimeError, match="is out of bounds"):
+        call(normal(3, 4), targets(5))
 
 
 @pytest.mark.fallback
@@ -120,7 +141,7 @@ def test_a_step_waits_for_a_loss_that_the_gpu_has_not_reached(kind):
             "graph = torch.cuda.CUDAGraph()\n"
             "with torch.cuda.graph(graph): loss()\n"
             "target += 4; graph.replay(); torch.cuda.synchronize()",
-            "assert",
+            "is out of bounds",
         ),
     ],
     ids=["at exit", "captured"],

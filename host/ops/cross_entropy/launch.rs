@@ -54,7 +54,9 @@ unsafe impl Kernels for CrossEntropy {
             self.targets.len,
         );
         let losses = views.per_row(if is_reduced { unreduced } else { self.loss });
-        let bad_target = views.single(self.bad_target);
+        // The rows' kernel has no registers to spare for stopping.
+        let stops = self.bad_target == Some(Array::STOP);
+        let bad_target = views.single(self.bad_target.filter(|_| !stops));
         // SAFETY: the caller has checked the operands, and the placement was made for them.
         unsafe {
             let (rows, totals) = self.common().queue_count(launch, self.denominator)?;
@@ -67,10 +69,11 @@ unsafe impl Kernels for CrossEntropy {
                     ..rows
                 },
             )?;
-            if is_reduced {
+            if is_reduced || stops {
                 let args = totals::Args {
                     losses,
-                    total_loss: views.number(self.loss),
+                    total_loss: views.number(is_reduced.then_some(self.loss)),
+                    stops,
                     ..totals
                 };
                 queue_totals(
@@ -254,6 +257,7 @@ impl Common<'_> {
             blocks: 1,
             is_mean: self.counted()[0],
             empty_mean_is_zero: self.options.empty_mean_is_zero,
+            stops: false,
         };
         if self.counted().contains(&true) {
             let shape = launch.problem.shape;

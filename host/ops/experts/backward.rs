@@ -58,10 +58,20 @@ impl ExpertsBackward {
                 1,
             )
         });
+        // It is last read before `dgate_up` is written, and so can wait there.
+        let gated = Matrix::new(0, layer.dtype, layer.routes.capacity(), layer.gates);
+        let lender = self.dgate_up.map(|it| it.flattened()).filter(|it| {
+            it.slabs == 1
+                && it.row_stride == it.columns as i64
+                && it.rows * it.columns >= gated.rows * gated.columns
+        });
         let buffers = Buffers {
             rows: layer.rows(scratch, layer.width),
             dsides: layer.rows(scratch, 2 * layer.gates),
-            gated: layer.rows(scratch, layer.gates),
+            gated: match lender {
+                Some(it) => Matrix::new(it.address, gated.dtype, gated.rows, gated.columns),
+                None => layer.rows(scratch, layer.gates),
+            },
             slot_weights,
             dots,
         };
@@ -123,7 +133,10 @@ impl ExpertsBackward {
         let bias = self
             .down_bias
             .map(|it| Matrix::new(it.address, it.dtype, self.layout.experts, layer.width));
-        let count = self.dweights.map_or(0, |_| self.indices.len);
+        let in_warp = bias.map_or(WARP_SIZE as usize, |_| 1);
+        let count = self
+            .dweights
+            .map_or(0, |_| self.indices.len.div_ceil(in_warp));
         // SAFETY: the caller vouches for the operands.
         unsafe {
             let args = WeighArgs {

@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._core.launch import kernel
 from .._core.operator import Operator, Tensors, define
+from .._native import STOP
 
 _Result = TypeVar("_Result")
 
@@ -62,18 +63,17 @@ def stopping_at_bad(
     """The result of `launch`, which gets the `bad_target` for its kernel."""
     if isinstance(target, FakeTensor):
         return launch(None)
-    if target.is_cuda and not torch.cuda.is_current_stream_capturing():
-        _ALARM.check()
-        result = launch(_ALARM.address())
-        _ALARM.note(target, classes, ignore_index)
+    if not target.is_cuda:
+        result = launch(flag := torch.zeros((), dtype=torch.int32, device=target.device))
+        if flag.item():
+            raise _error([(target, classes, ignore_index)])
         return result
-    flag = torch.zeros((), dtype=torch.int32, device=target.device)
-    result = launch(flag)
-    if target.is_cuda:
+    if torch.cuda.is_current_stream_capturing():
         # No Python runs when a graph is replayed. So the device stops itself, as in PyTorch.
-        torch._assert_async(flag == 0, "a target is out of bounds for the number of classes")
-    elif flag.item():
-        raise _error([(target, classes, ignore_index)])
+        return launch(STOP)
+    _ALARM.check()
+    result = launch(_ALARM.address())
+    _ALARM.note(target, classes, ignore_index)
     return result
 
 
