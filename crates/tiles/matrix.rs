@@ -105,6 +105,20 @@ impl<T: Float> Input<T> {
         sums
     }
 
+    /// As [`load`](Self::load), of an aligned matrix. Nothing in it waits for a load.
+    #[inline(always)]
+    pub(crate) fn start_loading(&self, place: [u32; 2]) -> Fragment {
+        assert!(self.0.takes_pairs::<T>(place) && T::BYTES == 4);
+        let rows = self.0.lane_rows::<T>(place);
+        let pairs: [Packet; 16] = array::from_fn(|index| {
+            let address = rows[index % 2].address_of::<T>(index as u32 / 2 * 8);
+            // SAFETY: the pair is in bounds and aligned.
+            address.map_or([0; 4], |address| unsafe { load(8, address) })
+        });
+        let values = array::from_fn(|index| f32::from_bits(pairs[index / 2][index % 2]));
+        Fragment { values, place }
+    }
+
     /// A fragment whose every row has the values of this matrix's first, as for a bias.
     #[inline(always)]
     pub fn load_first_row(&self, place: [u32; 2]) -> Fragment {

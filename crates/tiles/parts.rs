@@ -4,7 +4,7 @@
 use crate::{Epilogue, F32, Fragment, Input, PANEL, Raster, Tile, Writer};
 use rowfuse_device::{WARP_SIZE, grid, thread};
 
-/// Adds up the `count` results that `tiles` left in `parts`, and hands the epilogue the sums.
+/// Adds up the `count` results of `tiles`, which fill the aligned matrix `parts`, and hands the epilogue the sums.
 /// Each warp of the grid takes a fragment, and they go along the rows.
 #[inline(always)]
 pub fn sum_parts(parts: &Input<F32>, count: u32, tiles: &Raster, epilogue: &impl Epilogue) {
@@ -17,9 +17,12 @@ pub fn sum_parts(parts: &Input<F32>, count: u32, tiles: &Raster, epilogue: &impl
     if row >= part_rows {
         return;
     }
-    let mut sums = parts.load([row, column]);
-    for part in 1..count {
-        sums = parts.add_to(sums.at([part * part_rows + row, column]));
+    // Two at a time. One after the last lies beyond the edge.
+    let mut sums = Fragment::zeros([row, column]);
+    for part in (0..count).step_by(2) {
+        let [one, next] =
+            [part, part + 1].map(|it| parts.start_loading([it * part_rows + row, column]));
+        sums = sums + one + next;
     }
     let tile = Tile {
         row: tiles.rows().start + row,
