@@ -1,18 +1,32 @@
 //! The softcap of logits: `cap * tanh(logit / cap)`.
 
 use crate::{Float, Precision, Specialiser, Vector, softmax::exp};
-use core::f32::consts::LOG2_E;
-use rowfuse_device::math;
+use core::{
+    array,
+    f32::consts::{LN_2, LOG2_E},
+};
+use rowfuse_device::{hint, math};
 
-/// Up to here, the quick formula is within 5e-5 of the true logit.
+/// Up to here, the quick formulas are within 5e-5 of the true logit.
 const LARGEST_QUICK_CAP: f32 = 64.0;
+/// Under this cap, the polynomial's coefficients could overflow.
+const LEAST_NEAR_CAP: f32 = 0.01;
+/// `tanh(x) / x` as a polynomial of x², for x up to 1. It leaves tanh an error of 3.3e-7.
+const NEAR: [f32; 6] = [
+    -0.002_983_052_4,
+    0.016_532_748,
+    -0.051_425_3,
+    0.132_756_14,
+    -0.333_286_7,
+    1.0,
+];
 
 /// How a cap is computed. The GPU's own tanh has only 11 good bits, and the cap multiplies its error.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
 pub enum Capping {
     None,
-    /// From an exponential alone, whose absolute error is far below the step of a 16-bit logit.
+    /// From an exponential or a polynomial, whose absolute errors are far below the step of a 16-bit logit.
     Quick,
     /// With a series near 0, where that formula cancels.
     Exact,
@@ -24,6 +38,9 @@ pub struct Softcap {
     capping: Capping,
     cap: f32,
     inverse: f32,
+    /// `NEAR` to base 2 and for a logit's own square, and the largest such square.
+    near: [f32; 6],
+    largest_near: f32,
 }
 
 /// The compiler drops the fields that are not used.
@@ -32,7 +49,7 @@ pub struct Terms<T> {
     pub capped: Vector<T>,
     /// `exp(capped - base)`.
     pub terms: Vector<T>,
-    /// Those times the cap's slope.
+    /// Those times the cap's slope, and a gain.
     pub sloped: Vector<T>,
 }
 
@@ -49,6 +66,14 @@ impl Softcap {
             capping,
             cap,
             inverse: 1.0 / cap,
+            near: array::from_fn(|at| {
+                (at + 1..NEAR.len()).fold(NEAR[at] * LOG2_E, |it, _| it / (cap * cap))
+            }),
+            largest_near: if cap < LEAST_NEAR_CAP {
+                -1.0
+            } else {
+                cap * cap
+            },
         }
     }
 
@@ -93,32 +118,42 @@ impl Softcap {
 
     /// What a softmax that is relative to `base` makes of the logits.
     #[inline(always)]
-    pub fn terms<T: Float>(self, logits: Vector<T>, base: f32) -> Terms<T> {
+    pub fn terms<T: Float>(self, logits: Vector<T>, base: f32, gain: f32) -> Terms<T> {
         if !self.is_quick() {
             let capped = self.apply(logits);
             let terms = (capped - base).map(exp);
             return Terms {
                 capped,
                 terms,
-                sloped: self.backward(capped, terms),
+                sloped: self.backward(capped, terms) * gain,
             };
         }
+        // Most logits are within the cap, and there tanh needs none of the units for special functions.
+        let squares = logits * logits;
+        if squares.max() <= self.largest_near {
+            let factors = squares.map(|square| math::polynomial(self.near, square));
+            let (powers, unit) = (logits * factors, LN_2 * self.inverse);
+            let terms = logits
+                .mul_add(factors, Vector::splat(-base * LOG2_E))
+                .map(math::exp2);
+            return Terms {
+                capped: powers * LN_2,
+                terms,
+                sloped: terms * powers.map(|it| math::fma(it * it, -unit * unit * gain, gain)),
+            };
+        }
+        hint::rarely();
         let (reciprocals, scale) = (self.reciprocals(logits), self.cap * LOG2_E);
         let level = math::fma(-base, LOG2_E, scale);
         let terms = reciprocals.map(|it| math::exp2(math::fma(-2.0 * scale, it, level)));
-        let sloped =
-            (terms * reciprocals).zip(reciprocals, |product, it| math::fma(-product, it, product));
+        // A slope is `4 r (1 - r)` of the reciprocal.
+        let sloped = terms * reciprocals.map(|it| 4.0 * gain * math::fma(-it, it, it));
         let capped = reciprocals.map(|it| self.capped(it));
         Terms {
             capped,
             terms,
             sloped,
         }
-    }
-
-    /// What [`Terms::sloped`] is in units of. A slope is `4 r (1 - r)` of the quick formula's reciprocal.
-    pub fn slope_unit(self) -> f32 {
-        if self.is_quick() { 4.0 } else { 1.0 }
     }
 
     /// For one logit of type `T`. Unlike a lane's, its last bits do not depend on a neighbour.

@@ -67,7 +67,7 @@ impl<'a, T: Float> Logits<'a, T> {
 
     #[inline(always)]
     fn terms(&self, logits: Taken<T>, base: f32) -> Terms<T> {
-        self.args.definition.softcap.terms(logits.open(), base)
+        self.args.definition.softcap.terms(logits.open(), base, 1.0)
     }
 
     /// This thread's part of the row.
@@ -149,7 +149,6 @@ impl<'a, T: Float> Logits<'a, T> {
             self.target.column(),
             definition.slopes(softmax, self.target, scale),
         );
-        let on_sloped = slopes.on_term * softcap.slope_unit();
         // Its logit is read before the gradient may overwrite it.
         let at_target = self.spans.at(
             column,
@@ -172,13 +171,13 @@ impl<'a, T: Float> Logits<'a, T> {
                     capped,
                     terms,
                     sloped,
-                } = self.terms(logits, softmax.max);
+                } = softcap.terms(logits.open(), softmax.max, slopes.on_term);
                 // The two may cancel, so they must share the slope and its error.
                 let gradient = if is_smoothed {
                     let level = definition.level(span, slopes.on_weight);
                     softcap.backward(capped, terms.mul_add(Vector::splat(slopes.on_term), level))
                 } else {
-                    sloped * on_sloped
+                    sloped
                 };
                 line.store(span, gradient);
             },

@@ -7,6 +7,7 @@ use rowfuse_rows::{ForRows, Form, Format, Format::*, RowForm, Specialiser, entri
 entries! {
     pub static FORWARD: Args = forward::<T> => {
         rope_halves: [F16, Bf16] = halves().weights(Absent);
+        rope_halves_wide: [Bf16] = halves().tables(Wide).weights(Absent);
         rope_normed_dense: [Bf16] = dense();
         rope_normed_halves: [F16, Bf16] registers [80, 80] = halves().weights(Native);
         rope_paired: [F32, F16, Bf16] registers [128, 128] = paired();
@@ -15,6 +16,7 @@ entries! {
 
     pub static WITHOUT_NORM: Args = backward::without_norm::<T> => {
         rope_backward_halves: [F16, Bf16] = halves().weights(Absent).backward();
+        rope_backward_halves_wide: [Bf16] = halves().tables(Wide).weights(Absent).backward();
         rope_backward_paired: [F32, F16, Bf16] registers [128, 128] = paired().weights(Absent).backward();
         rope_backward: [F32, F16, Bf16] registers [128, 128] = any().weights(Absent).backward();
     }
@@ -42,7 +44,8 @@ entries! {
 struct Call {
     rows: RowForm,
     in_spans: Option<bool>,
-    is_usual: bool,
+    /// Only for halves.
+    tables: Option<Format>,
     is_dense: bool,
     weights: Option<Format>,
     is_backward: bool,
@@ -52,7 +55,7 @@ fn any() -> Call {
     Call {
         rows: RowForm::ANY.in_order(),
         in_spans: None,
-        is_usual: false,
+        tables: None,
         is_dense: false,
         weights: None,
         is_backward: false,
@@ -66,10 +69,7 @@ fn paired() -> Call {
 
 /// `paired`, not interleaved, and with tables in the element type.
 fn halves() -> Call {
-    Call {
-        is_usual: true,
-        ..paired()
-    }
+    paired().tables(Native)
 }
 
 /// `halves` with weights that have no offset, of evenly spaced heads that turn in full.
@@ -83,6 +83,11 @@ fn dense() -> Call {
 impl Call {
     fn in_spans(mut self, in_spans: bool) -> Self {
         self.in_spans = Some(in_spans);
+        self
+    }
+
+    fn tables(mut self, format: Format) -> Self {
+        self.tables = Some(format);
         self
     }
 
@@ -136,13 +141,9 @@ impl Form<Args> for Call {
         heads(&mut args.output, true, entry);
         entry.vector_format(&mut args.weights[0], self.weights);
         entry.vector_format(&mut args.weights[1], self.weights);
-        entry.pair_table(&mut args.cos, self.is_usual.then_some(Native));
-        entry.pair_table(&mut args.sin, self.is_usual.then_some(Native));
-        entry.pairing(
-            &mut args.pairing,
-            self.in_spans,
-            self.is_usual.then_some(false),
-        );
+        entry.pair_table(&mut args.cos, self.tables);
+        entry.pair_table(&mut args.sin, self.tables);
+        entry.pairing(&mut args.pairing, self.in_spans, self.tables.map(|_| false));
         if self.is_dense {
             entry.fix(&mut args.weighting.offset, NO_OFFSET);
             entry.full_pairing(&mut args.pairing, [&mut args.cos, &mut args.sin]);

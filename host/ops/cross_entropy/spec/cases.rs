@@ -27,6 +27,10 @@ pub fn options(table: &mut Table, kind: Kind) {
     table.add_common("capped", |dtype, classes| {
         Case::usual(kind, dtype, 5, classes).defining(|loss| loss.softcap = Some(30.0))
     });
+    // Some spans lie within it, and some do not.
+    table.add_across("option/small-cap", &FLOATS, &WIDTHS, |dtype, classes| {
+        Case::usual(kind, dtype, 5, classes).defining(|loss| loss.softcap = Some(3.0))
+    });
     table.add_option(kind, "large-cap", |case| {
         case.defining(|loss| loss.softcap = Some(1e4))
     });
@@ -60,6 +64,8 @@ pub fn options(table: &mut Table, kind: Kind) {
 }
 
 pub fn hard(table: &mut Table) {
+    let alone = Case::new(FORWARD, Bf16, 5, 64).defining(|loss| loss.label_smoothing = 0.1);
+    table.add(Size::Small, "common/smoothed-alone", alone);
     extreme_logits(table);
     ignored_rows(table);
     bad_targets(table);

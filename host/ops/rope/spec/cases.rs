@@ -20,6 +20,8 @@ pub fn add(table: &mut Table, kind: Kind) {
     table.add_common("rope-alone", |dtype, columns| {
         without_norm(Case::usual(kind, dtype, 3, columns))
     });
+    let wide = without_norm(usual(kind, Bf16, 64)).typed("cos", F32);
+    table.add(Size::Small, "common/wide-tables", wide.typed("sin", F32));
     let offset = Rotation::change(usual(kind, Bf16, 64), |it| it.offset = 1.0);
     table.add(Size::Small, "common/offset", offset);
     table.add_common("rope-interleaved", |dtype, columns| {
