@@ -107,7 +107,7 @@ fn a_cluster_that_the_stream_refuses_gives_way_to_a_smaller_one() {
     for (name, rows, columns) in [
         ("rms-fwd", 2, 300_000),
         ("rms-bwd", 6, 65536),
-        ("ce-fwd", 3, 128_256),
+        ("ce-fwd", 3, 200_000),
     ] {
         let case = Case::usual(kind(name), Bf16, rows, columns);
         assert_eq!(case.unplaced().plan(&device).unwrap().cluster, 16, "{name}");

@@ -19,18 +19,22 @@ const COLUMNS: [usize; 26] = [
     8192, 12288, 17389, 32768, 50257, 65536, 128_256, 262_144,
 ];
 
-fn devices() -> [(&'static str, Device); 2] {
+fn devices() -> [(&'static str, Device); 3] {
     let hopper = [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7];
     let ampere = std::array::from_fn(|size| 108 * u32::from(size == 1));
-    let device = |architecture, shared_bytes, clusters: [u32; 17]| {
+    let device = |architecture, shared_bytes, clusters: [u32; 17], bandwidth| {
         let mut info = Device::simulator(architecture, 0).info().clone();
         (info.multiprocessors, info.resident_clusters) = (clusters[1], clusters);
-        info.shared_per_multiprocessor = shared_bytes;
+        (info.shared_per_multiprocessor, info.memory_bandwidth) = (shared_bytes, bandwidth);
         Device::dry_run(info)
     };
     [
-        ("h100", device(Architecture::Sm90, 228 << 10, hopper)),
-        ("a100", device(Architecture::Sm80, 164 << 10, ampere)),
+        ("h100", device(Architecture::Sm90, 228 << 10, hopper, 0)),
+        ("a100", device(Architecture::Sm80, 164 << 10, ampere, 0)),
+        (
+            "h200",
+            device(Architecture::Sm90, 228 << 10, hopper, 4_800_000_000_000),
+        ),
     ]
 }
 
@@ -231,7 +235,7 @@ fn calls_launch_what_the_record_says() {
 /// The estimates of rival plans lie close together, so a small change of a constant can cost 15%.
 #[test]
 fn the_backward_gets_plans_that_measured_well() {
-    let [(_, h100), _] = devices();
+    let [(_, h100), ..] = devices();
     for (rows, columns, expected) in [
         (4096, 1024, "6x32 stages=3 blocks=1"),
         (8192, 2048, "6x64 cluster=2 stages=3 blocks=1"),

@@ -5,7 +5,7 @@
 //! `rowfuse bench --autotune -v` repeats one.
 
 use super::{
-    MAX_BLOCK_THREADS, Placement, Plan, Problem, SideWork, Work, latency, memory,
+    Keeps, MAX_BLOCK_THREADS, Placement, Plan, Problem, SideWork, Work, latency, memory,
     recipe::{CLUSTERS, Recipe, USUAL_CLUSTER, team_threads},
     streaming, summing,
 };
@@ -186,7 +186,11 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             return None;
         }
         let is_short = latency::is_within(problem, self.device, SHORT_SPANS);
-        let steps: &[u32] = if is_short { &[8, 4] } else { &[16, 12, 8] };
+        let steps: &[u32] = match (is_short, self.is_hungry()) {
+            (true, _) => &[8, 4],
+            (_, false) => &[16, 12, 8],
+            (_, true) => &[16, 12, 8, 20],
+        };
         let recipes = CLUSTERS
             .iter()
             .flat_map(|&cluster| steps.iter().map(move |&steps| (steps, cluster)));
@@ -198,11 +202,12 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
                     .spans
                     .div_ceil(threads)
                     .next_multiple_of(MAX_BATCH as u32);
-            // A thread's set-up costs about two spans. Large blocks overlap less, and large clusters
-            // leave multiprocessors idle.
+            // A thread's set-up costs about two spans. Large blocks and long threads overlap less, and
+            // large clusters leave multiprocessors idle.
             let percent = 100
                 + plan.threads.saturating_sub(128) / 32
-                + 3 * u32::from(cluster > USUAL_CLUSTER);
+                + 4 * u32::from(steps > 16)
+                + u32::from(cluster > USUAL_CLUSTER) * if self.is_hungry() { 5 } else { 3 };
             let is_thin = cluster > 1 && plan.threads < 128;
             let is_thick = is_short && plan.threads > 256;
             (!is_thin && !is_thick)
@@ -219,6 +224,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             framing,
             sm_margin,
             kept_slots,
+            staged_slots,
             ..
         } = *self.problem;
         let is_exponential = profile.work == Work::Exponential;
@@ -226,6 +232,11 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let eighths = if is_plain { 6 } else { 7 };
         let is_light = profile.work == Work::Light;
         let is_hungry = self.is_hungry();
+        let wants_steps = is_hungry && staged_slots == 1;
+        // With less of such a row in a block, more blocks overlap their loads and their arithmetic.
+        let is_spread = (profile.work, profile.keeps_spans) == (Work::Heavy, Keeps::Never)
+            && staged_slots > 1
+            && self.spans >= 12288;
         // The steps, and the spans that one block takes before a row is spread over a cluster.
         let (steps, block_spans) = match self.spans {
             ..=8192 if profile.work == Work::Elementwise && framing != Framing::Shifted => {
@@ -248,18 +259,31 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             16.. if framing == Framing::Shifted => (6, 3072),
             ..=8 => (2, 2048),
             13..16 if is_light => (2, 2048),
-            ..=32 if is_light && self.fills(2, 7) => (2, 2048),
-            257..=512 if is_hungry && !is_light && self.problem.staged_slots == 1 => (8, 2048),
+            ..=32 if is_light && self.fills(2, 7) && !wants_steps => (2, 2048),
+            33..=256
+                if wants_steps
+                    && !is_light
+                    && !profile.takes_three_steps
+                    && !self.fills(4, 6)
+                    && self.fills(12, 6) =>
+            {
+                (12, 2048)
+            }
+            257..=512 if wants_steps && !is_light => (8, 2048),
+            257..1024 if is_hungry && is_light && staged_slots > 2 => (2, 2048),
             9..=512 => (4, 2048),
             1024..=1536 if is_hungry && is_plain && kept_slots > 1 => (8, 2048),
             ..=1536 if is_light => (4, 2048),
             2049..=4096 if is_light => (8, 2048),
+            513..1024 if is_hungry && !is_light && staged_slots > 1 => (4, 2048),
             513..=2048 if !is_light => (8, 2048),
-            32768.. if is_hungry && is_plain => (16, 4096),
+            ..=20480 if is_spread => (10, 1024),
+            _ if is_spread => (8, 1024),
+            16384.. if is_hungry && is_plain => (10, 4096),
             16384.. if !is_exponential => (8, self.spans.div_ceil(USUAL_CLUSTER).min(4096)),
             _ => (8, 1024),
         };
-        let most = if is_exponential || self.spans > 4096 * USUAL_CLUSTER {
+        let most = if is_exponential || is_spread || self.spans > 4096 * USUAL_CLUSTER {
             16
         } else {
             USUAL_CLUSTER

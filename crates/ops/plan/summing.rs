@@ -103,8 +103,9 @@ fn estimate(problem: &Problem, placement: &Placement, device: &DeviceInfo) -> f3
 fn turn_time(problem: &Problem, Placement { plan, tiling, .. }: &Placement) -> f32 {
     let fringe = 0.2 * f32::from(problem.framing != Framing::Aligned);
     let barrier = 0.11 * f32::from(plan.threads * plan.cluster > WARP_SIZE);
+    let sections = 0.1 * f32::from(problem.sections > 1 && plan.cluster > 1);
     let threads = (plan.threads * plan.teams * plan.blocks_per_multiprocessor) as f32;
-    (0.35 + 0.14 * tiling.steps as f32 + fringe + barrier) * (1.0 + threads / 360.0)
+    (0.35 + 0.14 * tiling.steps as f32 + fringe + barrier + sections) * (1.0 + threads / 360.0)
 }
 
 fn memory_slowdown(problem: &Problem, placement: &Placement, in_flight: f32, drift: f32) -> f32 {
