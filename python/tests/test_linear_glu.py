@@ -1,5 +1,7 @@
 """The gate in the epilogues of our products: `linear_glu`, and a patched model's linears."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,8 +14,10 @@ from support import (
     glu_formula,
     indices,
     needs_gpu,
+    nodes,
     normal,
 )
+from torch.utils.checkpoint import checkpoint
 
 import rowfuse
 
@@ -126,3 +130,31 @@ def test_a_patched_layer_runs_on_our_products(family, recipe, launches, own_prod
         assert_near_in_norm(ours, theirs, 0.06)
     assert_all_ran(patched)
     assert own_products == launches
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = tiny_model("llama", hidden_size=64, intermediate_size=64).model.layers[0].mlp
+        self.norm = torch.nn.RMSNorm(64)
+
+    def forward(self, x, residual):
+        return residual + self.mlp(self.norm(x + x.flip(0)))
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("learning", ["all", "residual", "others"])
+@pytest.mark.parametrize("rows", [7, 1])
+def test_a_residual_is_added_in_the_last_product(rows, learning, is_checkpointed):
+    original = Residual().to(DEVICE, BF16).requires_grad_(learning != "residual")
+    x = normal(7, 64, dtype=BF16, grad=learning != "residual")
+    residual, results = normal(rows, 64, dtype=BF16, grad=learning != "others"), []
+    dy, before = normal(7, 64, dtype=BF16), residual.detach().clone()
+    for model in patched_copy(original), original:
+        call = partial(checkpoint, model, use_reentrant=False) if is_checkpointed else model
+        y, leaves = call(x, residual), [x, residual, *model.parameters()]
+        assert ("AddBackward0" in nodes(y)) == (model is original or rows == 1)
+        results.append([y, *torch.autograd.grad(y, [it for it in leaves if it.requires_grad], dy)])
+    for ours, theirs in zip(*results, strict=True):
+        assert_near_in_norm(ours, theirs, 0.02)
+    assert torch.equal(residual, before)

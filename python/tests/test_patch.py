@@ -74,8 +74,8 @@ def test_the_report_counts_each_call_of_this_copy_once():
     model(tokens)
     assert not rowfuse.report(copy.deepcopy(model)).fused
     layer = model.model.layers[0]
-    for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-        norm.register_forward_hook(lambda *_: None)
+    for part in (layer.input_layernorm, layer.post_attention_layernorm, layer.mlp):
+        part.register_forward_hook(lambda *_: None)
     model(tokens)
     report = rowfuse.report(model)
     assert report.fused["model.layers.0"] == 1

@@ -42,13 +42,13 @@ def pair(family="qwen3", **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "norms", "adds"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, 1, 1),
-        ("mistral", {"hidden_act": "gelu_new"}, 1, 1),
-        ("qwen2", {"hidden_act": "swish"}, 1, 1),
-        ("qwen3", {"num_hidden_layers": 2}, 1, 2),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, 1, 0),
+        ("mistral", {"hidden_act": "gelu_new"}, 1, 0),
+        ("qwen2", {"hidden_act": "swish"}, 1, 0),
+        ("qwen3", {"num_hidden_layers": 2}, 1, 0),
         ("gemma2", {"attn_logit_softcapping": None}, 3, 1),
         ("gemma3_text", {}, 3, 1),
-        ("phi3", {"rope_parameters": PARTIAL}, 1, 1),
+        ("phi3", {"rope_parameters": PARTIAL}, 1, 0),
         ("olmo2", {}, 5, 2),
         ("glm4", {}, 3, 1),
         ("granite", {"residual_multiplier": 0.3}, 1, 1),
@@ -282,6 +282,16 @@ def test_a_backward_for_one_tensor_makes_no_other_products(asked):
         counts.append(sum(each.name in products for each in profile.events()))
     assert_same_results(*results, 2e-5)
     assert 0 < counts[0] == counts[1]
+
+
+def test_a_backward_for_every_weight_asks_the_engine_of_one(monkeypatch):
+    model, asked, ask = pair()[1].model, [], torch._C._will_engine_execute_node
+    loss = model(indices(VOCABULARY, 2, 7)).last_hidden_state.sum()
+    monkeypatch.setattr(
+        torch._C, "_will_engine_execute_node", lambda it: asked.append(it) or ask(it)
+    )
+    torch.autograd.grad(loss, list(model.parameters()))
+    assert sum(hasattr(node, "variable") for node in asked) == 1
 
 
 def kept_widths(model, **keywords):

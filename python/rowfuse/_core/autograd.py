@@ -19,6 +19,7 @@ NO_MEMORY: Final = torch.empty(0, device="cpu")
 _VIEWS: Final = ("Transpose", "View", "UnsafeView", "Permute", "Unsqueeze", "Slice", "Split")
 _LEAF: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _LONGEST_SEARCH: Final = 32
+_task_for_weights: int | None = None
 
 keeps_graph: Final[Callable[[], bool]] = _get_current_graph_task_keep_graph
 
@@ -114,10 +115,18 @@ def wanted_now(ctx: Any) -> list[bool]:
 
 
 def _is_wanted(node: Any) -> bool:
+    global _task_for_weights
+    task = torch._C._current_graph_task_id()
+    # The error below takes as long as a product, so one weight answers for all later leaves.
+    if task == _task_for_weights and type(node) is _LEAF:
+        return True
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
         # That is its answer for a leaf that `autograd.grad` asks for, and outside the engine.
+        leaf = node.variable if type(node) is _LEAF else None
+        if isinstance(leaf, torch.nn.Parameter) and leaf.ndim > 1:
+            _task_for_weights = task
         return True
 
 

@@ -13,8 +13,6 @@ from .routing import SIMULATE
 PACKET: Final = 8
 HALVES: Final = torch.bfloat16, torch.float16
 
-_has_wgmma: Final = cache(_native.has_wgmma)
-
 
 def has_products(tensor: Tensor) -> bool:
     """Whether its device runs the products that have row work in their epilogues."""
@@ -23,8 +21,13 @@ def has_products(tensor: Tensor) -> bool:
 
 
 def _is_hopper(ordinal: int) -> bool:
+    return _has_wgmma(ordinal)
+
+
+@cache
+def _has_wgmma(ordinal: int) -> bool:
     # Fake tensors may be on a GPU that this machine lacks.
-    return (ordinal < 0 or torch.cuda.is_available()) and _has_wgmma(ordinal)
+    return (ordinal < 0 or torch.cuda.is_available()) and _native.has_wgmma(ordinal)
 
 
 # `torch.compiler.assume_constant_result` sets this, but takes seconds to import the compiler.

@@ -10,8 +10,9 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from .._core.cards import HALVES, PACKET, has_products, in_packets, is_in_packets
+from .._core.cards import has_products, in_packets
 from .._core.launch import kernel, launch_options
+from .._native import joined_work
 from .glu import GluSettings, activation_fields
 from .linear import LinearSettings, kernel_fields
 
@@ -28,18 +29,19 @@ _ABSENT: Final = (), (None,), (None, None)
 
 _JOINED: Final = kernel(
     "Linear",
-    "x second_x third_x weight second_weight third_weight low_x low_weight bias -> "
-    "y second_y third_y",
+    "x second_x third_x weight second_weight third_weight low_x low_weight bias residual -> "
+    "y:@weight second_y:@second_weight third_y:@third_weight",
     kernel_fields,
 )
 _GATED: Final = kernel(
     "LinearGlu",
-    "x gate_weight up_weight gate_bias up_bias low_x low_gate_weight low_up_weight -> y gate up",
+    "x gate_weight up_weight gate_bias up_bias low_x low_gate_weight low_up_weight -> "
+    "y:@gate_weight gate:@gate_weight up:@up_weight",
     lambda it: activation_fields(it) | launch_options(it),
 )
 _UNGATED: Final = kernel(
     "LinearGluBackward",
-    "dy down_weight gate up low_dy low_weight -> dgate dup product",
+    "dy down_weight gate up low_dy low_weight -> dgate:gate dup:up product:gate",
     lambda it: activation_fields(it, is_backward=True) | launch_options(it),
 )
 
@@ -50,18 +52,8 @@ def can_join(weights: Sequence[Tensor]) -> bool:
 
 def is_faster(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether these linears should run here, and not on cuBLAS. The weights are cast already."""
-    width, outputs = weights[0].size(-1), 0
-    if not width or width % PACKET or weights[0].dtype not in HALVES:
-        return False
-    for weight in weights:
-        if weight.ndim != 2 or not is_in_packets(weight):
-            return False
-        outputs += weight.size(0)
-        if outputs % PACKET or not weight.size(0) or weight.size(1) != width:
-            return False
-    rows = x.shape[:-1].numel()
-    is_large = rows >= LEAST_ROWS and rows * outputs * width >= LEAST_WORK
-    return is_large and can_join(weights) and has_products(x)
+    rows, work = joined_work(x, weights, _JOINT)
+    return work > 0 and work >= LEAST_WORK and rows >= LEAST_ROWS and has_products(x)
 
 
 def bias_of(weights: Any, biases: Any) -> Any:
@@ -77,42 +69,38 @@ def _three(tensors: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def forward(
-    settings: LinearSettings, x: Tensor, weights: Any, biases: Any, low_rank: LowRank
-) -> list[Tensor]:
+    settings: LinearSettings, x: Tensor, weights: Any, biases: Any, low_rank: LowRank, addend: Any
+) -> Any:
     """`linear(x, weight, bias)` for each. `low_rank[1]` has the rows of all the weights."""
-    rows, bias = x.shape[:-1], bias_of(weights, biases)
-    ys = [x.new_empty(*rows, weight.size(0)) for weight in weights]
-    key = settings, False, False
-    _JOINED(key, in_packets(x), None, None, *_three(weights), *low_rank, bias, *ys)
-    return ys
+    key, count = (settings, False, False), len(weights)
+    others = *_three(weights), *low_rank, bias_of(weights, biases), addend
+    return _JOINED(key, in_packets(x), None, None, *others, *(True,) * count)[:count]
 
 
 def input_gradient(settings: LinearSettings, dys: Any, weights: Any, low_rank: LowRank) -> Tensor:
     """The sum of each `dy @ weight`."""
     dx: Tensor = dys[0].new_empty(dys[0].size(0), weights[0].size(1))
-    _JOINED((settings, False, True), *_three(dys), *_three(weights), *low_rank, None, dx)
+    _JOINED((settings, False, True), *_three(dys), *_three(weights), *low_rank, None, None, dx)
     return dx
 
 
 def weight_gradients(settings: LinearSettings, dys: Any, x: Tensor, dtype: Any) -> list[Tensor]:
     """Each `dy.T @ x`, in the operands' dtype or f32."""
     found = [x.new_empty(dy.size(1), x.size(1), dtype=dtype) for dy in dys]
-    _JOINED((settings, True, True), *_three(dys), in_packets(x), *[None] * 5, *found)
+    _JOINED((settings, True, True), *_three(dys), in_packets(x), *[None] * 6, *found)
     return found
 
 
 def gated(
     settings: GluSettings, x: Tensor, weights: Any, biases: Any, low_rank: LowRank, sides: Any
-) -> Tensor:
-    """`glu` of the gate's and up's linears. `sides` get those two, unless they are None."""
-    y = x.new_empty(*x.shape[:-1], weights[0].size(0))
+) -> Any:
+    """`glu` of the gate's and up's linears, and those two. `sides` are as a kernel's outputs."""
     low_x, low_weights = low_rank[0], low_rank[1] or NO_LOW_RANK
-    _GATED(settings, in_packets(x), *weights, *biases, low_x, *low_weights, y, *sides)
-    return y
+    return _GATED(settings, in_packets(x), *weights, *biases, low_x, *low_weights, True, *sides)
 
 
 def ungated(
     settings: GluSettings, dy: Tensor, weight: Tensor, sides: Any, low_rank: LowRank, results: Any
-) -> None:
-    """Gives `results` the gradients of `sides` and their product again, from `dy @ weight`."""
-    _UNGATED(settings, dy, weight, *map(in_packets, sides), *low_rank, *results)
+) -> Any:
+    """The gradients of `sides` and their product again, from `dy @ weight`."""
+    return _UNGATED(settings, dy, weight, *map(in_packets, sides), *low_rank, *results)

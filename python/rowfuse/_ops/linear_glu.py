@@ -62,13 +62,11 @@ class LinearGlu(Operator):
     def forward(
         self, settings: GluSettings, with_statistics: bool, input: Tensor, *others: Any
     ) -> Tensors:
-        sides = (
-            self.fake_forward(settings, True, input, *others)[1:]
-            if with_statistics
-            else (None, None)
+        weights, sides = [in_packets(each) for each in others[:2]], [with_statistics] * 2
+        found: Tensors = joined.gated(
+            settings, input, weights, others[2:], joined.NO_LOW_RANK, sides
         )
-        weights = [in_packets(each) for each in others[:2]]
-        return joined.gated(settings, input, weights, others[2:], joined.NO_LOW_RANK, sides), *sides
+        return found
 
     def fake_forward(self, _settings: Any, _with: bool, input: Tensor, *others: Any) -> Tensors:
         return [input.new_empty(*input.shape[:-1], len(others[0])) for _ in range(3)]

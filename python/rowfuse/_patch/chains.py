@@ -4,16 +4,19 @@
     norm, mul, add         a modulated norm
     activation, mul        `glu`
     norm or glu, linears   one autograd node, which makes their input again in the backward
+    glu, linear, add       the add runs in the product's epilogue
 
 Each value can also compute itself as the model's code would have, and does when it must.
 """
 
+from functools import partial
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
+from .._core.cards import is_in_packets
 from .._core.interception import NO_KERNELS
 from .._core.sharding import has_kernels
 from .._core.tensors import is_in_rows
@@ -31,23 +34,34 @@ class Sum(Lazy):
     is_a_sum = True
 
     def compute(self) -> Any:
+        # A backward hook of the old kind is given the gradients of a module's last node.
+        for place, term in enumerate(() if self.scope.module._backward_hooks else self.operands):
+            if type(term) is Linear and type(term.operands and term.operands[0]) is Gated:
+                if term.is_only_for(1):
+                    term.compute(partial(self._term, 1 - place))
+                if term.has_added:
+                    self.scope.site.note("residual")
+                    return term.value
         left, right = self.terms()
         return left + right
 
     def terms(self) -> tuple[Any, Any]:
-        (left, right), run = self.operands, self.scope.run
         # The branch comes first, since it may absorb the residual's own add.
-        if type(left) is Sum:
-            force(right)
-        left, right, x = force(left), force(right), run.passed[0]
-        if x is left or x is right:
-            # With the alias as its term, the add leaves the sum of x's two gradients to that node.
+        if type(self.operands[0]) is Sum:
+            force(self.operands[1])
+        self.operands = (*map(force, self.operands),)
+        return self._term(0), self._term(1)
+
+    def _term(self, place: int) -> Any:
+        """With a node's alias of x as its term, the add leaves the sum of x's gradients to that."""
+        term, run = force(self.operands[place]), self.scope.run
+        if run.passed[0] is term:
             (_, version, alias), run.passed = run.passed, (None,)
-            if x._version == version and x.requires_grad and x.is_set_to(alias):
+            if term._version == version and term.requires_grad and term.is_set_to(alias):
                 self.scope.site.note("residual")
-                left, right = (alias, right) if x is left else (left, alias)
-        self.operands = left, right
-        return left, right
+                self.operands = (self.operands[0], alias) if place else (alias, self.operands[1])
+                return alias
+        return term
 
     def like(self, with_dtype: bool) -> Any:
         left, right = (peek(each, True) for each in self.operands)
@@ -220,6 +234,7 @@ class Linear(Lazy):
     group: list["Linear"]
     # That of the gate that reads it.
     request: Any = None
+    has_added = False
 
     def __init__(self, scope: Any, source: Any, module: Any, projection: Any) -> None:
         # Those of one input that come in a row are computed together.
@@ -238,10 +253,11 @@ class Linear(Lazy):
         last.append(self)
         Lazy.__init__(self, scope, source, module, projection)
 
-    def compute(self) -> Any:
+    def compute(self, addend: Any = None) -> Any:
+        """`addend` gives the other term of a sum that alone reads this, and that it may become."""
         source, group = self.operands[0], self.group[:]
         self.group.clear()
-        if results := self._as_one_node(source, [each.operands[2] for each in group]):
+        if results := self._as_one_node(source, [each.operands[2] for each in group], addend):
             self.scope.site.note("linears")
         else:
             results = [each.operands[1].forward(force(source)) for each in group]
@@ -261,7 +277,7 @@ class Linear(Lazy):
             return self.get()
         return x.new_empty(()).expand(*x.shape[:-1], len(weight))
 
-    def _as_one_node(self, source: Any, projections: list[Any]) -> Any:
+    def _as_one_node(self, source: Any, projections: list[Any], addend: Any) -> Any:
         run, site, (weight, _, adapters, *_) = self.scope.run, self.scope.site, projections[0]
         if site.batch_invariant or site.sm_margin:
             options = LinearSettings(site.batch_invariant, site.sm_margin)
@@ -277,14 +293,24 @@ class Linear(Lazy):
                 # A checkpoint's second forward may never read the product.
                 request = linears.Gate() if adapters or not run.is_second else None
                 if gating := source.inputs(request):
-                    inputs = *gating[1:], request and vars(request).pop("product", None), None
+                    addend = addend and not projections[1:] and addend()
+                    addend = addend if _is_like_a_result(addend, gating[1], weight) else None
+                    inputs = *gating[1:], request and vars(request).pop("product", None), addend
                     if results := linears.project(gating[0], inputs, projections, dtype, run):
                         source.ran()
+                        self.has_added = addend is not None
                         return results
         # Attention saves its result anyway, so a copy in FP8 would only take more memory.
         is_saved = projections[0].fp8 and linears.is_attentions(force(source))
         if is_cast or adapters or projections[1:] or is_saved:
             return linears.project(None, (force(source), None, None, None), projections, dtype, run)
+
+
+def _is_like_a_result(it: Any, x: Tensor, weight: Tensor) -> bool:
+    if type(it) is not Tensor or it.dtype is not x.dtype or it.device != x.device:
+        return False
+    is_dense = has_kernels(it) and it.is_contiguous() and is_in_packets(it)
+    return is_dense and it.shape == (*x.shape[:-1], weight.size(0))
 
 
 # Those whose value is never a tensor that something else has.

@@ -28,12 +28,15 @@ def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
     count = plan.size or 1
     dys, dsums = upstream[:count], [each for each in upstream[count:] if each is not None]
     dsum = sum(dsums[1:], dsums[0]) if dsums else None
-    if not (given := [each for each in dys if each is not None]):
+    given, daddend = [each for each in dys if each is not None], None
+    if plan.adds and needed[3]:
+        daddend, needed[3] = dys[0], False
+    if not given or (plan.adds and True not in needed):
         if not keeps_graph() and not hasattr(ctx, "unpacked"):
             # A backward through the residual alone would not free what the norm and linears saved.
             with suppress(RuntimeError):
                 ctx.unpacked = saved(ctx)
-        return None, dsum, dsum if needed[1] else None, *[None] * (len(needed) - 2)
+        return None, dsum, dsum if needed[1] else None, None, daddend, *[None] * (len(needed) - 4)
     tensors = getattr(ctx, "unpacked", None) or saved(ctx)
     if len(given) < len(dys) and not keeps_graph():
         # With separate linears, a backward through one would not free what the others saved.
@@ -42,7 +45,10 @@ def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
     is_direct = backward_route(*given) != "torch" and not torch.compiler.is_compiling()
     by_route = _gradients if is_direct else _gradients_in_torch
     bundles = by_bundle(plan, tensors[plan.size :])
-    return None, *by_route(ctx, needed, kept, tensors[: plan.size], bundles, dys, dsum)
+    found = by_route(ctx, needed, kept, tensors[: plan.size], bundles, dys, dsum)
+    if plan.adds:
+        found[3] = daddend
+    return None, *found
 
 
 def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
@@ -63,6 +69,18 @@ def _input_gradient(dx: Any, dys: Any, weights: Any, adapters: Any) -> Any:
         if dy is not None:
             dx = dy.mm(weight) if dx is None else dx.addmm_(dy, weight)
     return dx
+
+
+def _ungated(
+    gate: Any, dy: Tensor, weight: Tensor, inputs: Any, low_rank: Any, needs_x: bool
+) -> tuple[Any, Any]:
+    """The gradients of a gate's inputs and its product, from the epilogue of `dy @ weight`."""
+    if inputs[1] is not None:
+        *found, x = joined.ungated(gate, dy, weight, inputs, low_rank, (True, True, needs_x))
+        return found, x
+    found = [dense_like(inputs[0]), None]
+    results = *sides(gate, found), needs_x
+    return found, joined.ungated(gate, dy, weight, sides(gate, inputs), low_rank, results)[2]
 
 
 def _ungated_in_fp8(ctx: Any, kept: Any, dx: Tensor, needs_x: bool) -> tuple[list[Any], Any]:
@@ -135,10 +153,7 @@ def _gradients(
         if needs_dx:
             of_inputs = norm.backward(lead, kept[:5], dx, dsum, needed[:INPUTS], ctx.dtype)
     elif is_ungated:
-        x = dys[0].new_empty(len(dys[0]), weights[0].size(1)) if needs_x else None
-        of_inputs[:2] = [it if it is None else dense_like(it) for it in kept[:2]]
-        results = *sides(lead, of_inputs), x
-        joined.ungated(lead, dys[0], weights[0], sides(lead, kept), low_rank, results)
+        of_inputs[:2], x = _ungated(lead, dys[0], weights[0], kept[:2], low_rank, bool(needs_x))
     elif lead and is_fp8 and needs_dx and not waiting_for_x and not dx.size(-1) % FP8_BLOCK:
         of_inputs[:2], x = _ungated_in_fp8(ctx, kept, dx, needs_dw)
     elif type(lead) is GluSettings:

@@ -37,6 +37,7 @@ def project(
     flags = obstacles.is_checkpointed, obstacles.is_second and type(lead) is not NormSettings
     plan = Plan(lead, dtype, len(projections), *flags, copies_input)
     tensors, bundles, x = [*inputs], plan.bundles, inputs[0]
+    plan.adds = inputs[3] is not None and type(lead) is GluSettings
     for each in projections:
         tensors += each[:2]
     for index, each in enumerate(projections):
@@ -65,8 +66,9 @@ def project(
     if plan.operands is not None:
         # The second forward of a checkpoint stops once it has saved its last tensor. So if this
         # node is the last, the products are never made.
+        operands, plan.operands = plan.operands, None
         with torch.no_grad():
-            for result, product in zip(results, _products(plan), strict=False):
+            for result, product in zip(results, _products(plan, *operands), strict=False):
                 result.data = product
     return results
 
@@ -142,17 +144,16 @@ def _forward(
     for bundle in plan.bundles:
         low_ranks += _first_products(bundle, x, others, cast)
     save(ctx, *kept, *cast[::2], *low_ranks)
+    factors = factor or x, kept, cast, low_ranks, bias if plan.adds else None
     if not plan.size:
         results = [x]
     elif plan.may_be_last:
         # The graph must not hold the operands if the forward stops here.
-        ctx.plan = copy(plan)
-        plan.operands = factor or x, kept, cast, low_ranks
+        ctx.plan, plan.operands = copy(plan), factors
         shapes, strides = [(*ctx.shape, it.shape[0]) for it in cast[::2]], (0,) * first.ndim
         results = [first.new_empty_strided(shape, strides, dtype=dtype) for shape in shapes]
     else:
-        plan.operands = factor or x, kept, cast, low_ranks
-        results = _products(plan)
+        results = _products(plan, *factors)
     if not (needed[1] or needed[2]):
         learns = needed[3] or needed[4]
         ctx.mark_non_differentiable(
@@ -189,17 +190,23 @@ def _first_products(bundle: Bundle, x: Any, parameters: Sequence[Any], cast: lis
     return mask, a, low_rank, *(parameters[place + 1].to(x.dtype) for _, place in members)
 
 
-def _products(plan: Plan) -> list[Tensor]:
-    (x, kept, cast, low_ranks), plan.operands = plan.operands, None
-    bundles = by_bundle(plan, low_ranks) if low_ranks else []
-    if plan.is_fp8:
-        return _in_fp8(plan, x, kept, cast, _as_one_adapter(bundles, cast[::2]))
-    if x is None:
+def _products(plan: Plan, x: Any, kept: Any, cast: Any, low_ranks: Any, addend: Any) -> Any:
+    bundles, weights = by_bundle(plan, low_ranks) if low_ranks else [], cast[::2]
+    if x is None and not plan.is_fp8:
         x = glu.forward(plan.lead, kept[0], kept[1])
-    if joined.is_faster(x, cast[::2]) and not sum(each[4].size(1) for each in bundles) % PACKET:
-        return _own_products(plan, x, cast[::2], cast[1::2], _as_one_adapter(bundles, cast[::2]))
+    if plan.is_fp8:
+        results = _in_fp8(plan, x, kept, cast, _as_one_adapter(bundles, weights))
+    elif joined.is_faster(x, weights) and not sum([it[4].size(1) for it in bundles]) % PACKET:
+        low_rank = _as_one_adapter(bundles, weights)
+        return _own_products(plan, x, weights, cast[1::2], low_rank, addend)
+    else:
+        results = _by_cublas(x, cast, bundles)
+    return results if addend is None else [results[0].add_(addend)]
+
+
+def _by_cublas(x: Tensor, cast: Any, bundles: Any) -> list[Tensor]:
     # An adapter's result is written first, and the large product adds to it as it stores its own.
-    sums: list[Any] = [None] * plan.size
+    sums: list[Any] = [None] * (len(cast) // 2)
     for *_, members, _ in bundles:
         for (index, _), part, b in members:
             bias, start = cast[2 * index + 1], sums[index]
@@ -245,12 +252,13 @@ def _in_fp8(plan: Plan, x: Any, kept: Any, cast: Any, low_rank: Any) -> list[Ten
     return ys
 
 
-def _own_products(plan: Plan, x: Tensor, weights: Any, biases: Any, low_rank: Any) -> list[Tensor]:
+def _own_products(
+    plan: Plan, x: Tensor, weights: Any, biases: Any, low_rank: Any, addend: Any
+) -> Any:
     place, gate = plan.gate or (0, None)
     is_packed = gate is not None and gate.settings.order != ""
-    if gate is None or len(weights) != 2 - is_packed or len(weights[0]) % (PACKET << is_packed):
-        return joined.forward(plan.options, x, weights, biases, low_rank)
-    results = [x.new_empty(*x.shape[:-1], len(weight)) for weight in weights]
+    if gate is None or len(weights) != 2 - is_packed or weights[0].size(0) % (PACKET << is_packed):
+        return joined.forward(plan.options, x, weights, biases, low_rank, addend)
     step = -1 if place or gate.settings.order == "up_first" else 1
 
     def pair(tensors: Any, dim: int) -> Any:
@@ -258,10 +266,11 @@ def _own_products(plan: Plan, x: Tensor, weights: Any, biases: Any, low_rank: An
             return None, None
         return (tensors if tensors[1:] else tensors[0].tensor_split(2, dim))[::step]
 
-    low_rank = low_rank[0], pair(low_rank[1:], 0)
-    operands = pair(weights, 0), pair(biases, 0), low_rank, pair(results, -1)
-    gate.product = joined.gated(gate.settings, x, *operands)
-    return results
+    both = [x.new_empty(*x.shape[:-1], weights[0].size(0))] if is_packed else []
+    operands = pair(weights, 0), pair(biases, 0), (low_rank[0], pair(low_rank[1:], 0))
+    sides = pair(both or [True, True], -1)
+    gate.product, *sides = joined.gated(gate.settings, x, *operands, sides)
+    return both or sides[::step]
 
 
 _record: Final = node("Linears", _forward, backward)

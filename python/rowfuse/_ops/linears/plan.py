@@ -60,6 +60,8 @@ class Plan:
     gate: tuple[int, Gate] | None = None
     options = LinearSettings()
     is_fp8 = False
+    # Whether the last of the inputs is added to the only result.
+    adds = False
 
     def __init__(self, lead: Any, dtype: torch.dtype, size: int, *flags: bool) -> None:
         self.lead, self.dtype, self.size = lead, dtype, size
@@ -68,7 +70,7 @@ class Plan:
 
 
 # A norm has x, the residual, its weight and its bias. A gate has two inputs, or one that is packed,
-# and then their product if that is known.
+# then their product if that is known, and what to add to the result of its linear.
 INPUTS: Final = 4
 # How many tensors are saved for either, before the weights.
 KEPT: Final = 6
