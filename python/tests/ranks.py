@@ -28,12 +28,12 @@ class Spread(NamedTuple):
 
 @contextmanager
 def collectives(mesh, expected):
-    """Demands so many on the groups of the mesh. None allows any number."""
+    """Demands so many on the groups of the mesh. None allows any number, as does a lone rank."""
 
     def count():
         return sum(group._get_sequence_number_for_group() for group in mesh.get_all_groups())
 
-    before = count()
+    before, expected = count(), expected if mesh.size() > 1 else None
     yield
     assert expected in (None, count() - before), f"{count() - before} collectives, not {expected}"
 

@@ -120,6 +120,8 @@ def extreme_rows(mesh):
 
 def uneven_shards_without_a_shape(mesh):
     """Each rank takes the others' shards to be as wide as its own."""
+    if mesh.size() == 1:
+        return
     local, target = normal(4, 3 if mesh.get_local_rank() == 0 else 2), tensor([0, 1, 2, 3])
     logits = DTensor.from_local(local, mesh, [S(1)])
     weight, x = DTensor.from_local(local.t(), mesh, [S(0)]), Spread(normal(4, 4), R).on(mesh)

@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from support import DEVICE
+from support import DEVICE, needs_gpu
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
 
@@ -61,7 +61,10 @@ def checks_on(processes):
     import sharded_models
     import sharded_rows
 
-    meshes = [(DeviceMesh(DEVICE, [0, 1]), ["ON_A_PAIR", "ON_ANY_LINE"])]
+    if processes == 1:
+        meshes = [(DeviceMesh(DEVICE, [0]), ["ON_ANY_LINE"])]
+    else:
+        meshes = [(DeviceMesh(DEVICE, [0, 1]), ["ON_A_PAIR", "ON_ANY_LINE"])]
     if processes == 4:
         grid = DeviceMesh(DEVICE, [[0, 1], [2, 3]], mesh_dim_names=("data", "tensor"))
         meshes += [(DeviceMesh(DEVICE, [1, 2, 3]), ["ON_ANY_LINE"]), (grid, ["ON_A_GRID"])]
@@ -75,8 +78,10 @@ def join(rank, processes, store):
     torch.set_num_threads(1)
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
+    backend = "nccl" if DEVICE == "cuda" and processes == 1 else "gloo"
+    if DEVICE == "cuda" and backend == "gloo":
         lend_collectives(DEVICE)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), processes, rank)
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), processes, rank)
     allow_only_kernels()
 
 
@@ -94,6 +99,11 @@ def test_sharded_calls_and_models_give_the_unsharded_results(tmp_path):
     method = "forkserver" if DEVICE == "cpu" else "spawn"
     torch.multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
     torch.multiprocessing.start_processes(worker, (4, tmp_path / "store"), 4, start_method=method)
+
+
+@needs_gpu
+def test_one_rank_over_nccl(tmp_path):
+    torch.multiprocessing.spawn(worker, (1, tmp_path / "store"))
 
 
 def test_the_package_does_not_import_dtensor():
