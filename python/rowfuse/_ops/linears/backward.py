@@ -16,7 +16,7 @@ from .. import glu, joined, norm, scaled
 from ..fp8 import FP8_BLOCK
 from ..glu import GluSettings
 from ..norm import NormSettings
-from .plan import INPUTS, KEPT, as_rows, by_bundle, sides
+from .plan import INPUTS, KEPT, as_rows, by_bundle, by_member, sides
 
 
 def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
@@ -115,15 +115,18 @@ def _gradients(
     is_own = is_fp8 or (is_whole and joined.is_faster(upstream[0], weights))
     dys = [*map(in_packets, dys)] if is_own else dys
     adapters, waiting_for_x = [], []
-    for (scale, dropout, _), mask, a, members, _ in bundles:
-        dparts = []
-        for (index, place), part, b in members:
-            dparts.append(torch.zeros_like(part) if (dy := dys[index]) is None else dy.mm(b))
-            if dy is not None and wanted[place + 1]:
+    for (scale, dropout, _), mask, a, members, low_rank in bundles:
+        dlow_rank, gain = torch.empty_like(low_rank), scale / (1 - dropout)
+        dparts = by_member(dlow_rank, [b for _, _, b in members])
+        for ((index, place), part, b), dpart in zip(members, dparts, strict=True):
+            if (dy := dys[index]) is None:
+                dpart.zero_()
+                continue
+            dpart.addmm_(dy, b, beta=0, alpha=gain)
+            if wanted[place + 1]:
                 found[place + 1] = _product(dy.t(), part, parameters[place + 1])
-            if dy is not None and wanted[place + 2]:
+            if wanted[place + 2]:
                 found[place + 2] = scale * dy.sum(0, dtype=parameters[place + 2].dtype)
-        dlow_rank = (torch.cat(dparts, 1) if dparts[1:] else dparts[0]).mul_(scale / (1 - dropout))
         adapters.append((dlow_rank, a, mask))
         if any(wanted[place] for (_, place), _, _ in members):
             waiting_for_x.append((dlow_rank, mask, members))
@@ -183,7 +186,7 @@ def _gradients(
             found[2 * index + 1] = dy.sum(0)
     for dlow_rank, mask, members in waiting_for_x:
         da = _product(dlow_rank.t(), x if mask is None else x * mask, parameters[members[0][0][1]])
-        each_da = da.split([part.size(1) for _, part, _ in members]) if members[1:] else [da]
+        each_da = by_member(da, [b for _, _, b in members], 0)
         for ((index, place), _, _), each in zip(members, each_da, strict=True):
             found[place] = each if wanted[place] and dys[index] is not None else None
     return [*of_inputs, *found]
@@ -212,7 +215,7 @@ def _gradients_in_torch(
         ]
         for (scale, dropout, _), mask, a, members, _ in bundles:
             dropped = x if mask is None else x * mask.view(x.shape) / (1 - dropout)
-            each_a = a.split([b.size(1) for _, _, b in members])
+            each_a = by_member(a, [b for _, _, b in members], 0)
             for ((index, place), _, b), own in zip(members, each_a, strict=True):
                 y = F.linear(dropped, as_saved(parameters[place], own))
                 y, bias = F.linear(y, as_saved(parameters[place + 1], b)), parameters[place + 2]

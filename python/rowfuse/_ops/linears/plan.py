@@ -87,12 +87,17 @@ def sides(gate: GluSettings, tensors: Any) -> Sequence[Tensor]:
     return as_rows(tensors[0]), as_rows(tensors[1])
 
 
+def by_member(tensor: Tensor, each_b: Sequence[Tensor], dim: int = 1) -> Sequence[Tensor]:
+    """Cuts a dimension that has the ranks of a bundle's adapters."""
+    return tensor.split_with_sizes([b.size(1) for b in each_b], dim) if each_b[1:] else [tensor]
+
+
 def by_bundle(plan: Plan, low_ranks: Sequence[Any]) -> list[tuple[Any, ...]]:
     """For each: itself, the mask, `a`, each member's part of the product and `b`, the product."""
     found, start = [], 0
     for bundle in plan.bundles:
         mask, a, low_rank, *each_b = low_ranks[start : (start := start + 3 + len(bundle.members))]
-        parts = low_rank.split([b.size(1) for b in each_b], 1) if each_b[1:] else [low_rank]
+        parts = by_member(low_rank, each_b)
         found.append(
             (bundle, mask, a, list(zip(bundle.members, parts, each_b, strict=True)), low_rank)
         )
