@@ -79,6 +79,11 @@ def test_rope_reads_q_and_k_as_their_linears_give_them(family):
     assert (found["Rope"], found["ViewBackward0"], found["TransposeBackward0"]) == (1, 0, 0)
 
 
+def test_the_slices_of_packed_heads_share_one_gradient():
+    found = nodes_of(pair("phi3", rope_parameters=PARTIAL)[1])
+    assert (found["UnsafeSplitWithSizesBackward0"], found["SliceBackward0"]) == (1, 0)
+
+
 def test_the_report_and_the_parts():
     model = tiny_model("qwen3")
     assert rowfuse.patch(model, parts="mlp").blocks == {"model.layers.0.mlp": "Qwen3MLP"}

@@ -57,6 +57,30 @@ def branches_on_arguments(self, x, mode):
 
 
 @case()
+def writes_to_a_slice(self, x, mode):
+    h = self.a(self.n(x + x))
+    low, high = h[..., :6], h[..., 6:]
+    low.mul_(2)
+    return torch.cat([high.sin(), low], -1)
+
+
+@case()
+def writes_to_a_slice_of_what_it_reads(self, x, mode):
+    h = self.a(self.n(x + x))
+    low, high = h[..., :6], h[..., 6:]
+    low.mul_(2)
+    return torch.cat([high, low], -1) + h
+
+
+@case()
+def writes_to_slices_that_overlap(self, x, mode):
+    h = self.a(self.n(x + x))
+    low, high = h[..., :8], h[..., -12:-4]
+    low.mul_(2)
+    return torch.cat([high, low], -1)
+
+
+@case()
 def adds_in_place(self, x, mode):
     x = self.c(x)
     x += self.a(self.n(x))

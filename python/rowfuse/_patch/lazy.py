@@ -119,3 +119,23 @@ class Halves(Lazy):
 
     def compute(self) -> Any:
         return force(self.operands[0]).chunk(2, -1)
+
+
+class Columns(Lazy):
+    """A slice of the last dimension. Those that cut up a value which nothing else reads are one
+    split, whose backward is one copy. That of each slice would fill a whole gradient."""
+
+    def compute(self) -> Any:
+        source, own = self.operands
+        waiting = [it for it in self.scope.pending if type(it) is Columns and it.value is None]
+        pieces = [it for it in waiting if it.operands[0] is source]
+        is_private, whole = source.is_only_for(len(pieces)), source.get()
+        bounds = [it.operands[1].indices(whole.size(-1))[:2] for it in pieces]
+        starts, stops = zip(*bounds, strict=True)
+        sizes = [stop - start for start, stop in bounds]
+        if not is_private or (*starts, whole.size(-1)) != (0, *stops) or min(sizes) <= 0:
+            return whole[..., own]
+        # Unlike a split's results, and as slices do, these allow a write in place.
+        for each, part in zip(pieces, whole.unsafe_split_with_sizes(sizes, -1), strict=True):
+            each.value = part
+        return self.value

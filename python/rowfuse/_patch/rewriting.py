@@ -168,6 +168,11 @@ class _Rewriter:
     def _may_be_lazy(self, node: Any) -> bool:
         if isinstance(node, ast.BinOp):
             return type(node.op) in _OPERATORS
+        match node:
+            case ast.Subscript(
+                it, ast.Tuple([ast.Constant(rest), ast.Slice(step=None)]), ast.Load()
+            ):
+                return rest is ... and self._is_variable(it)
         return self._is_variable(node) or (isinstance(node, ast.Call) and not is_super(node))
 
     def _note(self, name: str, use: int) -> int:
@@ -188,6 +193,10 @@ class _Rewriter:
             use = ADDED if isinstance(node.op, ast.Add) else READ
             right = self._lazy(node.right, use)
             result = _scope(_OPERATORS[type(node.op)], self._lazy(node.left, use), right)
+        elif isinstance(node, ast.Subscript):
+            bounds = node.slice.elts[1]  # type: ignore[attr-defined]
+            stop, start = (it and self._eager(it) for it in (bounds.upper, bounds.lower))
+            result = _scope("columns", self._lazy(node.value), start, stop)
         else:
             result = self._call(node)
         return ast.copy_location(result, node)

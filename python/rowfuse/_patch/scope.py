@@ -19,7 +19,7 @@ from .._integrations.transformers import reads_config
 from .._native import UsualSteps, is_our_norm
 from . import activations, head, rotary, variants
 from .chains import Activated, Gated, Linear, Normed, Scaled, Sum
-from .lazy import LAZY, Halves, Several, View, force, peek
+from .lazy import LAZY, Columns, Halves, Several, View, force, peek
 from .rewriting import SCOPE
 
 
@@ -120,6 +120,12 @@ class Scope:
         if type(left) is head.Logits and left.value is None and head.is_a_factor(right):
             return left.then("div", right)
         return force(left) / force(right)
+
+    def columns(self, owner: Any, start: Any, stop: Any) -> Any:
+        waits = type(owner) is Linear and owner.value is None
+        if waits and {type(start), type(stop)} <= {int, type(None)}:
+            return Columns(self, owner, slice(start, stop))
+        return force(owner)[..., start:stop]
 
     def method(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if type(owner) in LAZY and owner.value is None:
