@@ -34,24 +34,27 @@ pub enum Scaling {
     Any,
     NotByBlock,
     Single,
-    /// With no `amax`, as is the next.
+    /// With no `amax`, as are the next.
     ByRow,
     ByBlock,
+    ByBlockOrNot,
 }
 
 impl Form<Args> for Scaling {
     #[inline(always)]
     fn apply(self, args: &mut Args, entry: &mut Specialiser) {
-        if matches!(self, Self::Single | Self::ByBlock) {
+        if matches!(self, Self::Single | Self::ByBlock | Self::ByBlockOrNot) {
             entry.fix(&mut args.row_scale_inv, Scalars::ABSENT);
         }
-        if matches!(self, Self::ByRow | Self::ByBlock) {
+        if matches!(self, Self::ByRow | Self::ByBlock | Self::ByBlockOrNot) {
             entry.fix(&mut args.scale, Scalars::ABSENT);
             entry.fix(&mut args.scale_inv, Scalars::ABSENT);
             entry.fix(&mut args.amax, Scalars::ABSENT);
         }
-        if !matches!(self, Self::Any | Self::ByBlock) {
-            entry.fix(&mut args.block_scale_inv, BlockScales::ABSENT);
+        match self {
+            Self::Any | Self::ByBlockOrNot => {}
+            Self::ByBlock => entry.has_block_scales(&mut args.block_scale_inv),
+            _ => entry.fix(&mut args.block_scale_inv, BlockScales::ABSENT),
         }
     }
 }

@@ -89,7 +89,7 @@ impl Args {
     /// Visits a warp's share of the entries, a lane each, with their indices and whether they are the block's.
     #[inline(always)]
     fn each_entry(&self, mut visit: impl FnMut(u32, u64, bool)) {
-        const AHEAD: usize = 8;
+        const AHEAD: usize = 6;
         const STRETCH: u32 = AHEAD as u32 * WARP_SIZE;
         let len = self.routes.slots.len() as u32;
         let share = len

@@ -83,7 +83,12 @@ impl Form<Args> for Call {
         entry.tiling(&mut args.tiling, self.rows);
         entry.format(&mut args.y, self.y);
         entry.format(&mut args.dy, if self.is_backward { Native } else { Absent });
-        Scaling::ByBlock.apply(&mut args.fp8, entry);
+        let scaling = if self.y == Some(E4m3) {
+            Scaling::ByBlock
+        } else {
+            Scaling::ByBlockOrNot
+        };
+        scaling.apply(&mut args.fp8, entry);
         self.sides(&mut args.inputs, entry);
         if self.is_backward {
             self.sides(&mut args.gradients, entry);

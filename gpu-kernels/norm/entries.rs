@@ -62,6 +62,7 @@ entries! {
 
     pub static LAYER_TILED: forward::Args = forward::tiled::<T, Layer> => {
         layer_tiled_bare_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Absent);
+        layer_tiled_bare_x3: [Bf16] = plain().one_turn().batch(3).usual_weight(Absent);
         layer_tiled_x3: [Bf16] = plain().one_turn().batch(3).usual_weight(Native).bias(Native);
         layer_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Wide).bias(Wide);

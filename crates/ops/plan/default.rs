@@ -48,6 +48,7 @@ pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
         .or_else(|| planner.streaming())
         .or_else(|| planner.brief())
         .or_else(|| planner.long_threads())
+        .or_else(|| planner.fewest_instructions())
         .or_else(|| planner.one_turn());
     let plan = on_chip.unwrap_or_else(|| planner.looping());
     // Blocks that only find that they have nothing to do still take time.
@@ -216,6 +217,28 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         rated.min_by_key(|(cost, _)| *cost).map(|(_, plan)| plan)
     }
 
+    /// On fast memory, instructions bound heavy work on a row of 16-bit values. So its team should
+    /// leave few spans spare, and suit an entry that takes many at a time.
+    fn fewest_instructions(&self) -> Option<Plan> {
+        let (problem, profile) = (self.problem, self.problem.profile);
+        let suits = (profile.work, problem.framing, self.schedule)
+            == (Work::Heavy, Framing::Aligned, Schedule::Tiled)
+            && (problem.staged_slots, problem.lanes()) == (1, 8)
+            && (17..=1024).contains(&self.spans)
+            && profile.batches.contains(&true)
+            && !latency::is_within(problem, self.device, BRIEF_SPANS[1])
+            && self.is_hungry();
+        let recipes = [4, 6, 8, 10, 12].map(|steps| Recipe::one_turn(self.schedule, steps, 1));
+        let rated = recipes.into_iter().filter(|_| suits).filter_map(|recipe| {
+            let Placement { plan, tiling, .. } =
+                Placement::exactly(problem, recipe.plan(problem), self.device)?;
+            let for_batch = [50, 16, 8, 0][profile.batch(tiling.steps) as usize - 1];
+            let percent = 100 + for_batch + 5 * tiling.steps.saturating_sub(8);
+            (plan.threads >= 4).then_some((plan.threads * (tiling.steps + 2) * percent, plan))
+        });
+        rated.min_by_key(|(cost, _)| *cost).map(|(_, plan)| plan)
+    }
+
     /// More steps spread the cost of a thread's set-up and reduction, and fewer keep a warp's
     /// accesses together. The more a kernel computes for each byte, the more steps it wants.
     fn one_turn(&self) -> Option<Plan> {
@@ -232,7 +255,6 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let eighths = if is_plain { 6 } else { 7 };
         let is_light = profile.work == Work::Light;
         let is_hungry = self.is_hungry();
-        let wants_steps = is_hungry && staged_slots == 1;
         // With less of such a row in a block, more blocks overlap their loads and their arithmetic.
         let is_spread = (profile.work, profile.keeps_spans) == (Work::Heavy, Keeps::Never)
             && staged_slots > 1
@@ -242,14 +264,11 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             ..=8192 if profile.work == Work::Elementwise && framing != Framing::Shifted => {
                 (2, 1024)
             }
-            33..=512 if profile.takes_even_steps && !self.fills(4, 6) && self.fills(6, 6) => {
-                (6, 2048)
-            }
-            33..=256
-                if is_hungry
-                    && profile.takes_three_steps
-                    && !self.fills(4, 7)
-                    && self.fills(6, 7) =>
+            33..=512
+                if !is_light
+                    && profile.batches == [true, false, false]
+                    && !self.fills(4, 6)
+                    && self.fills(6, 6) =>
             {
                 (6, 2048)
             }
@@ -259,17 +278,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             16.. if framing == Framing::Shifted => (6, 3072),
             ..=8 => (2, 2048),
             13..16 if is_light => (2, 2048),
-            ..=32 if is_light && self.fills(2, 7) && !wants_steps => (2, 2048),
-            33..=256
-                if wants_steps
-                    && !is_light
-                    && !profile.takes_three_steps
-                    && !self.fills(4, 6)
-                    && self.fills(12, 6) =>
-            {
-                (12, 2048)
-            }
-            257..=512 if wants_steps && !is_light => (8, 2048),
+            ..=32 if is_light && self.fills(2, 7) && (!is_hungry || staged_slots > 1) => (2, 2048),
             257..1024 if is_hungry && is_light && staged_slots > 2 => (2, 2048),
             9..=512 => (4, 2048),
             1024..=1536 if is_hungry && is_plain && kept_slots > 1 => (8, 2048),

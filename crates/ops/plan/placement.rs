@@ -279,10 +279,11 @@ fn steps(problem: &Problem, plan: Plan) -> Result<u32, &'static str> {
             Ok(needed.next_multiple_of(MAX_BATCH as u32))
         }
         1 => Ok(1),
-        3 if problem.profile.takes_three_steps
-            && (plan.schedule, plan.stages) == (Schedule::Tiled, 1) =>
+        3 | 9
+            if problem.profile.batch(needed) == 3
+                && (plan.schedule, plan.stages) == (Schedule::Tiled, 1) =>
         {
-            Ok(3)
+            Ok(needed)
         }
         // The entry for narrow rows takes one at a time. Saving half of them is worth the spare span.
         2 if is_narrow

@@ -23,10 +23,8 @@ pub struct Profile {
     pub has_narrow_entry: bool,
     /// Whether it is far faster with exactly two spans a thread, as for a [`Pairing`](rowfuse_rows::Pairing).
     pub pairs_spans: bool,
-    /// Whether it is as fast with any even number of spans a thread as with a multiple of four.
-    pub takes_even_steps: bool,
-    /// Whether the tiled schedule has an entry that takes three spans at a time.
-    pub takes_three_steps: bool,
+    /// Whether the tiled schedule has entries that take 2, 3 and 4 spans at a time.
+    pub batches: [bool; 3],
 }
 
 /// What a kernel computes for each byte. The more that is, the more spans a thread should have.
@@ -82,8 +80,7 @@ impl Default for Profile {
             has_one_turn_entry: false,
             has_narrow_entry: false,
             pairs_spans: false,
-            takes_even_steps: false,
-            takes_three_steps: false,
+            batches: [false; 3],
         }
     }
 }
@@ -95,6 +92,12 @@ impl Profile {
             work,
             ..Self::default()
         }
+    }
+
+    /// The most spans at a time that an entry takes, for threads that have `steps`.
+    pub(super) fn batch(&self, steps: u32) -> u32 {
+        let suits = |&batch: &u32| self.batches[batch as usize - 2] && steps.is_multiple_of(batch);
+        (2..=4).rfind(suits).unwrap_or(1)
     }
 
     pub(super) fn column_sums(&self) -> u32 {

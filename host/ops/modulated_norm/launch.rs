@@ -32,7 +32,7 @@ unsafe impl Kernels for ModulatedNorm {
 
     fn profile(&self, _: &Survey) -> Profile {
         let mut profile = Profile::default();
-        profile.takes_even_steps = true;
+        profile.batches = [true, false, false];
         profile
     }
 

@@ -57,11 +57,12 @@ unsafe impl Kernels for NormForward {
         profile.has_one_turn_entry =
             form(Schedule::Persistent, false).is_some_and(RowForm::is_one_turn);
         profile.has_narrow_entry = form(Schedule::Tiled, false).is_some_and(RowForm::is_narrow);
-        // Only aligned rows have such an entry, and an invariant plan must not depend on that.
-        profile.takes_three_steps = !survey.problem.batch_invariant
-            && survey.has_batch(self.entries(Schedule::Tiled), 3, |tiling| {
-                self.args(&survey.views, tiling, Schedule::Tiled, false)
-            });
+        // Those depend on the rows' alignment, and an invariant plan must not.
+        profile.batches = [2, 3, 4].map(|batch| {
+            let args = |tiling| self.args(&survey.views, tiling, Schedule::Tiled, false);
+            !survey.problem.batch_invariant
+                && survey.has_batch(self.entries(Schedule::Tiled), batch, args)
+        });
         if self.transposed.is_some() {
             let Problem {
                 schedule,

@@ -18,9 +18,14 @@ pub fn add(table: &mut Table) {
 }
 
 fn three_steps(table: &mut Table) {
-    for columns in [88, 760] {
-        let case = Case::usual(forward(Layer), Bf16, 37, columns).set(|it| it.plan = Steps(3));
-        table.add(Size::Small, "common/three-steps", case);
+    for (columns, steps) in [(88, 3), (760, 3), (1144, 9)] {
+        for (group, make) in [
+            ("common/three-steps", Case::usual as fn(_, _, _, _) -> _),
+            ("common/three-steps-bare", Case::new),
+        ] {
+            let case = make(forward(Layer), Bf16, 37, columns).set(|it| it.plan = Steps(steps));
+            table.add(Size::Small, group, case);
+        }
     }
 }
 
