@@ -275,28 +275,28 @@ def test_vmap_over_a_backward():
     assert_same_results(*results, 2e-5)
 
 
-@pytest.mark.parametrize("asked", ["embed_tokens", "input_layernorm", "v_proj", "down_proj"])
-def test_a_backward_for_one_tensor_makes_no_other_products(asked):
+@pytest.mark.parametrize("asked", ["embed_tokens", "input_layernorm", "q_proj", "down_proj"])
+def test_a_backward_for_some_tensors_makes_no_other_products(asked):
     tokens, results, counts = indices(VOCABULARY, 2, 7), [], []
-    for model in pair()[::-1]:
-        (weight,) = (each for name, each in model.named_parameters() if asked in name)
+    for model in pair(num_hidden_layers=3)[::-1]:
+        weights = [each for name, each in model.named_parameters() if asked in name]
         loss = model.model(tokens).last_hidden_state.sin().sum()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            results.append(torch.autograd.grad(loss, weight))
+            results.append(torch.autograd.grad(loss, weights))
         products = ("aten::mm", "aten::addmm_")
         counts.append(sum(each.name in products for each in profile.events()))
     assert_same_results(*results, 2e-5)
     assert 0 < counts[0] == counts[1]
 
 
-def test_a_backward_for_every_weight_asks_the_engine_of_one(monkeypatch):
+def test_a_backward_for_every_weight_asks_the_engine_of_two(monkeypatch):
     model, asked, ask = pair()[1].model, [], torch._C._will_engine_execute_node
     loss = model(indices(VOCABULARY, 2, 7)).last_hidden_state.sum()
     monkeypatch.setattr(
         torch._C, "_will_engine_execute_node", lambda it: asked.append(it) or ask(it)
     )
     torch.autograd.grad(loss, list(model.parameters()))
-    assert sum(hasattr(node, "variable") for node in asked) == 1
+    assert sum(hasattr(node, "variable") for node in asked) == 2
 
 
 def kept_widths(model, **keywords):

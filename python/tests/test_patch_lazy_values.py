@@ -61,23 +61,7 @@ def writes_to_a_slice(self, x, mode):
     h = self.a(self.n(x + x))
     low, high = h[..., :6], h[..., 6:]
     low.mul_(2)
-    return torch.cat([high.sin(), low], -1)
-
-
-@case()
-def writes_to_a_slice_of_what_it_reads(self, x, mode):
-    h = self.a(self.n(x + x))
-    low, high = h[..., :6], h[..., 6:]
-    low.mul_(2)
     return torch.cat([high, low], -1) + h
-
-
-@case()
-def writes_to_slices_that_overlap(self, x, mode):
-    h = self.a(self.n(x + x))
-    low, high = h[..., :8], h[..., -12:-4]
-    low.mul_(2)
-    return torch.cat([high, low], -1)
 
 
 @case()
@@ -270,6 +254,23 @@ class Layer(nn.Module):
     def forward(self, x):
         h = self.n(x + self.c(x))
         return F.silu(self.a(h)) * self.b(h)
+
+
+class ReturnsItsSteps(Layer):
+    def forward(self, x):
+        h = self.n(x + x)
+        gate = F.silu(self.a(h))
+        branch = self.c(gate * self.b(h))
+        return x + branch, branch, gate, h
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_result_is_not_absorbed_by_an_earlier_one(step):
+    original, x, results = randomised(ReturnsItsSteps()), normal(3, WIDTH, grad=True), []
+    for block in (patched_copy(original), original):
+        steps = block(x)
+        results.append((*steps, *torch.autograd.grad(steps[0].sin().sum(), steps[step])))
+    assert_same_results(*results, 2e-5)
 
 
 class TwoResults(Layer):

@@ -19,7 +19,8 @@ NO_MEMORY: Final = torch.empty(0, device="cpu")
 _VIEWS: Final = ("Transpose", "View", "UnsafeView", "Permute", "Unsqueeze", "Slice", "Split")
 _LEAF: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _LONGEST_SEARCH: Final = 32
-_task_for_weights: int | None = None
+# A backward, and of how many leaves it has wanted all. That is None once it has left one out.
+_leaves: list[Any] = [None, 0]
 
 keeps_graph: Final[Callable[[], bool]] = _get_current_graph_task_keep_graph
 
@@ -115,19 +116,19 @@ def wanted_now(ctx: Any) -> list[bool]:
 
 
 def _is_wanted(node: Any) -> bool:
-    global _task_for_weights
-    task = torch._C._current_graph_task_id()
-    # The error below takes as long as a product, so one weight answers for all later leaves.
-    if task == _task_for_weights and type(node) is _LEAF:
+    task, is_leaf = torch._C._current_graph_task_id(), type(node) is _LEAF
+    count = _leaves[1] if _leaves[0] == task else 0
+    # The error below takes as long as a product, so the first two leaves may answer for the rest.
+    if is_leaf and count == 2:
         return True
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        is_wanted = bool(torch._C._will_engine_execute_node(node))
+        count = None if is_leaf else count
     except RuntimeError:
         # That is its answer for a leaf that `autograd.grad` asks for, and outside the engine.
-        leaf = node.variable if type(node) is _LEAF else None
-        if isinstance(leaf, torch.nn.Parameter) and leaf.ndim > 1:
-            _task_for_weights = task
-        return True
+        is_wanted, count = True, None if count is None else count + is_leaf
+    _leaves[:] = task, count
+    return is_wanted
 
 
 def gradients(

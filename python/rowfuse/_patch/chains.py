@@ -36,12 +36,12 @@ class Sum(Lazy):
     def compute(self) -> Any:
         # A backward hook of the old kind is given the gradients of a module's last node.
         for place, term in enumerate(() if self.scope.module._backward_hooks else self.operands):
-            if type(term) is Linear and type(term.operands and term.operands[0]) is Gated:
-                if term.is_only_for(1):
-                    term.compute(partial(self._term, 1 - place))
-                if term.has_added:
+            is_a_branch = type(term) is Linear and term.is_only_for(1)
+            if is_a_branch and type(term.operands[0]) is Gated:
+                total = term.compute(partial(self._term, 1 - place))
+                if term.is_absorbed:
                     self.scope.site.note("residual")
-                    return term.value
+                    return total
         left, right = self.terms()
         return left + right
 
@@ -234,7 +234,6 @@ class Linear(Lazy):
     group: list["Linear"]
     # That of the gate that reads it.
     request: Any = None
-    has_added = False
 
     def __init__(self, scope: Any, source: Any, module: Any, projection: Any) -> None:
         # Those of one input that come in a row are computed together.
@@ -254,13 +253,15 @@ class Linear(Lazy):
         Lazy.__init__(self, scope, source, module, projection)
 
     def compute(self, addend: Any = None) -> Any:
-        """`addend` gives the other term of a sum that alone reads this, and that it may become."""
-        source, group = self.operands[0], self.group[:]
+        """`addend` gives the other term of a sum that alone reads this, and may absorb it."""
+        source, group = self.operands[0], self.group[:] or [self]
         self.group.clear()
         if results := self._as_one_node(source, [each.operands[2] for each in group], addend):
             self.scope.site.note("linears")
         else:
             results = [each.operands[1].forward(force(source)) for each in group]
+        if addend and self.is_absorbed:
+            return results[0]
         for each, result in zip(group, results, strict=False):
             each.value, each.operands = result, ()
         return self.value
@@ -298,7 +299,7 @@ class Linear(Lazy):
                     inputs = *gating[1:], request and vars(request).pop("product", None), addend
                     if results := linears.project(gating[0], inputs, projections, dtype, run):
                         source.ran()
-                        self.has_added = addend is not None
+                        self.is_absorbed = addend is not None
                         return results
         # Attention saves its result anyway, so a copy in FP8 would only take more memory.
         is_saved = projections[0].fp8 and linears.is_attentions(force(source))

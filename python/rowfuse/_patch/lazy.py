@@ -4,7 +4,10 @@ Waiting lets the next operation absorb it into one kernel. That is allowed only 
 use the value, so nobody can miss it, its gradient or a hook on it.
 """
 
+from operator import sub
 from typing import Any, Final
+
+from torch import Tensor
 
 from .. import _native
 
@@ -85,6 +88,13 @@ def peek(value: Any, with_dtype: bool = False) -> Any:
     return value.like(with_dtype) if value.value is None else value.value
 
 
+def give(value: Any) -> Any:
+    if type(value) not in LAZY:
+        return value
+    value.holds -= 1
+    return value.given()
+
+
 class Several(Traceable):
     """A tuple on its way to being unpacked or returned."""
 
@@ -98,10 +108,8 @@ class Several(Traceable):
         return tuple([force(each) for each in self.operands])
 
     def given(self) -> Any:
-        for each in self.operands:
-            if type(each) in LAZY:
-                each.holds -= 1
-        return tuple([each.given() if type(each) in LAZY else each for each in self.operands])
+        # In turn, so that none absorbs one that the caller gets too.
+        return tuple([give(each) for each in self.operands])
 
 
 class View(Lazy):
@@ -122,20 +130,24 @@ class Halves(Lazy):
 
 
 class Columns(Lazy):
-    """A slice of the last dimension. Those that cut up a value which nothing else reads are one
-    split, whose backward is one copy. That of each slice would fill a whole gradient."""
+    """Its operands are a lazy value, and a slice of its last dimension."""
 
     def compute(self) -> Any:
-        source, own = self.operands
-        waiting = [it for it in self.scope.pending if type(it) is Columns and it.value is None]
-        pieces = [it for it in waiting if it.operands[0] is source]
-        is_private, whole = source.is_only_for(len(pieces)), source.get()
-        bounds = [it.operands[1].indices(whole.size(-1))[:2] for it in pieces]
-        starts, stops = zip(*bounds, strict=True)
-        sizes = [stop - start for start, stop in bounds]
-        if not is_private or (*starts, whole.size(-1)) != (0, *stops) or min(sizes) <= 0:
-            return whole[..., own]
-        # Unlike a split's results, and as slices do, these allow a write in place.
+        return self.operands[0].get()[..., self.operands[1]]
+
+
+def split(pending: list[Any]) -> None:
+    """Makes one split of waiting slices that cut up a value which nothing else reads. Its backward
+    is one copy, where that of each slice would fill a whole gradient."""
+    pieces = [it for it in pending if type(it) is Columns and it.value is None]
+    sources = {it.operands[0] for it in pieces}
+    if len(sources) != 1 or not (source := sources.pop()).is_only_for(len(pieces)):
+        return
+    if type(whole := source.get()) is not Tensor or whole.is_nested:
+        return
+    starts, stops, _ = zip(*[it.operands[1].indices(whole.size(-1)) for it in pieces], strict=True)
+    sizes = [*map(sub, stops, starts)]
+    if (*starts, whole.size(-1)) == (0, *stops) and min(sizes) > 0:
+        # Unlike a plain split's results, and as slices do, these allow a write in place.
         for each, part in zip(pieces, whole.unsafe_split_with_sizes(sizes, -1), strict=True):
             each.value = part
-        return self.value

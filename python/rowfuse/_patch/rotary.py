@@ -14,7 +14,7 @@ from .._core.sites import Unproven
 from .._native import are_of_one_node, rotary_arguments, rotate_rows, up_to_its_norm
 from .._ops import linears, rope
 from .._ops.rope import RopeSettings
-from .lazy import Lazy, Several, force
+from .lazy import Lazy, Several, force, split
 from .norms import forward as norms
 from .rotary_probe import Call, Rotation, prove
 
@@ -53,6 +53,8 @@ def rotate(scope: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if are_together and given[1:] and (both := rotate_rows(scope, of_ranks, (*given, cos, sin))):
         scope.site.note("rope")
         return Several(*both)
+    if not scope.run.has_met_a_hook:
+        split(scope.pending)
     chains = [*map(up_to_its_norm, given)]
     heads = [*map(_without_its_norm, chains)] if all(chains) else [*map(force, given)]
     ranks = heads[0].ndim, cos.ndim, cos.ndim != 4 or cos.shape[2] == 1

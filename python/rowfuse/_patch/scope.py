@@ -19,7 +19,7 @@ from .._integrations.transformers import reads_config
 from .._native import UsualSteps, is_our_norm
 from . import activations, head, rotary, variants
 from .chains import Activated, Gated, Linear, Normed, Scaled, Sum
-from .lazy import LAZY, Columns, Halves, Several, View, force, peek
+from .lazy import LAZY, Columns, Halves, Several, View, force, give, peek
 from .rewriting import SCOPE
 
 
@@ -69,11 +69,9 @@ class Scope:
 
     @staticmethod
     def give(value: Any, keeps_its_place: bool = False) -> Any:
-        if type(value) not in LAZY:
-            return value
-        value.holds -= 1
-        given = value.given()
-        return transformers.SPENT if given is None and keeps_its_place else given
+        given = give(value)
+        is_spent = keeps_its_place and given is None and value is not None
+        return transformers.SPENT if is_spent else given
 
     def settle(self, value: Any) -> Any:
         value = self.give(value)
