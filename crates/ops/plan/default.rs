@@ -228,7 +228,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             && profile.batches.contains(&true)
             && !latency::is_within(problem, self.device, BRIEF_SPANS[1])
             && self.is_hungry();
-        let recipes = [4, 6, 8, 10, 12].map(|steps| Recipe::one_turn(self.schedule, steps, 1));
+        let recipes = [12, 10, 8, 6, 4].map(|steps| Recipe::one_turn(self.schedule, steps, 1));
         let rated = recipes.into_iter().filter(|_| suits).filter_map(|recipe| {
             let Placement { plan, tiling, .. } =
                 Placement::exactly(problem, recipe.plan(problem), self.device)?;
