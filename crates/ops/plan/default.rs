@@ -232,7 +232,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let rated = recipes.into_iter().filter(|_| suits).filter_map(|recipe| {
             let Placement { plan, tiling, .. } =
                 Placement::exactly(problem, recipe.plan(problem), self.device)?;
-            let for_batch = [50, 16, 8, 0][profile.batch(tiling.steps) as usize - 1];
+            let for_batch = [55, 16, 8, 0][profile.batch(tiling.steps) as usize - 1];
             let percent = 100 + for_batch + 5 * tiling.steps.saturating_sub(8);
             (plan.threads >= 4).then_some((plan.threads * (tiling.steps + 2) * percent, plan))
         });
