@@ -168,7 +168,7 @@ pub fn joined_work(x: Object, weights: Vec<Object>, joint: usize) -> PyResult<(u
         };
         let fits = matches!(weight.dtype, Some(DType::F16 | DType::Bf16))
             && weight.address % 16 == 0
-            && (rows | columns | stride as usize) % PACKET == 0
+            && (rows | columns | stride as usize).is_multiple_of(PACKET)
             && rows > 0
             && stride > 0
             && *width.get_or_insert(columns) == columns
