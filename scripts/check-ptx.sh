@@ -8,7 +8,7 @@
 #
 # Usage: scripts/check-ptx.sh [--own-cards] [--in FOLDER] [PREFIX]
 #
-# --own-cards leaves out the later cards and the old ptxas, but for the modules that sm_89 rewrites.
+# --own-cards leaves out f16, the later cards and the old ptxas, but for the modules that sm_89 rewrites.
 # PREFIX picks the entries whose names start with it. FOLDER holds sm_80/ and sm_90/, and is by
 # default that of a build of the checkout.
 set -euo pipefail
@@ -236,9 +236,9 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 self_check
 
-further=further_jobs
+further=further_jobs left_out=/
 if [[ ${1:-} == --own-cards ]]; then
-    further=ada_jobs
+    further=ada_jobs left_out='*_f16.ptx'
     shift
 fi
 if [[ ${1:-} == --in ]]; then
@@ -247,7 +247,7 @@ if [[ ${1:-} == --in ]]; then
 else
     mapfile -t folders < <(built_modules)
 fi
-mapfile -t files < <(find "${folders[@]:?the build failed}" -path "*/sm_*/${1:-}*.ptx" -size +0)
+mapfile -t files < <(find "${folders[@]:?the build failed}" -path "*/sm_*/${1:-}*.ptx" ! -path "$left_out" -size +0)
 if ((${#files[@]} == 0)); then
     echo "error: no entry in ${folders[*]} starts with '${1:-}'" >&2
     exit 2

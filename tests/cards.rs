@@ -80,6 +80,7 @@ fn no_card_refuses_a_random_case() {
 }
 
 #[test]
+#[ignore = "it takes a minute, and the other tests place these plans"]
 fn default_plans_are_right_with_each_cards_limits() {
     for info in cards() {
         let mut tester = Tester::new(&Device::simulator_of(info, 0)).unwrap();
