@@ -125,7 +125,8 @@ unsafe fn launch_in_smaller_clusters(
 }
 
 /// Checks all but the addresses, and sums up what the plan depends on. It has no profile yet.
-#[inline(always)]
+// This and `check_memory` unroll over the operands, so each copy takes long to compile.
+#[inline(never)]
 pub fn problem(operation: &impl Kernels) -> Result<Problem> {
     let mut problem = problem_of(operation)?;
     operation.describe(&mut problem)?;
@@ -154,7 +155,7 @@ fn placed<T>(
 }
 
 /// Checks the addresses, and returns that of the scratch: the workspace's first multiple of 16.
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn check_memory(operation: &impl Operands, needed: usize) -> Result<u64> {
     let (mut regions, mut workspace) = (Regions::default(), None);
     // Inputs go first, so that an overlap is blamed on the output.
