@@ -1,6 +1,7 @@
 //! Printing that survives a closed pipe, where `println!` would panic.
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::{
     cell::Cell,
     io::{self, ErrorKind, Write},
@@ -31,4 +32,11 @@ impl Console {
 /// Prints a line on standard error. If that fails, there is nowhere left to say so.
 pub fn note(line: &str) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// On standard error, and only if that is a terminal.
+pub fn progress_bar(steps: usize) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?;
+    let bar = ProgressBar::new(steps as u64).with_style(style);
+    Ok(bar.with_finish(ProgressFinish::AndClear))
 }

@@ -37,7 +37,6 @@ use crate::{
 use anyhow::Result;
 use cell::Cell;
 use failure::Failure;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use measure::Bench;
 use select::Selection;
 use std::process::ExitCode;
@@ -109,7 +108,7 @@ fn run_cells(
     cells: &[Cell],
     mut file: Option<Writer>,
 ) -> Result<Outcome> {
-    let (stream, progress) = (Stream::new(device)?, progress_bar(cells.len())?);
+    let (stream, progress) = (Stream::new(device)?, console::progress_bar(cells.len())?);
     let log = |line: &str| progress.suspend(|| console::note(line));
     let mut bench = Bench::new(&stream, args.effort(), args.verbose.then_some(&log))?;
     let (table, console) = (Table::new(cells, device), Console::default());
@@ -153,11 +152,4 @@ fn run_cells(
         failed,
         saved,
     })
-}
-
-/// On standard error, and only if that is a terminal.
-fn progress_bar(cells: usize) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?;
-    let bar = ProgressBar::new(cells as u64).with_style(style);
-    Ok(bar.with_finish(ProgressFinish::AndClear))
 }

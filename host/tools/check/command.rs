@@ -5,7 +5,10 @@ use super::{
     proofs::{Outcome, PROOFS, Proof},
     random_case, table,
 };
-use crate::{Architecture, Device, tools::console::Console};
+use crate::{
+    Architecture, Device,
+    tools::console::{Console, progress_bar},
+};
 use anyhow::{Result, ensure};
 use std::{num::NonZero, process::ExitCode, time::Instant};
 
@@ -101,7 +104,7 @@ fn run_cases(args: &Args, device: &Device, cases: &[Case]) -> Result<bool> {
         jobs: args.jobs,
         tight_allocations: args.size == Some(Size::Small),
     };
-    let report = runner.run(device, cases)?;
+    let report = runner.run_and_show(device, cases, &progress_bar(cases.len())?)?;
     for (index, failure) in report.failures.iter().enumerate() {
         print(&format!("{failure}"))?;
         if index < FAILURES_IN_DETAIL {

@@ -2,6 +2,7 @@
 
 use super::Tester;
 use crate::{Device, Error, Result, catalog::library_modules, spec::Case};
+use indicatif::ProgressBar;
 use std::{
     cmp::Reverse,
     collections::BTreeSet,
@@ -53,6 +54,15 @@ pub struct Report {
 
 impl Runner {
     pub fn run(self, device: &Device, cases: &[Case]) -> Result<Report> {
+        self.run_and_show(device, cases, &ProgressBar::hidden())
+    }
+
+    pub(super) fn run_and_show(
+        self,
+        device: &Device,
+        cases: &[Case],
+        progress: &ProgressBar,
+    ) -> Result<Report> {
         // The largest go first, so that the threads end together. The rest are shuffled, so that
         // the threads do not all wait for the same kernel to compile.
         let mut queue: Vec<_> = cases.iter().collect();
@@ -70,12 +80,14 @@ impl Runner {
                     let own = Device::simulator(device.info().architecture, case.seed);
                     tester = self.tester(&own)?;
                 }
+                progress.set_message(case.name.clone());
                 if let Err(error) = tester.check(case) {
                     let by_driver = matches!(error.downcast_ref(), Some(Error::Driver { .. }));
                     halted.fetch_or(by_driver, Relaxed);
                     report.failures.push(Failure::new(device, case, error));
                 }
                 report.cases_run += 1;
+                progress.inc(1);
                 report.reached.extend(tester.device().loaded_kernels());
             }
             Ok::<_, Error>(report)
