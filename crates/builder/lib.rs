@@ -47,6 +47,8 @@ pub fn build() {
 /// with `rowfuse_device::embed_ptx!`. The dependency turns on a feature of its own named
 /// `ptx-in-host`. It lies in the folder `name`, or once published, has the caller's version.
 /// Only a release build has every architecture: any other has those of this machine's GPUs.
+/// With no GPU it has sm_90, or under `ROWFUSE_PTX=local` none, unless the caller has a feature
+/// `portable` turned on.
 ///
 /// ```no_run
 /// // All of build.rs's `main`:
@@ -129,35 +131,43 @@ fn compression() -> i32 {
 
 fn architectures(usual: fn() -> Vec<&'static str>) -> Result<Vec<&'static str>> {
     match setting("ROWFUSE_PTX").as_deref() {
-        None => Ok(usual()),
+        None | Some("local") => Ok(usual()),
         Some("all") => Ok(ARCHITECTURES.into()),
         Some("none") => Ok(Vec::new()),
         Some(name) => match ARCHITECTURES.into_iter().find(|known| *known == name) {
             Some(known) => Ok(vec![known]),
             None => {
                 let known = ARCHITECTURES.join(", ");
-                Err(format!("ROWFUSE_PTX is {name:?}, but must be all, none, {known}").into())
+                Err(
+                    format!("ROWFUSE_PTX is {name:?}, but must be all, local, none, {known}")
+                        .into(),
+                )
             }
         },
     }
 }
 
-/// A release build has every architecture. Each takes minutes, so any other build has only those of
-/// this machine's GPUs, or with no GPU the newest.
+/// A release build has every architecture. Each takes minutes, so any other has only those at hand.
 fn for_profile() -> Vec<&'static str> {
     if is_release() {
         return ARCHITECTURES.into();
     }
+    let stays_here = setting("ROWFUSE_PTX").is_some_and(|value| value == "local")
+        && env::var_os("CARGO_FEATURE_PORTABLE").is_none();
+    // A container may have a GPU and no `nvidia-smi`. The second file is WSL's.
+    let has_driver = ["/dev/nvidiactl", "/dev/dxg"].map(|file| Path::new(file).exists());
     let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
-    for_gpus(&run(Command::new("nvidia-smi").args(query)).unwrap_or_default())
+    let capabilities = run(Command::new("nvidia-smi").args(query)).unwrap_or_default();
+    for_gpus(&capabilities, !stays_here || has_driver.contains(&true))
 }
 
 /// There is a line such as `8.6` for each GPU.
-fn for_gpus(capabilities: &str) -> Vec<&'static str> {
+fn for_gpus(capabilities: &str, may_meet_others: bool) -> Vec<&'static str> {
     let is_old = |line: &str| line.starts_with("8.");
     match [true, false].map(|old| capabilities.lines().any(|line| is_old(line) == old)) {
         [true, true] => ARCHITECTURES.into(),
         [true, false] => vec!["sm_80"],
+        [false, false] if !may_meet_others => Vec::new(),
         [false, _] => vec!["sm_90"],
     }
 }
@@ -255,9 +265,17 @@ mod tests {
 
     #[test]
     fn a_debug_build_is_for_the_gpus_at_hand() {
-        assert_eq!(for_gpus(""), ["sm_90"]);
-        assert_eq!(for_gpus("8.9\n8.0"), ["sm_80"]);
-        assert_eq!(for_gpus("12.0\n9.0"), ["sm_90"]);
-        assert_eq!(for_gpus("9.0\n8.6"), ["sm_80", "sm_90"]);
+        for may_meet_others in [true, false] {
+            let built = |capabilities| for_gpus(capabilities, may_meet_others);
+            assert_eq!(built("8.9\n8.0"), ["sm_80"]);
+            assert_eq!(built("12.0\n9.0"), ["sm_90"]);
+            assert_eq!(built("9.0\n8.6"), ["sm_80", "sm_90"]);
+        }
+    }
+
+    #[test]
+    fn only_a_build_that_can_meet_no_gpu_has_no_ptx() {
+        assert_eq!(for_gpus("", true), ["sm_90"]);
+        assert_eq!(for_gpus("", false), [""; 0]);
     }
 }

@@ -1,7 +1,7 @@
 //! The `--device` flag, which `bench`, `check` and `info` share.
 
 use super::console::note;
-use crate::{Architecture, Device, Error, Result};
+use crate::{Architecture, Device, Error, Result, catalog::is_built_for};
 use std::{fmt, str::FromStr};
 
 /// Where to run the kernels.
@@ -59,9 +59,15 @@ impl DeviceChoice {
             None => Architecture::from_environment()?,
             given => given,
         };
-        let gpu = || match architecture {
-            Some(architecture) => Device::cuda_with(self.ordinal(), architecture),
-            None => Device::cuda(self.ordinal()),
+        let gpu = || {
+            let device = match architecture {
+                Some(architecture) => Device::cuda_with(self.ordinal(), architecture)?,
+                None => Device::cuda(self.ordinal())?,
+            };
+            match device.info().architecture {
+                built if is_built_for(built) => Ok(device),
+                absent => Err(Error::invalid("device", no_ptx_for(absent))),
+            }
         };
         let simulator = || Device::simulator(architecture.unwrap_or(Architecture::Sm90), 0);
         match self {
@@ -76,4 +82,9 @@ impl DeviceChoice {
             },
         }
     }
+}
+
+/// Why a debug build may have nothing for a GPU, and what to do.
+pub fn no_ptx_for(architecture: Architecture) -> String {
+    format!("this build has no PTX for {architecture}: build with --release, or ROWFUSE_PTX=all")
 }

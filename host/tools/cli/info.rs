@@ -3,7 +3,10 @@
 use crate::{
     Architecture, Device, DeviceInfo, Error,
     catalog::{is_built_for, library_modules},
-    tools::{console::Console, device_choice::DeviceChoice},
+    tools::{
+        console::Console,
+        device_choice::{DeviceChoice, no_ptx_for},
+    },
 };
 use anyhow::Result;
 use indicatif::BinaryBytes;
@@ -46,10 +49,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             anyhow::bail!("there is no entry {entry:?}; `rowfuse info -v` lists them");
         };
         let ptx = architecture.ptx_of(module);
-        anyhow::ensure!(
-            !ptx.is_empty(),
-            "{entry} has no PTX for {architecture} in this build"
-        );
+        if ptx.is_empty() {
+            anyhow::ensure!(is_built_for(architecture), no_ptx_for(architecture));
+            anyhow::bail!("{entry} has no PTX for {architecture}");
+        }
         console.print(ptx.trim_end())?;
         return Ok(ExitCode::SUCCESS);
     }
