@@ -34,7 +34,6 @@ fn run_on_simulator(architecture: Architecture, size: Size) {
 }
 
 #[test]
-#[ignore = "it takes minutes, and the small table reaches every entry"]
 fn sm_90_passes_on_the_simulator() {
     run_on_simulator(Sm90, Size::Medium);
 }
