@@ -26,7 +26,7 @@ pub struct Logits {
     pub scale: f32,
     pub softcap: Softcap,
     pub inverse_temperature: f32,
-    /// The target of each slot, and where its capped logit goes.
+    /// The target of each slot, and where its logit goes: after the cap for terms, before it for measures.
     pub columns: SliceMut<u32>,
     pub own: SliceMut<f32>,
 }
@@ -62,10 +62,16 @@ pub fn ordered(bits: i32) -> i32 {
 type Square = Vector<Bf16>;
 
 impl Logits {
-    /// A capped logit after the temperature. It is finite, or masked logits would give `exp(-inf + inf)`.
+    /// A logit after the cap and the temperature.
     #[inline(always)]
-    pub fn reference_at(&self, capped: f32) -> f32 {
-        (capped * self.inverse_temperature).max(f32::MIN)
+    pub fn score(&self, logit: f32) -> f32 {
+        self.softcap.apply(Square::splat(logit)).lane(0) * self.inverse_temperature
+    }
+
+    /// Its score, but finite, or masked logits would give `exp(-inf + inf)`.
+    #[inline(always)]
+    pub fn reference_at(&self, logit: f32) -> f32 {
+        self.score(logit).max(f32::MIN)
     }
 
     /// Whether a fragment has a target, or columns beyond the classes.
@@ -85,37 +91,35 @@ impl Logits {
         }
     }
 
-    /// Square `at` of a fragment after the softcap.
+    /// Square `at` of a fragment, before the softcap and after it.
     #[inline(always)]
-    fn capped(&self, sums: &Fragment, at: usize) -> Square {
-        self.softcap
-            .apply(Square::from_fn(|index| sums.values[8 * at + index]) * self.scale)
+    fn square(&self, sums: &Fragment, at: usize) -> [Square; 2] {
+        let logits = Square::from_fn(|index| sums.values[8 * at + index]) * self.scale;
+        [logits, self.softcap.apply(logits)]
     }
 
-    /// The same with minus infinity at the targets, whose logits it stores, and beyond the classes.
+    /// One of those with minus infinity at the targets, whose logits it stores, and beyond the classes.
     /// `before` is raised to the logits that are left of a target, and `peaks` to the target's own.
     #[inline(always)]
     fn with_gaps(
         &self,
-        sums: &Fragment,
-        at: usize,
+        logits: Square,
+        [row, first]: [u32; 2],
         targets: [u32; 2],
         [before, peaks]: [&mut [f32; 2]; 2],
     ) -> Square {
-        let capped = self.capped(sums, at);
         let column = |first: u32, index: usize| first + (index / 4 * 8 + index % 2) as u32;
-        let ([row, first], mut kept) = (sums.place_of(8 * at), [0.0; 8]);
-        let mut own = [None; 2];
+        let (mut kept, mut own) = ([0.0; 8], [None; 2]);
         for (index, kept) in kept.iter_mut().enumerate() {
             let (half, column) = (half(index), column(first, index));
             let is_gap = column == targets[half] || column >= self.weight.size()[0];
             *kept = if is_gap {
                 f32::NEG_INFINITY
             } else {
-                capped.lane(index)
+                logits.lane(index)
             };
             if column == targets[half] {
-                own[half] = Some(capped.lane(index));
+                own[half] = Some(logits.lane(index));
             } else if column < targets[half] {
                 before[half] = before[half].max(*kept);
             }
@@ -184,10 +188,11 @@ impl Terms<'_> {
     ) -> Rounded<Bf16> {
         let mut terms = Rounded::zeros(sums.place);
         for at in 0..4 {
-            let mut capped = match has_gaps {
-                true => logits.with_gaps(sums, at, rows.targets, [&mut [0.0; 2], &mut rows.peaks]),
-                false => logits.capped(sums, at),
-            };
+            let [_, mut capped] = logits.square(sums, at);
+            if has_gaps {
+                let raised = [&mut [0.0; 2], &mut rows.peaks];
+                capped = logits.with_gaps(capped, sums.place_of(8 * at), rows.targets, raised);
+            }
             let values: [f32; 8] = array::from_fn(|index| {
                 let (capped, half) = (capped.lane(index), half(index));
                 let gap = capped * logits.inverse_temperature - rows.references[half];
@@ -291,7 +296,7 @@ impl Epilogue for Terms<'_> {
 }
 
 /// Of some logits: the largest, and the sums of the terms relative to that and of the terms times their
-/// logarithms.
+/// logarithms. The largest is from before the cap, whose rounding would make ties and break them.
 #[derive(Clone, Copy)]
 pub struct Measure {
     pub top: f32,
@@ -323,10 +328,13 @@ struct Measures<'a>(&'a Args);
 
 impl Measures<'_> {
     #[inline(always)]
-    fn include(&self, squares: [Square; 4], measures: &mut [Measure; 2]) {
+    fn include(&self, squares: [[Square; 2]; 4], measures: &mut [Measure; 2]) {
         let (logits, mut tops) = (&self.0.logits, measures.map(|it| it.top));
-        let capped = |index: usize| squares[index / 8].lane(index % 8);
-        (0..32).for_each(|index| tops[half(index)] = tops[half(index)].max(capped(index)));
+        let logit = |index: usize| squares[index / 8][0].lane(index % 8);
+        let capped = |index: usize| {
+            squares[index / 8][usize::from(logits.softcap.is_present())].lane(index % 8)
+        };
+        (0..32).for_each(|index| tops[half(index)] = tops[half(index)].max(logit(index)));
         *measures = [0, 1].map(|half| measures[half].under(tops[half], logits));
         let references = tops.map(|top| logits.reference_at(top));
         for index in 0..32 {
@@ -348,14 +356,19 @@ impl Epilogue for Measures<'_> {
         let targets = rows.map(|row| logits.columns.get(row));
         let (mut measures, mut before) = ([Measure::NONE; 2], [f32::NEG_INFINITY; 2]);
         for &sums in &strip {
-            let (sums, mut squares) = (&logits.biased(sums), [Square::splat(0.0); 4]);
+            let (sums, mut squares) = (&logits.biased(sums), [[Square::splat(0.0); 2]; 4]);
+            for (at, square) in squares.iter_mut().enumerate() {
+                *square = logits.square(sums, at);
+            }
             if logits.has_gaps(sums, targets) {
-                for (at, square) in squares.iter_mut().enumerate() {
-                    *square = logits.with_gaps(sums, at, targets, [&mut before, &mut [0.0; 2]]);
-                }
-            } else {
-                for (at, square) in squares.iter_mut().enumerate() {
-                    *square = logits.capped(sums, at);
+                for (at, [uncapped, capped]) in squares.iter_mut().enumerate() {
+                    let (place, unused) = (sums.place_of(8 * at), &mut [0.0; 2]);
+                    // The second call's store is the one that stays.
+                    if logits.softcap.is_present() {
+                        *capped =
+                            logits.with_gaps(*capped, place, targets, [&mut [0.0; 2], unused]);
+                    }
+                    *uncapped = logits.with_gaps(*uncapped, place, targets, [&mut before, unused]);
                 }
             }
             self.include(squares, &mut measures);

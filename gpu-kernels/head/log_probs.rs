@@ -63,10 +63,7 @@ impl LogProbs {
 
     #[inline(always)]
     fn measure(&self, chunk: &Chunk, slot: Slot) {
-        let (capped, inverse_temperature) = (
-            chunk.logits.own.get(slot.row),
-            chunk.logits.inverse_temperature,
-        );
+        let logit = chunk.logits.own.get(slot.row);
         let parts = || {
             let part = |part: u32| {
                 chunk
@@ -81,14 +78,14 @@ impl LogProbs {
                 [top.max(part[0]), before.max(part[3])]
             })
             .map(|it| across_warp(it, f32::max));
-        let (highest, peak) = (top.max(capped), chunk.logits.reference_at(top.max(capped)));
+        let (highest, peak) = (top.max(logit), chunk.logits.reference_at(top.max(logit)));
         let [others, moment] = parts()
             .map(|[top, sum, moment, _]| Measure { top, sum, moment }.under(highest, &chunk.logits))
             .fold([0.0; 2], |[sum, moment], part| {
                 [sum + part.sum, moment + part.moment]
             })
             .map(|it| across_warp(it, |one, other| one + other));
-        let gap = capped * inverse_temperature - peak;
+        let gap = chunk.logits.score(logit) - peak;
         let softmax = Picked {
             max: peak,
             own: exp(gap),
@@ -97,7 +94,7 @@ impl LogProbs {
         let log_prob = gap - softmax.log_sum();
         let entropy =
             softmax.log_sum() - math::fma(softmax.own, gap.max(LEAST_LOG), moment) / softmax.sum();
-        let is_top1 = capped >= top && capped > before && !log_prob.is_nan();
+        let is_top1 = logit >= top && logit > before && !log_prob.is_nan();
         self.store(
             slot.token,
             [log_prob, entropy, peak, softmax.log_sum()],

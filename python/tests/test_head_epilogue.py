@@ -124,6 +124,19 @@ def of_logits(rows):
     return x.requires_grad_(), F.pad(logits.t(), (0, 8 - len(rows))).to(BF16).requires_grad_()
 
 
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_the_top_class_is_the_first_with_the_largest_logit_before_the_cap(softcap, own_products):
+    rows = normal(8, 300)
+    tops = [[17, 17], [9.5, 9.5], [23, 23], [41, 41], [300, 600], [600, 300], [700, 704], [8, 8]]
+    rows[:, [10, 270]] = torch.tensor(tops, device=DEVICE)
+    x, weight = of_logits(rows.tolist())
+    for place in 10, 270:
+        target = torch.full((8,), place, device=DEVICE)
+        found = rowfuse.linear_log_probs(x, weight, target, softcap=softcap)
+        assert found.is_top1.equal(rows.argmax(1) == place)
+    assert own_products == {"log_probs": 2}
+
+
 def test_any_distance_between_the_target_and_the_top_is_right():
     """From a confident row to one whose terms need the product again, at any height."""
     rows = [[17.0, 0], [0, 60], [0, 70], [-1000, 24], [2.0**40, 2.0**40], [-(2.0**100), 2.0**100]]
