@@ -11,8 +11,8 @@ use std::sync::{
     atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
-/// A tensor from each second forward, by the address of that one's token.
-type Recomputed = Mutex<Vec<(usize, Py<PyAny>)>>;
+/// A tensor from each second forward and its version then, by the address of that one's token.
+type Recomputed = Mutex<Vec<(usize, (Py<PyAny>, u64))>>;
 
 /// What autograd keeps in a tensor's place. When it lets go, so does this.
 #[pyclass(frozen)]
@@ -127,11 +127,18 @@ impl Bundle {
 
     fn unpack(&self, slot: &Bound<Slot>) -> PyResult<Py<PyAny>> {
         let (py, token) = (slot.py(), self.token_of_this_backward(slot.py())?);
-        take(&slot.get().0, &token).ok_or_else(|| {
+        let (tensor, version) = take(&slot.get().0, &token).ok_or_else(|| {
             let reason = "Unpack is being triggered for a tensor that was already unpacked once. \
                 If you are calling ctx.saved_tensors in backward, make sure to do so only once.";
             checkpoint_error(py, reason)
-        })
+        })?;
+        // An input that a hook has restored may have another version than it had. That is no write,
+        // so it gets a new counter.
+        let tensor = tensor.into_bound(py);
+        match version != 0 && version_of(&tensor)? == version {
+            true => Ok(attribute!(tensor, "data").unbind()),
+            false => Ok(tensor.unbind()),
+        }
     }
 
     /// A nested checkpoint reads the attributes of the hook around it.
@@ -183,7 +190,8 @@ impl Bundle {
             }
             // An earlier token may have had this address.
             drop(take(&slot, token));
-            lock(&slot).push((token.as_ptr().addr(), x.clone().unbind()));
+            let recomputed = (x.clone().unbind(), version_of(&x)?);
+            lock(&slot).push((token.as_ptr().addr(), recomputed));
         }
         if place + 1 == count {
             self.outer_pack.call1(py, (token,))?;
@@ -220,7 +228,15 @@ fn new_token(py: Python<'_>) -> PyResult<Object<'_>> {
     imported!(py, "rowfuse._core.autograd", "NO_MEMORY").call_method0(intern!(py, "detach"))
 }
 
-fn take(slot: &Recomputed, token: &Py<PyAny>) -> Option<Py<PyAny>> {
+/// Only a plain tensor has one that can be replaced.
+fn version_of(tensor: &Object) -> PyResult<u64> {
+    match tensor.is_exact_instance(imported!(tensor.py(), "torch", "Tensor")) {
+        true => Ok(attribute!(tensor, "_version").extract()?),
+        false => Ok(0),
+    }
+}
+
+fn take(slot: &Recomputed, token: &Py<PyAny>) -> Option<(Py<PyAny>, u64)> {
     let mut each = lock(slot);
     let place = each.iter().position(|it| it.0 == token.as_ptr().addr())?;
     Some(each.swap_remove(place).1)

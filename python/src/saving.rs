@@ -40,10 +40,13 @@ pub fn checkpoints_pack(py: Python<'_>) -> PyResult<Option<Object<'_>>> {
 pub fn save(ctx: &Object, tensors: &Bound<PyTuple>) -> PyResult<()> {
     let py = ctx.py();
     let is_compiling = imported!(py, "torch.compiler", "is_compiling");
-    if saved_tensor_hooks(py)?.is_none() || is_compiling.call0()?.is_truthy()? {
-        return ctx.setattr(intern!(py, "to_save"), tensors);
-    }
+    let hooks = match saved_tensor_hooks(py)? {
+        Some(hooks) if !is_compiling.call0()?.is_truthy()? => hooks,
+        _ => return ctx.setattr(intern!(py, "to_save"), tensors),
+    };
     let is_checkpointed = checkpoints_pack(py)?.is_some();
+    // A bundle knows by itself which of its tensors nobody has written to.
+    let is_bundled = hooks.get_item(0)?.is_instance_of::<Bundle>();
     let (watched, parameters) = (PyList::empty(py), PyList::empty(py));
     let mut to_save: Vec<_> = tensors.iter().map(unless_none).collect();
     for (place, each) in tensors.iter().enumerate().filter(|(_, it)| !it.is_none()) {
@@ -52,7 +55,7 @@ pub fn save(ctx: &Object, tensors: &Bound<PyTuple>) -> PyResult<()> {
             parameters.append((place, to_save[place].take()))?;
         } else if is_activation(&each)? {
             let is_plain = each.is_exact_instance(imported!(py, "torch", "Tensor"));
-            let counter = (is_plain && !is_checkpointed).then(|| version_counter(&each));
+            let counter = (is_plain && !is_bundled).then(|| version_counter(&each));
             watched.append((place, attribute!(each, "_version"), counter.transpose()?))?;
         }
     }

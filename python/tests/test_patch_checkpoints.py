@@ -132,3 +132,16 @@ def test_a_branch_that_lives_on_keeps_only_its_own_tensors():
         assert [each.expired() for each in memories] == [True] * 4
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_a_block", [False, True])
+def test_an_input_that_is_restored_by_a_write_is_not_modified(is_a_block):
+    def restore(kept):
+        return torch.empty_like(kept).copy_(kept)
+
+    original, x, results = randomised(Block()), normal(3, 8, grad=True), []
+    for block in (patched_copy(original), original):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, restore):
+            y = checkpoint(block if is_a_block else block.norm, x)
+        results.append(torch.autograd.grad(y.sin().sum(), x))
+    assert_same_results(*results, 1e-4)
