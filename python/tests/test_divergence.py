@@ -229,6 +229,17 @@ def test_a_mean_over_no_row_is_nan_with_a_gradient_of_zeros(tokens):
     assert not any(each.grad.any() for each in tensors[:2])
 
 
+def test_a_reverse_kl_in_f16_with_a_class_that_the_teacher_masks():
+    x, weight = normal(64, 8, dtype=torch.float16), normal(20, 8, dtype=torch.float16, grad=True)
+    bias = torch.zeros_like(weight[:, 0]).detach()
+    bias[3], reference = torch.finfo(bias.dtype).min, exact(weight)
+    rowfuse.linear_divergence(x, weight, x, weight.detach(), teacher_bias=bias, beta=1).backward()
+    logits = F.linear(x.double(), reference)
+    own, taught = logits.log_softmax(1), (logits.detach() + bias).log_softmax(1)
+    (own.exp() * (own - taught)).sum(1).mean().backward()
+    assert_near_in_norm(weight.grad, reference.grad, 1e-2)
+
+
 def test_a_divisor_may_be_a_number_or_need_a_gradient():
     tensors, divisor = heads(), tensor(4.0, grad=True)
     of = partial(rowfuse.linear_divergence, *tensors, reduction="sum")

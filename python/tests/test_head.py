@@ -152,6 +152,17 @@ def test_autocast(dtype, input_dtype, reduction):
     assert loss.dtype == torch.float32
 
 
+def test_a_loss_scale_keeps_the_gradients_of_f16_tensors_under_bf16_autocast():
+    tensors, target = operands(torch.float16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = fused(tensors, target, reduction="sum", divisor=2**24)
+    (loss * 2**24).backward()
+    references = [*map(exact, tensors)]
+    formula(references, target, reduction="sum").backward()
+    for found, expected in zip(tensors, references, strict=True):
+        assert_near_in_norm(found.grad, expected.grad, 2e-2)
+
+
 def test_a_loss_scale_keeps_small_f16_gradients():
     # Each class but the target has a gradient of about 1e-9, which is 0 in f16.
     x, weight = normal(2, 8).abs(), (normal(1000, 8) / 100).requires_grad_()

@@ -219,3 +219,14 @@ def test_an_input_that_peft_copies_may_be_overwritten(dtype, dropout):
         results.append(torch.autograd.grad(model(x).square().sum(), learning))
     assert_same_results(*results, 4e-2)
     assert rowfuse.report(patched).fused
+
+
+def test_an_f32_adapter_on_an_f16_head_keeps_its_range():
+    original = adapted(tiny_model("llama").half(), target_modules=["lm_head"])
+    nn.init.normal_(original.lm_head.lora_B.default.weight, std=1e-6)
+    patched, tokens, found = patched_copy(original, fused_head=True), indices(VOCABULARY, 8, 32), []
+    for model in (patched, original):
+        loss = model(tokens, labels=tokens).loss
+        found.append(torch.autograd.grad(loss, model.lm_head.lora_A.default.weight))
+    assert_same_results(*found, 1e-2)
+    assert "more range than f16" in str(rowfuse.report(patched))

@@ -73,8 +73,12 @@ def obstacle(head: Any, obstacles: Obstacles) -> str:
     is_sharded = sharded_head.is_sharded(head)
     if sharded_head.is_hooked(head) if is_sharded else obstacles.obstacle(head):
         return "it has a hook, or a forward of its own, which needs the logits"
-    if not is_sharded and peft.projection(head, obstacles.obstacle) is None:
+    if is_sharded:
+        return ""
+    if (found := peft.projection(head, obstacles.obstacle)) is None:
         return f"it is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
+    if found.needs_more_range(product_dtype(found.weight)):
+        return "its adapter's products need more range than f16 has"
     return ""
 
 

@@ -19,9 +19,9 @@ from ..head.products import (
     Gradients,
     Head,
     HeadSettings,
+    early_gradients,
     fake_gradients,
     late_gradients,
-    new_gradients,
     sweep,
 )
 from ..rescale import rescaled
@@ -37,7 +37,7 @@ from .of_logits import (
 )
 
 # The forward cannot know the loss scale, without which much of an f16 gradient would underflow, so
-# it applies this one. It leaves room for the reverse KL, whose gradient grows with `ln(q / p)`.
+# it applies this one.
 _F16_SCALE: Final = 2.0**6
 _TENSORS: Final = ("input", "weight", "bias")
 
@@ -102,8 +102,10 @@ def linear_divergence(
         divisor = torch.full((), count, dtype=torch.float32, device=student_input.device)
 
     is_sum, early, learnt = reduction != "none", 0, needs_gradient(divisor)
+    # The reverse KL's gradient grows with `ln(q / p)`, so no fixed scale keeps it within f16.
+    is_bounded = definition.beta != 1 or student.settings.dtype is not torch.float16
     for place, each in enumerate(student[:3]):
-        if is_sum and needs_gradient(each):
+        if is_sum and is_bounded and needs_gradient(each):
             early += 1 << place
     call = _Call(student.settings, *teacher.settings[:2], definition, is_sum, early)
     constants = [None if each is None else constant(each) for each in flattened(teacher)[:3]]
@@ -218,9 +220,7 @@ def _visitor(
 
 
 def _early_gradients(call: _Call, student: Head) -> Gradients:
-    wanted = [bool(call.early >> place & 1) for place in range(5)]
-    # Only f32 can hold sums at the scale that suits f16.
-    return new_gradients(student, wanted, wide=call.student.dtype == torch.float16)
+    return early_gradients(student, [bool(call.early >> place & 1) for place in range(5)])
 
 
 def _reduced(call: _Call, values: Tensor, divisor: Tensor | None) -> Tensor:

@@ -25,10 +25,10 @@ from .products import (
     Gradients,
     Head,
     HeadSettings,
+    early_gradients,
     fake_gradients,
     in_own_dtypes,
     late_gradients,
-    new_gradients,
     sweep,
 )
 
@@ -145,10 +145,7 @@ def _head(call: Call, inputs: Tensors) -> Head:
 
 def _early_gradients(call: Call, head: Head) -> Gradients:
     wanted = [bool(call.early >> place & 1) for place in range(5)]
-    if call.is_in_epilogue:
-        return epilogue.new_gradients(head, wanted)
-    # Only f32 can hold sums at the scale that fills f16.
-    return new_gradients(head, wanted, wide=call.head.dtype == torch.float16)
+    return (epilogue.new_gradients if call.is_in_epilogue else early_gradients)(head, wanted)
 
 
 def _f16_scale(like: Tensor, class_weights: Tensor | None, z_loss: float) -> Tensor:

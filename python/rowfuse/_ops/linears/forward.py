@@ -57,8 +57,7 @@ def project(
         tensors[0] = x if lead else x.to(dtype)
     elif lead is None and bundles and _peft_would_copy(x, projections) and not is_attentions(x):
         tensors[0] = x.clone()
-    # Without autocast, PEFT takes an adapter's products in f32, whose range f16 lacks.
-    if bundles and dtype is torch.float16 and product_dtype(tensors[-2]) is not dtype:
+    if dtype is torch.float16 and any(each.needs_more_range(dtype) for each in projections):
         return None
     if projections and projections[0].fp8 and not _choose_fp8(plan, projections, inputs):
         return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._core.sites import Site
 from .. import glu
 from ..glu import GluSettings
+from ..head import product_dtype
 from ..linear import LinearSettings
 
 
@@ -42,6 +43,11 @@ class Projection(NamedTuple):
     options: LinearSettings = LinearSettings()
     # If it is to be in FP8, where to note whether it was.
     fp8: Site | None = None
+
+    def needs_more_range(self, dtype: torch.dtype) -> bool:
+        """Without autocast, PEFT takes an adapter's products in f32, whose range f16 lacks."""
+        is_f16 = dtype is torch.float16
+        return is_f16 and any(product_dtype(each.a) is not dtype for each in self.adapters)
 
 
 class Bundle(NamedTuple):
