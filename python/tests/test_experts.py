@@ -151,6 +151,17 @@ def test_an_expert_twice_or_none_or_no_token(width, dtype):
             run(x[:1], torch.tensor([[1, bad]], device=DEVICE), weights[:1], *stacks)
 
 
+def test_a_backward_ends_by_naming_a_bad_index(monkeypatch):
+    x, chosen, *others = operands((3, 1, 2, 8, 8))
+    with pytest.raises(IndexError, match="Index 7 is out of bounds: there are 2 experts"):
+        run(x, torch.full_like(chosen, 7), *others).sum().backward()
+    # The simulator has found that one at once.
+    checks = []
+    monkeypatch.setattr("rowfuse._ops.targets._ALARM.settle", lambda: checks.append(True))
+    run(x, chosen, *others).sum().backward()
+    assert checks
+
+
 def test_nan_keeps_to_its_own_token_and_expert():
     x, _, weights, gate_up, down = operands((3, 1, 3, 8, 8))
     chosen = torch.tensor([[0], [1], [1]], device=DEVICE)

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from .._core.cards import HALVES, PACKET, has_products, in_packets
 from .._core.launch import kernel, launch_options
-from .._core.operator import Operator, Tensors
+from .._core.operator import Tensors
 from .._core.tensors import accumulator, check_is_float, check_is_tensor, check_shape
 from . import glu
 from .glu import Activation, GluSettings
 from .head.call import check_beside, product_dtype
 from .head.products import fake_gradients
-from .targets import is_bad, stopping_at_bad
+from .targets import TargetOperator, is_bad, stopping_at_bad
 
 # The sort has a word of shared memory for each expert.
 _MOST_EXPERTS: Final = 8192
+_BAD_INDEX: Final = "Index {} is out of bounds: there are {} experts"
 
 
 class ExpertSettings(NamedTuple):
@@ -155,7 +156,7 @@ def _new_kept(settings: ExpertSettings, indices: Tensor, down: Tensor) -> Tensor
     return down.new_empty(padded // step * step, 2 * gates, dtype=settings.dtype)
 
 
-class Experts(Operator):
+class Experts(TargetOperator):
     name, settings_type, statistics = "experts", ExpertSettings, ("kept",)
     inputs = "input", "indices", "weights", "gate_up", "down", "gate_up_bias", "down_bias"
 
@@ -166,11 +167,11 @@ class Experts(Operator):
         return 0 < count <= _MOST_EXPERTS and has_products(input)
 
     def forward(self, settings: ExpertSettings, with_statistics: bool, *inputs: Any) -> Tensors:
-        indices, down = inputs[1], inputs[4]
+        indices, down, count = inputs[1], inputs[4], len(inputs[4])
         kept = _new_kept(settings, indices, down) if with_statistics else None
         operands = _operands(settings, *inputs)
         y = stopping_at_bad(
-            lambda flag: _FORWARD(*operands, True, kept, flag), indices, len(down), len(down)
+            lambda flag: _FORWARD(*operands, True, kept, flag), indices, count, count, _BAD_INDEX
         )
         return y[0], kept
 
@@ -200,7 +201,7 @@ class Experts(Operator):
         (gate, transposed, dtype, _), (input, indices, weights, *parameters) = settings, inputs
         count, choices = len(parameters[0]), indices.size(1)
         for bad in indices[is_bad(indices, count, count)][:1].tolist():
-            raise IndexError(f"Index {bad} is out of bounds: there are {count} experts")
+            raise IndexError(_BAD_INDEX.format(bad, count))
         order = indices.flatten().argsort(stable=True)
         sizes = indices.flatten().bincount(minlength=count + 1).tolist()
         *groups, elsewhere = input.to(dtype)[order // max(choices, 1)].split(sizes)

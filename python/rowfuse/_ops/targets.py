@@ -27,6 +27,9 @@ from .._core.operator import Operator, Tensors, define
 from .._native import STOP
 
 _Result = TypeVar("_Result")
+# Targets, the number of classes, the ignored index, and the error's message.
+_Call = tuple[Tensor, int, int, str]
+_BAD_TARGET: Final = "Target {} is out of bounds: there are {} classes, and the ignored index is {}"
 
 # A shard's loss checks its targets against all the classes, so one column of logits will do.
 _CHECK: Final = kernel(
@@ -59,6 +62,7 @@ def stopping_at_bad(
     target: Tensor,
     classes: int,
     ignore_index: int,
+    message: str = _BAD_TARGET,
 ) -> _Result:
     """The result of `launch`, which gets the `bad_target` for its kernel."""
     if isinstance(target, FakeTensor):
@@ -66,14 +70,14 @@ def stopping_at_bad(
     if not target.is_cuda:
         result = launch(flag := torch.zeros((), dtype=torch.int32, device=target.device))
         if flag.item():
-            raise _error([(target, classes, ignore_index)])
+            raise _error([(target, classes, ignore_index, message)])
         return result
     if torch.cuda.is_current_stream_capturing():
         # No Python runs when a graph is replayed. So the device stops itself, as in PyTorch.
         return launch(STOP)
     _ALARM.check()
     result = launch(_ALARM.address())
-    _ALARM.note(target, classes, ignore_index)
+    _ALARM.note((target, classes, ignore_index, message))
     return result
 
 
@@ -109,12 +113,11 @@ def _settling(gradient: Tensor) -> Tensor:
 _SETTLING: Final = define("settling", "(Tensor gradient) -> Tensor", _settling, torch.clone)
 
 
-def _error(losses: Iterable[tuple[Tensor, int, int]]) -> IndexError:
-    for target, classes, ignore_index in losses:
+def _error(calls: Iterable[_Call]) -> IndexError:
+    for target, classes, ignore_index, message in calls:
         for bad in target[is_bad(target, classes, ignore_index)][:1].tolist():
-            bounds = f"there are {classes} classes, and the ignored index is {ignore_index}"
-            return IndexError(f"Target {bad} is out of bounds: {bounds}")
-    return IndexError("A target of a recent loss is out of bounds, so its gradients are NaN")
+            return IndexError(message.format(bad, classes, ignore_index))
+    return IndexError("A recent target or expert's index is out of bounds, so gradients are NaN")
 
 
 class Alarm:
@@ -127,7 +130,7 @@ class Alarm:
         # For each device and stream, an event after its latest loss.
         self._events: dict[tuple[int, int], tuple[Any, Any]] = {}
         # The error looks among these for the target to name.
-        self._recent: deque[tuple[Tensor, int, int]] = deque(maxlen=4)
+        self._recent: deque[_Call] = deque(maxlen=4)
         self._process = 0
 
     def address(self) -> int:
@@ -140,14 +143,14 @@ class Alarm:
                     register_optimizer_step_pre_hook(_before_step)
         return ctypes.addressof(self._flag)
 
-    def note(self, target: Tensor, classes: int, ignore_index: int) -> None:
-        device = target.get_device()
+    def note(self, call: _Call) -> None:
+        device = call[0].get_device()
         key = device, torch._C._cuda_getCurrentRawStream(device)
         if key not in self._events:
             self._events[key] = torch.cuda.Event(), torch.cuda.current_stream(device)
         event, stream = self._events[key]
         event.record(stream)
-        self._recent.append((target, classes, ignore_index))
+        self._recent.append(call)
 
     def check(self) -> None:
         if self._flag.value:
