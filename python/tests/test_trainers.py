@@ -139,6 +139,30 @@ def test_smoothing_follows_trainer_where_that_does_not_shift_the_labels(tmp_path
     assert integration.tally(trainer).total() == 1
 
 
+def test_smoothing_follows_trainer_under_prefix_tuning(tmp_path):
+    peft = optional("peft")
+
+    def build():
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        model = peft.get_peft_model(tiny_model("llama"), config)
+        return plain_trainer(tmp_path, model, label_smoothing_factor=0.2)
+
+    assert integration.tally(assert_trains_alike(build)).total() == 3
+
+
+def test_smoothing_of_a_model_that_fails_with_labels(tmp_path):
+    def refuse(_model, _arguments, keywords):
+        if "labels" in keywords:
+            raise ValueError("no loss without an image")
+
+    def build():
+        model = tiny_model("llama")
+        model.register_forward_pre_hook(refuse, with_kwargs=True)
+        return plain_trainer(tmp_path, model, label_smoothing_factor=0.2)
+
+    assert "" not in integration.tally(assert_trains_alike(build))
+
+
 def test_an_evaluation_holds_logits_only_for_those_who_read_them(tmp_path):
     def compute_metrics(evaluated):
         return {"mean_logit": evaluated.predictions.mean()}

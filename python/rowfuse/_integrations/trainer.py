@@ -173,7 +173,11 @@ def _has_no_loss_without_next_tokens(model: nn.Module, inputs: Any) -> bool:
     labels = inputs["labels"].clone()
     labels[..., 0], labels[..., 1:] = 0, -100
     with torch.no_grad(), torch.random.fork_rng([labels.device] if labels.is_cuda else []):
-        loss = model(**{**inputs, "labels": labels, "num_items_in_batch": 1})[0]
+        try:
+            loss = model(**{**inputs, "labels": labels, "num_items_in_batch": 1})[0]
+        except (RuntimeError, TypeError, ValueError):
+            # With a smoother, `Trainer` never asks the model for its own loss.
+            return False
     return loss.numel() == 1 and bool(loss == 0)
 
 
@@ -192,7 +196,7 @@ def _smoothing_obstacle(trainer: Any, model: Any) -> str:
         return "`DataParallel` copies its model"
     # `Trainer` goes by the name of the model in each call, and a compiled one has another name.
     model = trainer.accelerator.unwrap_model(model)
-    model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    model = model.base_model.model if hasattr(type(model), "get_base_model") else model
     if model._get_name() not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         return "its `LabelSmoother` does not shift the labels of this model"
     return ""
