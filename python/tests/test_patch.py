@@ -139,6 +139,15 @@ def test_unpatch_leaves_no_trace(family):
     assert_same_run(original, model, 1e-6)
 
 
+def test_a_new_model_of_a_patched_ones_class():
+    original = tiny_model("llama")
+    model = type(patched_copy(original, fused_head=True))(original.config)
+    assert rowfuse.patch(model, fused_head=True)
+    model = pickle.loads(pickle.dumps(model))
+    rowfuse.unpatch(model)
+    assert type(model) is type(original)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_unpatch_under_a_class_that_was_derived_later(family):
     original = tiny_model(family)

@@ -114,7 +114,8 @@ Members = Callable[[Any], dict[str, object]]
 def swap(module: nn.Module, members: Members) -> Site:
     """Gives the module a site, and a subclass of its class that passes for it."""
     if (site := site_of(module)) is None:
-        kind: Any = type(module)
+        # `type(patched)(config)` has our class, but no site.
+        kind: Any = vars(type(module)).get(_ORIGINAL, type(module))
         _set_class(module, _look_alike(kind, members, kind.forward))
         site = vars(module)[SITE] = Site()
     return site
