@@ -13,6 +13,7 @@ from models import (
     assert_all_ran,
     assert_same_results,
     assert_same_run,
+    fused_parts,
     gradients,
     patched_copy,
     run,
@@ -445,6 +446,35 @@ def test_generate(cache):
             )
         results.append(output.logits)
     assert_same_results(*results, 2e-5)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("has_a_hook", [False, True])
+def test_an_output_projection_may_write_to_the_models_copy(has_a_hook, checkpoints):
+    class Steering(nn.Sequential):
+        def forward(self, x):
+            return self[0](x.add_(1))
+
+    models = pair("phi3", num_key_value_heads=2)
+    for model in models:
+        attention = model.train().model.layers[0].self_attn
+        if has_a_hook:
+            attention.o_proj.register_forward_pre_hook(lambda _, given: given[0].add_(1))
+        else:
+            attention.o_proj = Steering(attention.o_proj)
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+    assert_same_run(*models, 2e-5, use_cache=False)
+    assert fused_parts(models[1])["rope"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_evaluation_rounds_as_training_does(mode, own_products):
+    model, tokens = patched_copy(tiny_model("qwen3").bfloat16()), indices(VOCABULARY, 2, 7)
+    expected, launches = model.train()(tokens).logits, own_products.total()
+    with mode():
+        assert torch.equal(model.eval()(tokens).logits, expected)
+    assert own_products.total() == 2 * launches > 0
 
 
 def test_projections_may_be_changed_in_place():

@@ -2,11 +2,13 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any, Final
 
 from torch import nn
 
 _LOSSES: Final = "transformers.loss.loss_utils"
+_STOCK: Final = {"torch", "transformers", "peft", "bitsandbytes", "kernels", "rowfuse"}
 # Each calls what it wraps with the tensors that it got, which it neither reads nor writes.
 _HANDING_ON: Final = ("transformers.utils.deprecation", "wrapped_func"), ("kernels", "new_forward")
 
@@ -36,6 +38,13 @@ def is_loss_intact() -> bool:
 def is_sdpa(function: Any) -> bool:
     """It takes heads in any layout, and under autocast rounds them to 16 bits."""
     return _is(function, "transformers.integrations.sdpa_attention", "sdpa_attention_forward")
+
+
+def is_all_stock(block: nn.Module, obstacle: Callable[[nn.Module], str]) -> bool:
+    """Whether none of the user's code runs in it."""
+    itself, *inside = block.modules()
+    homes = {type(each).__module__.partition(".")[0] for each in (itself, *inside)}
+    return homes <= _STOCK and not any(map(obstacle, inside))
 
 
 def reads_config(function: Any) -> bool:

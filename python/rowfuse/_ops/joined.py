@@ -56,6 +56,11 @@ def is_faster(x: Tensor, weights: Sequence[Tensor]) -> bool:
     return work > 0 and work >= LEAST_WORK and rows >= LEAST_ROWS and has_products(x)
 
 
+def has_enough_rows(x: Any) -> bool:
+    """Whether some linear of these rows may be faster here."""
+    return type(x) is Tensor and x.shape[:-1].numel() >= LEAST_ROWS and has_products(x)
+
+
 def bias_of(weights: Any, biases: Any) -> Any:
     """That of all the linears together, or None."""
     if len(biases) == 1 or all(each is None for each in biases):

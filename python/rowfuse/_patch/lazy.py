@@ -88,6 +88,13 @@ def peek(value: Any, with_dtype: bool = False) -> Any:
     return value.like(with_dtype) if value.value is None else value.value
 
 
+def origin(value: Any) -> Any:
+    """The nearest tensor that it comes from. Nothing is computed."""
+    while type(value) in LAZY:
+        value = value.operands[0] if value.value is None else value.value
+    return value
+
+
 def give(value: Any) -> Any:
     if type(value) not in LAZY:
         return value

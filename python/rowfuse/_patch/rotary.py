@@ -11,6 +11,7 @@ from .._core.observing import globals_hold, globals_of, in_fresh_thread
 from .._core.routing import DTYPES
 from .._core.sharding import has_kernels
 from .._core.sites import Unproven
+from .._integrations import transformers
 from .._native import are_of_one_node, rotary_arguments, rotate_rows, up_to_its_norm
 from .._ops import linears, rope
 from .._ops.rope import RopeSettings
@@ -152,8 +153,14 @@ class Restyled(Lazy):
         return self.get() if with_dtype else self.operands[0]
 
 
-def as_they_lie(arguments: Any) -> list[Any]:
-    """For a function that takes heads in any order, and in either dtype."""
-    return [
-        it.operands[0] if type(it) is Restyled and it.is_only_for(1) else it for it in arguments
-    ]
+def as_they_lie(scope: Any, arguments: Any) -> Any:
+    """For attention, which takes heads in any order, and in either dtype.
+
+    Its result lies as they do. In another order the model would not copy that result, and a write
+    by the user's code would reach the one that the backward reads.
+    """
+    spared = [it for it in arguments if type(it) is Restyled and it.is_only_for(1)]
+    is_alike = all(it.operands[0].permute(it.operands[2]).is_contiguous() for it in spared)
+    if not is_alike and not transformers.is_all_stock(scope.module, scope.run.obstacle):
+        return arguments
+    return [it.operands[0] if type(it) is Restyled and it in spared else it for it in arguments]

@@ -17,9 +17,10 @@ from .._core.sites import SITE, Site
 from .._integrations import peft, transformers
 from .._integrations.transformers import reads_config
 from .._native import UsualSteps, is_our_norm
+from .._ops import joined
 from . import activations, head, rotary, variants
 from .chains import Activated, Gated, Linear, Normed, Scaled, Sum
-from .lazy import LAZY, Columns, Halves, Several, View, force, give, peek
+from .lazy import LAZY, Columns, Halves, Several, View, force, give, origin, peek
 from .rewriting import SCOPE
 
 
@@ -173,7 +174,7 @@ class Scope:
                 return rotary.rotate(self, function, args, kwargs)
             if transformers.is_sdpa(function):
                 self.flush()
-                return self.forced_call(function, rotary.as_they_lie(args), kwargs)
+                return self.forced_call(function, rotary.as_they_lie(self, args), kwargs)
         if "mlp" in parts and len(args) == 1 and (gate := activations.of(function, kwargs)):
             return Activated(self, args[0], gate, partial(function, **kwargs))
         # Inference mode keeps no version, by which to know that the positions are as counted.
@@ -247,7 +248,9 @@ class Scope:
         if (projection := peft.projection(module, run.obstacle)) is not None:
             # The first forward of a reentrant checkpoint has no gradient, and is still training.
             is_training = module.training or torch.is_grad_enabled()
-            if run.has_nodes and (is_training or projection.adapters or projection.fp8):
+            # A reference model must round as its policy does, and so take the same products.
+            waits = is_training or projection.adapters or projection.fp8
+            if run.has_nodes and (waits or joined.has_enough_rows(origin(x))):
                 return Linear(self, x, module, projection)
             return module.forward(force(x)) if kind is nn.Linear else NotImplemented
         if kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p)):
