@@ -91,25 +91,31 @@ impl Logits {
         }
     }
 
-    /// Square `at` of a fragment, before the softcap and after it.
+    /// Square `at` of a fragment.
     #[inline(always)]
-    fn square(&self, sums: &Fragment, at: usize) -> [Square; 2] {
-        let logits = Square::from_fn(|index| sums.values[8 * at + index]) * self.scale;
-        [logits, self.softcap.apply(logits)]
+    fn uncapped(&self, sums: &Fragment, at: usize) -> Square {
+        Square::from_fn(|index| sums.values[8 * at + index]) * self.scale
     }
 
-    /// One of those with minus infinity at the targets, whose logits it stores, and beyond the classes.
+    #[inline(always)]
+    fn capped(&self, sums: &Fragment, at: usize) -> Square {
+        self.softcap.apply(self.uncapped(sums, at))
+    }
+
+    /// Either of those with minus infinity at the targets, whose logits it stores, and beyond the classes.
     /// `before` is raised to the logits that are left of a target, and `peaks` to the target's own.
     #[inline(always)]
     fn with_gaps(
         &self,
         logits: Square,
-        [row, first]: [u32; 2],
+        sums: &Fragment,
+        at: usize,
         targets: [u32; 2],
         [before, peaks]: [&mut [f32; 2]; 2],
     ) -> Square {
         let column = |first: u32, index: usize| first + (index / 4 * 8 + index % 2) as u32;
-        let (mut kept, mut own) = ([0.0; 8], [None; 2]);
+        let ([row, first], mut kept) = (sums.place_of(8 * at), [0.0; 8]);
+        let mut own = [None; 2];
         for (index, kept) in kept.iter_mut().enumerate() {
             let (half, column) = (half(index), column(first, index));
             let is_gap = column == targets[half] || column >= self.weight.size()[0];
@@ -188,11 +194,11 @@ impl Terms<'_> {
     ) -> Rounded<Bf16> {
         let mut terms = Rounded::zeros(sums.place);
         for at in 0..4 {
-            let [_, mut capped] = logits.square(sums, at);
-            if has_gaps {
-                let raised = [&mut [0.0; 2], &mut rows.peaks];
-                capped = logits.with_gaps(capped, sums.place_of(8 * at), rows.targets, raised);
-            }
+            let raised = [&mut [0.0; 2], &mut rows.peaks];
+            let mut capped = match has_gaps {
+                true => logits.with_gaps(logits.capped(sums, at), sums, at, rows.targets, raised),
+                false => logits.capped(sums, at),
+            };
             let values: [f32; 8] = array::from_fn(|index| {
                 let (capped, half) = (capped.lane(index), half(index));
                 let gap = capped * logits.inverse_temperature - rows.references[half];
@@ -331,9 +337,7 @@ impl Measures<'_> {
     fn include(&self, squares: [[Square; 2]; 4], measures: &mut [Measure; 2]) {
         let (logits, mut tops) = (&self.0.logits, measures.map(|it| it.top));
         let logit = |index: usize| squares[index / 8][0].lane(index % 8);
-        let capped = |index: usize| {
-            squares[index / 8][usize::from(logits.softcap.is_present())].lane(index % 8)
-        };
+        let capped = |index: usize| squares[index / 8][1].lane(index % 8);
         (0..32).for_each(|index| tops[half(index)] = tops[half(index)].max(logit(index)));
         *measures = [0, 1].map(|half| measures[half].under(tops[half], logits));
         let references = tops.map(|top| logits.reference_at(top));
@@ -358,17 +362,20 @@ impl Epilogue for Measures<'_> {
         for &sums in &strip {
             let (sums, mut squares) = (&logits.biased(sums), [[Square::splat(0.0); 2]; 4]);
             for (at, square) in squares.iter_mut().enumerate() {
-                *square = logits.square(sums, at);
+                *square = [logits.uncapped(sums, at), logits.capped(sums, at)];
             }
             if logits.has_gaps(sums, targets) {
                 for (at, [uncapped, capped]) in squares.iter_mut().enumerate() {
-                    let (place, unused) = (sums.place_of(8 * at), &mut [0.0; 2]);
+                    let gapped = |square: Square, before: &mut [f32; 2]| {
+                        logits.with_gaps(square, sums, at, targets, [before, &mut [0.0; 2]])
+                    };
                     // The second call's store is the one that stays.
-                    if logits.softcap.is_present() {
-                        *capped =
-                            logits.with_gaps(*capped, place, targets, [&mut [0.0; 2], unused]);
-                    }
-                    *uncapped = logits.with_gaps(*uncapped, place, targets, [&mut before, unused]);
+                    let own = logits
+                        .softcap
+                        .is_present()
+                        .then(|| gapped(*capped, &mut [0.0; 2]));
+                    *uncapped = gapped(*uncapped, &mut before);
+                    *capped = own.unwrap_or(*uncapped);
                 }
             }
             self.include(squares, &mut measures);
