@@ -14,7 +14,7 @@ pub const BAD: u32 = NONE - 1;
 /// The columns that a warp moves in one access.
 pub const WARP_COLUMNS: u32 = 8 * WARP_SIZE;
 
-/// i64 or i32. The other is empty.
+/// i64 or i32. The other is empty. If both are, every index is 0.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Indices(pub Slice<i64>, pub Slice<i32>);
@@ -23,7 +23,7 @@ impl Indices {
     #[inline(always)]
     pub fn get(&self, at: u32) -> i64 {
         match self.0.is_empty() {
-            true => self.1.get(at as usize).into(),
+            true => or_else(self.1, at, 0),
             false => self.0.get(at as usize),
         }
     }
@@ -108,6 +108,9 @@ impl Args {
             let indices = match self.indices {
                 Indices(wide, _) if !wide.is_empty() => {
                     entries.map(|at| or_else(wide, at, self.skipped))
+                }
+                Indices(_, narrow) if narrow.is_empty() => {
+                    entries.map(|at| if at < len { 0 } else { self.skipped })
                 }
                 Indices(_, narrow) => entries.map(|at| or_else(narrow, at, self.skipped)),
             };
@@ -255,6 +258,15 @@ pub fn lanes(end: u32) -> impl Iterator<Item = u32> {
 #[inline(always)]
 pub fn packets(columns: u32) -> impl Iterator<Item = u32> {
     lanes(columns.div_ceil(8)).map(|packet| 8 * packet)
+}
+
+/// From one value, one for each token, or none for 1.
+#[inline(always)]
+pub fn of_token(values: Slice<f32>, token: u32) -> f32 {
+    match values.len() {
+        0 => 1.0,
+        len => values.get((token as usize).min(len - 1)),
+    }
 }
 
 /// Combines the values of all lanes, and gives each the result.

@@ -130,6 +130,9 @@ fn assert_none_in_products(
         }
         let call = LinearLogProbs::new(x, x, &targets, &mut log_prob);
         depth.exercise(call.workspace(&mut *workspace), stream)?;
+        let call = LinearDivergence::new([x; 2], [x; 2], &mut log_prob);
+        let call = call.dweight(first.view_mut(shape)?);
+        depth.exercise(call.workspace(&mut *workspace), stream)?;
         let call = LinearLogProbsBackward::new(x, x, &targets, [View::from(&values); 4]);
         let call = call.dinput(first.view_mut(shape)?);
         depth.exercise(call.workspace(&mut *workspace), stream)?;

@@ -141,6 +141,11 @@ fn a_slightly_wrong_result_is_beyond_the_bounds() {
         |_| (),
         |it| it.head.logit_scale = 1.001,
     );
+    judge::<LinearDivergence>(
+        "linear-divergence",
+        |_| (),
+        |it| it.definition.temperature = 1.001,
+    );
     judge::<LinearLogProbsBackward>(
         "linear-log-probs-bwd",
         |_| (),

@@ -115,4 +115,10 @@ impl<T: Float> Rounded<T> {
     pub fn set_square(&mut self, at: usize, values: Vector<T>) {
         self.words.as_chunks_mut().0[at] = values.pack::<T>(0);
     }
+
+    /// Those values, as they were rounded.
+    #[inline(always)]
+    pub fn square(&self, at: usize) -> Vector<T> {
+        Vector::unpack(self.words.as_chunks().0[at])
+    }
 }

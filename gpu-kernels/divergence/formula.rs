@@ -22,7 +22,7 @@ pub struct Formula {
     pub beta: f32,
 }
 
-pub(super) struct Terms<T> {
+pub(crate) struct Terms<T> {
     pub divergence: Vector<T>,
     /// Along ln q. Along a logit, it is this less q times the sum of these.
     pub slope: Vector<T>,
@@ -30,11 +30,11 @@ pub(super) struct Terms<T> {
 
 impl Formula {
     /// Whether the slopes add up to 0, and so are the gradient already.
-    pub(super) fn has_centred_slopes(self) -> bool {
+    pub(crate) fn has_centred_slopes(self) -> bool {
         self.beta == 0.0
     }
 
-    pub(super) fn terms<T: Float>(self, log_q: Vector<T>, log_p: Vector<T>) -> Terms<T> {
+    pub(crate) fn terms<T: Float>(self, log_q: Vector<T>, log_p: Vector<T>) -> Terms<T> {
         match self.beta {
             0.0 => Terms {
                 divergence: log_p.zip(log_q, kl::<T>),
@@ -54,7 +54,7 @@ impl Formula {
 
     /// The gradient of the logits times `scale`, where the slopes add up to `sum`. It is NaN if that
     /// is infinite.
-    pub(super) fn gradient<T: Float>(
+    pub(crate) fn gradient<T: Float>(
         self,
         log_q: Vector<T>,
         log_p: Vector<T>,

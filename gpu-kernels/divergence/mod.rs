@@ -8,12 +8,12 @@ mod formula;
 mod softmax;
 
 pub use formula::Formula;
+pub(crate) use softmax::Softmax;
 
 use rowfuse_rows::{
     Float, Indices, Number, Rows, Scalars, Softcap, Source, Stash, Team, Tiling, Vector,
     reduce::{Combine, Sum},
 };
-use softmax::Softmax;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -67,7 +67,7 @@ pub fn divergence<T: Float>(args: &Args) {
                 own = [own[0].include(span, s), own[1].include(span, t)];
             });
         }
-        let [q, p] = Softmax::over_team(&team, own);
+        let [q, p] = Softmax::merged(own, |it| team.combine(it), |it| team.combine(it));
 
         // The formulas bound their logarithms, which would hide a row that has no softmax.
         let nan_or_zero = 0.0 * (q.log_sum() + p.log_sum());

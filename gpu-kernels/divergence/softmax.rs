@@ -3,7 +3,7 @@
 use core::f32::consts::LOG2_E;
 use rowfuse_device::math::{exp2, fma, log2};
 use rowfuse_rows::{
-    Float, Span, Team, Vector,
+    Float, Span, Vector,
     reduce::{Combine, Sum},
 };
 
@@ -11,8 +11,8 @@ use rowfuse_rows::{
 /// temperature and for the change of base.
 #[derive(Clone, Copy)]
 pub struct Softmax {
-    max: f32,
-    sum: f32,
+    pub max: f32,
+    pub sum: f32,
     bits_per_logit: f32,
 }
 
@@ -32,12 +32,31 @@ impl Softmax {
         raised
     }
 
+    #[inline(always)]
+    pub fn with<const N: usize>(self, logits: [f32; N]) -> Self {
+        let mut raised = self.under(logits.iter().copied().fold(self.max, f32::max));
+        raised.sum += logits.iter().map(|&it| raised.term(it)).sum::<f32>();
+        raised
+    }
+
+    /// With the logits of another such maximum and sum.
+    pub fn with_part(self, [max, sum]: [f32; 2]) -> Self {
+        let mut raised = self.under(self.max.max(max));
+        raised.sum += sum * raised.term(max);
+        raised
+    }
+
     /// Those of the whole row, from each thread's. Maxima and then sums take half the instructions of
     /// one reduction that rescales at every step.
-    pub fn over_team(team: &Team, own: [Self; 2]) -> [Self; 2] {
-        let Maxima(maxima) = team.combine(Maxima(own.map(|it| it.max)));
+    #[inline(always)]
+    pub fn merged(
+        own: [Self; 2],
+        largest: impl Fn(Maxima) -> Maxima,
+        total: impl Fn(Sum<2>) -> Sum<2>,
+    ) -> [Self; 2] {
+        let Maxima(maxima) = largest(Maxima(own.map(|it| it.max)));
         let own = [0, 1].map(|side| own[side].under(maxima[side]));
-        let Sum(sums) = team.combine(Sum(own.map(|it| it.sum)));
+        let Sum(sums) = total(Sum(own.map(|it| it.sum)));
         [0, 1].map(|side| Self {
             sum: sums[side],
             ..own[side]
@@ -55,7 +74,7 @@ impl Softmax {
     }
 
     /// The same sum, relative to a maximum that is no less.
-    fn under(self, max: f32) -> Self {
+    pub fn under(self, max: f32) -> Self {
         let raised = Self { max, ..self };
         Self {
             sum: self.sum * raised.term(self.max),
@@ -69,7 +88,7 @@ impl Softmax {
 }
 
 #[derive(Clone, Copy)]
-struct Maxima([f32; 2]);
+pub struct Maxima([f32; 2]);
 
 impl Combine for Maxima {
     const IDENTITY: Self = Self([f32::MIN; 2]);

@@ -67,6 +67,10 @@ pub trait Goal {
     fn ignore(&self, token: u32);
     /// Gives the reference of a slot's terms. Padding has no slot, and only a row.
     fn prepare<T: Float>(&self, chunk: &Chunk, row: usize, slot: Option<Slot>) -> f32;
+}
+
+/// A goal that needs no more than a warp after the product.
+pub trait Finish {
     fn finish<T: Float>(&self, chunk: &Chunk, slot: Slot) -> Gradient;
 }
 
@@ -80,7 +84,7 @@ pub struct Args<G> {
 impl Chunk {
     /// Those of its slots that are in use, with their padding.
     #[inline(always)]
-    fn used(&self) -> u32 {
+    pub(super) fn used(&self) -> u32 {
         let capacity = self.gathered.as_input().size()[0];
         self.routes
             .used
@@ -90,7 +94,7 @@ impl Chunk {
     }
 
     #[inline(always)]
-    fn slot(&self, row: u32) -> Option<Slot> {
+    pub(super) fn slot(&self, row: u32) -> Option<Slot> {
         let token =
             (row < self.used()).then(|| self.routes.entries.get((self.first + row) as usize));
         let token = token.filter(|token| *token != NONE)?;
@@ -101,6 +105,22 @@ impl Chunk {
             token,
             class,
         })
+    }
+
+    /// A warp copies a token's input to a slot that is in use. Padding gets zeros.
+    #[inline(always)]
+    pub(super) fn copy_row(&self, token: u32, input: Input<Bf16>, row: u32, slots: Output<Bf16>) {
+        if row < self.used() {
+            for column in routing::packets(input.size()[1]) {
+                slots.set_packet([row, column], input.packet([token, column]));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn set_factor<T: Float>(&self, row: u32, factor: f32) {
+        self.factors.set(row as usize, factor);
+        self.rounded_factors.cast::<T>().set([row, 0], factor);
     }
 
     /// So many parts of the classes make the fewest turns of the clusters, for rows this few.
@@ -178,15 +198,8 @@ pub(super) fn gather<T: Float, G: Goal>(Args { chunk, goal }: &Args<G>) {
         }
     }
     let slot = chunk.slot(row);
-    if row < chunk.used() {
-        // Padding gets zeros.
-        let token = slot.map_or(NONE, |it| it.token);
-        for column in routing::packets(width) {
-            chunk
-                .gathered
-                .set_packet([row, column], chunk.input.packet([token, column]));
-        }
-    }
+    let token = slot.map_or(NONE, |it| it.token);
+    chunk.copy_row(token, chunk.input, row, chunk.gathered);
     let reference = goal.prepare::<T>(chunk, row as usize, slot);
     if is_first_lane {
         // A target out of range stays so, and padding gets -1.
@@ -203,7 +216,7 @@ pub(super) fn gather<T: Float, G: Goal>(Args { chunk, goal }: &Args<G>) {
 }
 
 /// After the product.
-pub(super) fn finish<T: Float, G: Goal>(Args { chunk, goal }: &Args<G>) {
+pub(super) fn finish<T: Float, G: Finish>(Args { chunk, goal }: &Args<G>) {
     let row = routing::start();
     let Some(slot) = chunk.slot(row) else {
         return;
@@ -217,8 +230,7 @@ pub(super) fn finish<T: Float, G: Goal>(Args { chunk, goal }: &Args<G>) {
     // Every lane has read what the first now writes.
     warp::sync_warp();
     if warp::lane_id() == 0 {
-        chunk.factors.set(slot.row, factor);
-        chunk.rounded_factors.cast::<T>().set([row, 0], factor);
+        chunk.set_factor::<T>(row, factor);
         if let (Some(value), Some(class)) = (at_target, slot.class) {
             chunk.terms.cast::<T>().set([row, class], value);
         }

@@ -83,7 +83,7 @@ impl Logits {
     }
 
     #[inline(always)]
-    fn biased(&self, sums: Fragment) -> Fragment {
+    pub(super) fn biased(&self, sums: Fragment) -> Fragment {
         if self.bias.is_empty() {
             sums
         } else {
@@ -93,7 +93,7 @@ impl Logits {
 
     /// Square `at` of a fragment.
     #[inline(always)]
-    fn uncapped(&self, sums: &Fragment, at: usize) -> Square {
+    pub(super) fn uncapped(&self, sums: &Fragment, at: usize) -> Square {
         Square::from_fn(|index| sums.values[8 * at + index]) * self.scale
     }
 
@@ -140,28 +140,28 @@ impl Logits {
     }
 
     #[inline(always)]
-    fn multiply<E: Engine>(&self, tiles: &Listed, epilogue: &impl Epilogue) {
+    pub(super) fn multiply<E: Engine>(&self, tiles: &Listed, epilogue: &impl Epilogue) {
         E::multiply(&Factors::new(self.x, self.weight), tiles, epilogue);
     }
 }
 
 /// This lane's two rows.
 #[inline(always)]
-fn rows_of(fragment: &Fragment) -> [usize; 2] {
+pub(super) fn rows_of(fragment: &Fragment) -> [usize; 2] {
     let row = fragment.place_of(0)[0] as usize;
     [row, row + 8]
 }
 
 /// Combines the values of the four lanes that share a row.
 #[inline(always)]
-fn across_row(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+pub(super) fn across_row(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let value = combine(value, warp::warp_shuffle_xor(value, 1));
     combine(value, warp::warp_shuffle_xor(value, 2))
 }
 
 /// Or the compiler would put off a sum until the tile's end, and spill its terms.
 #[inline(always)]
-fn now(sum: f32) -> f32 {
+pub(super) fn now(sum: f32) -> f32 {
     f32::from_bits(hint::unhoisted(sum.to_bits()))
 }
 

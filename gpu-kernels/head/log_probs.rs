@@ -1,7 +1,7 @@
 //! Log-probabilities from a head's measures, and their gradient from its terms.
 
 use super::{
-    chunk::{Chunk, Goal, Gradient, Slot},
+    chunk::{Chunk, Finish, Goal, Gradient, Slot},
     epilogues::{HEADROOM, LEAST_LOG, Measure},
 };
 use crate::{
@@ -128,7 +128,9 @@ impl Goal for LogProbs {
         }
         reference
     }
+}
 
+impl Finish for LogProbs {
     #[inline(always)]
     fn finish<T: Float>(&self, chunk: &Chunk, slot: Slot) -> Gradient {
         let mut at_target = None;

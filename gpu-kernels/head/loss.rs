@@ -1,7 +1,7 @@
 //! Cross-entropy from a head's terms.
 
 use super::{
-    chunk::{Chunk, Goal, Gradient, Slot},
+    chunk::{Chunk, Finish, Goal, Gradient, Slot},
     epilogues::{HEADROOM, ordered},
 };
 use crate::routing::{self, Either, Indices, across_warp};
@@ -35,10 +35,7 @@ impl Loss {
 
     /// A mean over no target has a gradient of zeros.
     fn scale<T: Float>(&self, chunk: &Chunk, token: u32) -> f32 {
-        let upstream = match self.upstream.len() {
-            0 => 1.0,
-            len => self.upstream.get((token as usize).min(len - 1)),
-        };
+        let upstream = routing::of_token(self.upstream, token);
         match self.divisor::<T>() {
             0.0 => 0.0,
             divisor => upstream / divisor * chunk.logits.scale,
@@ -151,7 +148,9 @@ impl Goal for Loss {
         }
         reference
     }
+}
 
+impl Finish for Loss {
     #[inline(always)]
     fn finish<T: Float>(&self, chunk: &Chunk, slot: Slot) -> Gradient {
         let as_it_is = Gradient {

@@ -52,7 +52,7 @@ pub unsafe fn either(name: &'static str, matrix: Option<Matrix>) -> Result<Eithe
 
 /// # Safety
 /// As for [`either`].
-pub unsafe fn indices(array: Array) -> Indices {
+pub unsafe fn indices(array: impl Into<Option<Array>> + Copy) -> Indices {
     // SAFETY: the caller makes the same promise.
     unsafe { Indices(slice(array), slice(array)) }
 }
@@ -93,10 +93,10 @@ impl Routes {
     pub unsafe fn sort(
         &self,
         launch: &ProductLaunch,
-        (keys, skipped): (Array, i64),
+        (keys, skipped): (impl Into<Option<Array>> + Copy, i64),
         bad_index: Option<Array>,
     ) -> Result<routing::Routes> {
-        let threads = block_for(keys.len);
+        let threads = block_for(self.slots.len);
         let shared_bytes = 4 * (self.groups as u32 + threads / WARP_SIZE);
         let grid = Grid::new(self.groups as u32, threads).with_shared_bytes(shared_bytes);
         // SAFETY: the caller makes the same promise.

@@ -53,6 +53,7 @@ def own_products(monkeypatch):
 
     from rowfuse._core.cards import has_products
     from rowfuse._ops import joined
+    from rowfuse._ops.divergence import of_heads
     from rowfuse._ops.head import epilogue
 
     if not has_products(normal(1)):
@@ -65,6 +66,7 @@ def own_products(monkeypatch):
     for module, names in (
         (joined, ("_JOINED", "_GATED", "_UNGATED", "LEAST_WORK", "LEAST_ROWS")),
         (epilogue, ("_LOSS", "_LOG_PROBS", "_LOG_PROBS_BACKWARD", "LEAST_WEIGHTS")),
+        (of_heads, ("_DIVERGENCE",)),
     ):
         for name in names:
             own = getattr(module, name)

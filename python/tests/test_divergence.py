@@ -171,6 +171,40 @@ def test_heads_follow_the_formula(beta, reduction, chunk_rows):
     assert_heads_follow(fused, reference, [*heads(), *(normal(75, grad=True) for _ in "st")])
 
 
+@pytest.mark.parametrize(
+    ("beta", "reduction", "cap"), [(0.0, "mean", None), (0.3, "none", 4.0), (1.0, "sum", None)]
+)
+def test_heads_on_our_products(own_products, beta, reduction, cap):
+    shape, classes = ((3, 700), 5003) if DEVICE == "cuda" else ((2, 51), 203)
+    options = {"beta": beta, "temperature": 1.5, "mask": some_rows(*shape), "teacher_softcap": cap}
+
+    def fused(x, w, teacher_x, teacher_w, bias):
+        own = {"student_bias": bias, "teacher_logit_scale": 0.5, "chunk_rows": 64}
+        return rowfuse.linear_divergence(
+            x, w, teacher_x, teacher_w, reduction=reduction, **own, **options
+        )
+
+    def reference(x, w, teacher_x, teacher_w, bias):
+        values = formula(F.linear(x, w, bias), teacher_x @ teacher_w.T * 0.5, **options)
+        total = values.sum()
+        return {"mean": total / options["mask"].sum(), "sum": total, "none": values}[reduction]
+
+    bias = normal(classes, dtype=torch.bfloat16, grad=True)
+    assert_heads_follow(fused, reference, [*heads(torch.bfloat16, shape, classes), bias], 6e-3)
+    assert own_products == {"divergence": 2 if reduction == "none" else 1}
+
+
+def test_our_products_serve_autocast_and_leave_what_they_cannot(own_products):
+    cast = torch.autocast(DEVICE, torch.bfloat16)(rowfuse.linear_divergence)
+    assert_heads_follow(cast, lambda *it: unfused(*it).mean(), heads(), 2e-2)
+    x, w = heads(torch.bfloat16)[:2]
+    assert rowfuse.linear_divergence(x, w, x, w) == 0
+    assert own_products == {"divergence": 2}
+    rowfuse.linear_divergence(x, w, x, w, teacher_softcap=100.0)
+    rowfuse.linear_divergence(x, w, *heads()[2:])
+    assert own_products == {"divergence": 2}
+
+
 @every_dtype
 @pytest.mark.parametrize("teacher_dtype", [torch.float32, torch.float16], ids=str)
 def test_the_heads_may_differ_in_dtype(dtype, teacher_dtype):
@@ -295,8 +329,11 @@ def test_both_compile_whole_for_any_number_of_tokens():
             assert_heads_follow(fused, expected, heads(shape=(2, tokens)))
 
 
-def test_the_operators_pass_opcheck():
-    tensors, mask = heads(shape=(3,), classes=9), some_rows(3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_operators_pass_opcheck(request, dtype):
+    if dtype is torch.bfloat16:
+        request.getfixturevalue("own_products")
+    tensors, mask = heads(dtype, (3,), 9), some_rows(3)
     names = checked_operators(
         lambda: [
             rowfuse.divergence(normal(3, 9, grad=True), normal(3, 9), mask=mask),

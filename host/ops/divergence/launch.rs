@@ -13,15 +13,7 @@ unsafe impl Kernels for Divergence {
 
     fn describe(&self, problem: &mut Problem) -> Result<()> {
         let definition = self.definition;
-        checks::value("beta", definition.beta, 0.0..=1.0, "from 0 to 1")?;
-        for (name, value) in [
-            ("temperature", Some(definition.temperature)),
-            ("student_softcap", definition.student_softcap),
-            ("teacher_softcap", definition.teacher_softcap),
-        ] {
-            let positive = f32::MIN_POSITIVE..=f32::MAX;
-            checks::value(name, value.unwrap_or(1.0), positive, "finite and positive")?;
-        }
+        definition.check()?;
         if self.gradient.is_none() {
             checks::absent("upstream", self.upstream, "there is no `gradient` to scale")?;
             checks::absent("divisor", self.divisor, "there is no `gradient` to scale")?;

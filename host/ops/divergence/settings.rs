@@ -1,5 +1,7 @@
 //! The settings of a divergence.
 
+use rowfuse_ops::checks;
+use rowfuse_runtime::Result;
 use serde::Deserialize;
 
 /// Which divergence, of which softmaxes: p is the teacher's and q the student's.
@@ -26,5 +28,20 @@ impl Default for DivergenceOptions {
             student_softcap: None,
             teacher_softcap: None,
         }
+    }
+}
+
+impl DivergenceOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        checks::value("beta", self.beta, 0.0..=1.0, "from 0 to 1")?;
+        for (name, value) in [
+            ("temperature", Some(self.temperature)),
+            ("student_softcap", self.student_softcap),
+            ("teacher_softcap", self.teacher_softcap),
+        ] {
+            let positive = f32::MIN_POSITIVE..=f32::MAX;
+            checks::value(name, value.unwrap_or(1.0), positive, "finite and positive")?;
+        }
+        Ok(())
     }
 }

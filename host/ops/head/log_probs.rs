@@ -2,7 +2,7 @@
 
 use super::{
     raw::{LinearLogProbs, LinearLogProbsBackward},
-    sweep::{ENGINE, Head, LARGEST_CAP, Sweep},
+    sweep::{ENGINE, Head, Sweep, check_quick_cap},
 };
 use crate::ops::{linear::check_array, routing::warps};
 use gpu_kernels::head::{
@@ -26,7 +26,7 @@ struct Pass {
 impl Pass {
     fn product(&self) -> Result<Product> {
         checks::dtype("input", self.head.input.dtype, &[DType::Bf16])?;
-        let (mut product, tokens) = (self.head.checked()?, self.head.targets.len);
+        let (mut product, tokens) = (self.head.checked()?, self.head.size()[0]);
         let names = [
             "log_prob",
             "entropy",
@@ -39,12 +39,7 @@ impl Pass {
             check_array(name, values, &[DType::F32], tokens)?;
         }
         check_array("is_top1", self.is_top1, &[DType::I32], tokens)?;
-        checks::value(
-            "softcap",
-            self.head.softcap.unwrap_or(1.0),
-            0.0..=LARGEST_CAP,
-            "at most 64",
-        )?;
+        check_quick_cap("softcap", self.head.softcap)?;
         product.engine = Some(ENGINE);
         Ok(product)
     }
@@ -109,8 +104,8 @@ impl LinearLogProbs {
                 input: self.input,
                 weight: self.weight,
                 bias: self.bias,
-                targets: self.targets,
-                ignore_index: self.definition.ignore_index,
+                targets: Some(self.targets),
+                keys: (Some(self.targets), self.definition.ignore_index),
                 softcap: self.definition.softcap,
                 temperature: self.definition.temperature,
                 settings: self.head,

@@ -42,8 +42,8 @@ impl LinearCrossEntropy {
             input: self.input,
             weight: self.weight,
             bias: self.bias,
-            targets: self.targets,
-            ignore_index: self.loss_options.ignore_index,
+            targets: Some(self.targets),
+            keys: (Some(self.targets), self.loss_options.ignore_index),
             softcap: self.loss_options.softcap,
             temperature: 1.0,
             settings: self.head,
@@ -210,16 +210,7 @@ unsafe impl ProductKernels for LinearCrossEntropy {
             &[DType::F32, DType::I64, DType::I32],
             1,
         )?;
-        check_array(
-            "upstream",
-            self.upstream,
-            &[DType::F32],
-            if self.upstream.is_some_and(|it| it.len == 1) {
-                1
-            } else {
-                m
-            },
-        )?;
+        self.head().check_upstream(self.upstream)?;
         if options.reduction == Reduction::Mean {
             checks::absent("divisor", self.divisor, "a mean has its own: take the sum")?;
         }

@@ -1,5 +1,6 @@
 //! The output projection with its softmax. There are M tokens of width K, and N classes.
 
+mod divergence;
 mod log_probs;
 mod loss;
 pub mod raw;
@@ -15,4 +16,5 @@ pub static OPERATIONS: &[Named] = &[
     Named::of::<raw::LinearCrossEntropy>(MODULES),
     Named::of::<raw::LinearLogProbs>(MODULES),
     Named::of::<raw::LinearLogProbsBackward>(MODULES),
+    Named::of::<raw::LinearDivergence>(MODULES),
 ];

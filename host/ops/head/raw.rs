@@ -1,7 +1,7 @@
 //! The operands of a head.
 
 use super::safe::HeadOptions;
-use crate::{LossOptions, ProbabilityOptions, Reduction, safe::declare};
+use crate::{DivergenceOptions, LossOptions, ProbabilityOptions, Reduction, safe::declare};
 use rowfuse_runtime::{Array, Matrix};
 
 declare! {
@@ -119,6 +119,51 @@ declare! {
             dlog_prob: Option<Array> = Read(PerRow, F32);
             /// The same for `entropy`.
             dentropy: Option<Array> = Read(PerRow, F32);
+            /// Receives the gradient of `input`, in bf16 or f32.
+            dinput: Option<Matrix> = Write(Table, ElementOrF32);
+            /// Receives the gradient of `weight`, in bf16 or f32.
+            dweight: Option<Matrix> = Write(Table, ElementOrF32);
+            /// Receives the gradient of `bias`, in f32.
+            dbias: Option<Array> = Write(PerColumn, F32);
+            /// At least `workspace_bytes` of scratch memory, aligned to 4 bytes.
+            workspace: Option<Array> = Write(Workspace, Bytes);
+        }
+    }
+}
+
+declare! {
+    /// The [`Divergence`](crate::raw::Divergence) of two heads' logits, rounded to bf16, and the student's
+    /// gradients that are asked for. Each product's epilogue finds its softmax, and masked tokens cost no product.
+    ///
+    /// It needs Hopper, softcaps of at most 64, and matrices whose rows start and end on multiples of 16 bytes.
+    pub struct LinearDivergence as it {
+        required {
+            /// The student's: M x K, in bf16.
+            input: Matrix = Read(Table, Element).leader();
+            /// N x K, in bf16.
+            weight: Matrix = Read(Table, Element);
+            /// M rows of any width, in bf16.
+            teacher_input: Matrix = Read(Table, Element);
+            /// N rows of that width, in bf16.
+            teacher_weight: Matrix = Read(Table, Element);
+            /// Receives M values in f32.
+            divergence: Array = Write(PerRow, F32);
+        }
+        optional {
+            /// The scale of the student's logits, and the size of a chunk.
+            head: HeadOptions;
+            /// The scale of the teacher's logits, which is 1 if absent.
+            teacher_logit_scale: Option<f32>;
+            /// Beta, the temperature and the softcaps.
+            definition: DivergenceOptions;
+            /// N values in bf16.
+            bias: Option<Array> = Read(PerColumn, Element);
+            /// The same for the teacher.
+            teacher_bias: Option<Array> = Read(PerColumn, Element);
+            /// M values, i32 or i64. A row with 0 gives 0 and no gradient, whatever it holds.
+            mask: Option<Array> = Read(PerRow, Index).indexing(2, Some(0));
+            /// One f32, or M, by which the gradients are multiplied before they are rounded.
+            upstream: Option<Array> = Read(One, F32).extent_if(it.upstream.is_some_and(|it| it.len != 1), PerRow);
             /// Receives the gradient of `input`, in bf16 or f32.
             dinput: Option<Matrix> = Write(Table, ElementOrF32);
             /// Receives the gradient of `weight`, in bf16 or f32.

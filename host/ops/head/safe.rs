@@ -110,3 +110,25 @@ impl<'a> LinearLogProbsBackward<'a> {
         Self { raw, borrows }
     }
 }
+
+/// The output projections of a student and a teacher, with each token's divergence, on Hopper.
+pub type LinearDivergence<'a> = Call<'a, raw::LinearDivergence>;
+
+impl<'a> LinearDivergence<'a> {
+    /// Each side is an input and a weight.
+    pub fn new(
+        [input, weight]: [View<'a, bf16>; 2],
+        [teacher_input, teacher_weight]: [View<'a, bf16>; 2],
+        divergence: impl Into<ViewMut<'a, f32>>,
+    ) -> Self {
+        let mut borrows = Borrows::on(input.device());
+        let raw = raw::LinearDivergence::new(
+            borrows.add("input", input),
+            borrows.add("weight", weight),
+            borrows.add("teacher_input", teacher_input),
+            borrows.add("teacher_weight", teacher_weight),
+            borrows.add::<f32, _>("divergence", divergence.into()),
+        );
+        Self { raw, borrows }
+    }
+}

@@ -21,12 +21,16 @@ use rowfuse_rows::{Entries, Precision, Softcap};
 use rowfuse_runtime::{Array, DType, Error, Matrix, Result};
 use rowfuse_tiles::{Listed, PANEL};
 
-/// That of the two epilogues.
+/// That of the epilogues.
 pub const ENGINE: EngineKind = EngineKind::Wgmma128x192;
 /// The epilogues have only the quick formula for a softcap, whose error grows with the cap.
 pub const LARGEST_CAP: f32 = 64.0;
 /// Each chunk reads and writes the weight's gradient. With so many rows, its product hides that.
 const CHUNK_ROWS: usize = 4096;
+
+pub fn check_quick_cap(name: &'static str, cap: Option<f32>) -> Result<()> {
+    checks::value(name, cap.unwrap_or(1.0), 0.0..=LARGEST_CAP, "at most 64")
+}
 
 /// The operands that every head has.
 #[derive(Clone, Copy)]
@@ -34,8 +38,9 @@ pub struct Head {
     pub input: Matrix,
     pub weight: Matrix,
     pub bias: Option<Array>,
-    pub targets: Array,
-    pub ignore_index: i64,
+    pub targets: Option<Array>,
+    /// A token counts unless it has this key. With no keys, each has 0.
+    pub keys: (Option<Array>, i64),
     pub softcap: Option<f32>,
     pub temperature: f32,
     pub settings: HeadOptions,
@@ -72,7 +77,7 @@ impl Head {
         in_packets(("weight", Some(self.weight)), &[dtype], [n, k])?;
         in_packets(("dinput", self.dinput), &either, [m, k])?;
         in_packets(("dweight", self.dweight), &either, [n, k])?;
-        check_array("targets", Some(self.targets), &[DType::I64, DType::I32], m)?;
+        check_array("targets", self.targets, &[DType::I64, DType::I32], m)?;
         check_array("bias", self.bias, &[dtype], n)?;
         check_array("dbias", self.dbias, &[DType::F32], n)?;
         check_array("bad_target", self.bad_target, &[DType::I32], 1)?;
@@ -94,6 +99,13 @@ impl Head {
         let mut product = Product::new(self.chunk_rows(), n, k);
         product.listing = Some(Listing::Rows(1));
         Ok(product)
+    }
+
+    /// It has one value, or one for each token.
+    pub fn check_upstream(&self, upstream: Option<Array>) -> Result<()> {
+        let is_shared = upstream.is_some_and(|it| it.len == 1);
+        let len = if is_shared { 1 } else { self.size()[0] };
+        check_array("upstream", upstream, &[DType::F32], len)
     }
 
     /// Chunks of one size leave no small last one.
@@ -202,9 +214,7 @@ impl Sweep {
             .transpose()?;
         // SAFETY: the caller makes the same promise.
         unsafe {
-            let routes = self
-                .routes
-                .sort(launch, (head.targets, head.ignore_index), None)?;
+            let routes = self.routes.sort(launch, head.keys, None)?;
             let mut chunk = self.chunk(routes, planned.as_ref().unwrap_or(launch))?;
             for first in (0..tokens.max(1)).step_by(self.rows) {
                 chunk.first = first as u32;
@@ -258,7 +268,11 @@ impl Sweep {
         unsafe { linear.queue_beside(launch, &extras) }
     }
 
-    unsafe fn chunk(
+    /// The first chunk.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub unsafe fn chunk(
         &self,
         routes: gpu_kernels::routing::Routes,
         of_dinput: &ProductLaunch,
@@ -308,7 +322,7 @@ impl Sweep {
         }
     }
 
-    /// Queues a chunk's logits with one of the two epilogues. `change` gives that what else it has.
+    /// Queues a chunk's logits with one of the epilogues. `change` gives that what else it has.
     ///
     /// # Safety
     /// As for [`run`](Self::run), whose chunk this is.

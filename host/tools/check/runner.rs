@@ -13,10 +13,11 @@ use std::{
 };
 
 /// In the names of the entries that use `wgmma`, or only serve those that do.
-const ONLY_ON_HOPPER: [&str; 8] = [
+const ONLY_ON_HOPPER: [&str; 9] = [
     "_wgmma_",
     "_cast_fp8_",
     "_routes_log_probs_",
+    "_routes_divergence_",
     "_routes_gather_",
     "_routes_combine_",
     "_routes_ungate_",

@@ -1,7 +1,7 @@
 //! The divergences' reference, cases and benchmarks.
 
 mod cases;
-mod reference;
+pub(crate) mod reference;
 
 use super::{raw::Divergence, settings::DivergenceOptions};
 use crate::spec::{

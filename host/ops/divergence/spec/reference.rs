@@ -8,10 +8,10 @@ use crate::{
 const ZERO: Approx = Approx::exact(0.0);
 
 /// One row's divergence, and its gradient along the student's logits.
-pub fn divergence(
+pub fn divergence<T: Into<Approx> + Copy>(
     options: DivergenceOptions,
-    student: &[f64],
-    teacher: &[f64],
+    student: &[T],
+    teacher: &[T],
 ) -> (Approx, Vec<Approx>) {
     let (beta, temperature) = (f64::from(options.beta), f64::from(options.temperature));
     let log_q = log_softmax(student, options.student_softcap, temperature);
@@ -45,7 +45,11 @@ pub fn divergence(
     (Sum::of(terms), gradient.collect())
 }
 
-fn log_softmax(logits: &[f64], softcap: Option<f32>, temperature: f64) -> Vec<Approx> {
+fn log_softmax(
+    logits: &[impl Into<Approx> + Copy],
+    softcap: Option<f32>,
+    temperature: f64,
+) -> Vec<Approx> {
     let score = |&logit| Approx::softcapped(logit, softcap).0 / temperature;
     let scores: Vec<_> = logits.iter().map(score).collect();
     let peak = scores

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Two columns of tiles, of which the last ends inside a packet.
-const USUAL: [usize; 3] = [21, 203, 72];
+pub const USUAL: [usize; 3] = [21, 203, 72];
 
 impl Head {
     fn case(&'static self, dtype: DType, [m, n, k]: [usize; 3]) -> Case {

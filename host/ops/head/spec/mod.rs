@@ -1,6 +1,7 @@
 //! The heads' reference: that of the row operation, between products.
 
 mod cases;
+mod divergence;
 
 use super::raw::{LinearCrossEntropy, LinearLogProbs, LinearLogProbsBackward};
 use crate::{
@@ -13,7 +14,12 @@ use crate::{
     },
 };
 
-pub static KINDS: &[Kind] = &[&Head::Loss, &Head::Forward, &Head::Backward];
+pub static KINDS: &[Kind] = &[
+    &Head::Loss,
+    &Head::Forward,
+    &Head::Backward,
+    divergence::KIND,
+];
 
 const USUAL_DEPTH: usize = 72;
 const SAVED: [Role; 4] = ["log_prob", "entropy", "peak", "log_sum"];
@@ -125,7 +131,9 @@ impl Spec for Head {
                 size,
                 values: gradient,
             };
-            self.expect_gradients(&mut expected, (case, inputs), gradient, &counted);
+            let is_factored = *self == Self::Loss && self.has_epilogue(case);
+            let head = (self.settings(case).0, is_factored);
+            expect_gradients(&mut expected, (case, inputs), head, gradient, &counted);
         }
         expected
     }
@@ -230,45 +238,43 @@ impl Head {
         }
         (expected, gradient)
     }
+}
 
-    /// From the gradient of the logits. The input of a row that is not `counted` may hold anything.
-    fn expect_gradients(
-        self,
-        expected: &mut Expected,
-        (case, inputs): (&Case, &Inputs),
-        gradient: Dense,
-        counted: &[usize],
-    ) {
-        let head = self.settings(case).0;
-        let gradient = gradient.map(|it| it * f64::from(head.logit_scale));
-        // A loss's term is rounded before it meets its factor, which also makes up for the rounding of
-        // the target's. For the parameters, that factor is rounded together with the input.
-        let is_factored = self == Self::Loss && self.has_epilogue(case);
-        let after = |roundings| match is_factored {
-            true => gradient.map(|it| it.loosened((1.0 + ROUNDING).powi(roundings) - 1.0, 0.0)),
-            false => gradient.rounded_to(case.dtype),
-        };
-        let weight = inputs.matrix(case, "weight").transposed();
-        expected.add("dinput", after(2).times(&weight, None).values);
+/// From the gradient of the logits. The input of a row that is not `counted` may hold anything.
+fn expect_gradients(
+    expected: &mut Expected,
+    (case, inputs): (&Case, &Inputs),
+    (head, is_factored): (HeadOptions, bool),
+    gradient: Dense,
+    counted: &[usize],
+) {
+    let gradient = gradient.map(|it| it * f64::from(head.logit_scale));
+    // A loss's term is rounded before it meets its factor, which also makes up for the rounding of
+    // the target's. For the parameters, that factor is rounded together with the input.
+    let after = |roundings| match is_factored {
+        true => gradient.map(|it| it.loosened((1.0 + ROUNDING).powi(roundings) - 1.0, 0.0)),
+        false => gradient.rounded_to(case.dtype),
+    };
+    let weight = inputs.matrix(case, "weight").transposed();
+    expected.add("dinput", after(2).times(&weight, None).values);
 
-        let by_class = after(3).picked(counted).transposed();
-        let ones = Dense::from_fn([1, counted.len()], |_, _| 1.0);
-        expected.add("dbias", by_class.times(&ones, None).values);
-        // Between two chunks the remainder is rounded, and in f16 it may be subnormal.
-        let joints = (counted.len() / head.chunk_rows.unwrap_or(2048)) as f64;
-        let underflow = if case.dtype == F16 {
-            0.5f64.powi(25)
-        } else {
-            0.0
-        };
-        let by_class = by_class.map(|it| it.loosened(joints * ROUNDING * ROUNDING, 0.0));
-        let input = inputs.matrix(case, "input").picked(counted).transposed();
-        let dweight = by_class.times(&input, None);
-        expected.add(
-            "dweight",
-            dweight
-                .map(|it| it.loosened(0.0, joints * underflow))
-                .values,
-        );
-    }
+    let by_class = after(3).picked(counted).transposed();
+    let ones = Dense::from_fn([1, counted.len()], |_, _| 1.0);
+    expected.add("dbias", by_class.times(&ones, None).values);
+    // Between two chunks the remainder is rounded, and in f16 it may be subnormal.
+    let joints = (counted.len() / head.chunk_rows.unwrap_or(2048)) as f64;
+    let underflow = if case.dtype == F16 {
+        0.5f64.powi(25)
+    } else {
+        0.0
+    };
+    let by_class = by_class.map(|it| it.loosened(joints * ROUNDING * ROUNDING, 0.0));
+    let input = inputs.matrix(case, "input").picked(counted).transposed();
+    let dweight = by_class.times(&input, None);
+    expected.add(
+        "dweight",
+        dweight
+            .map(|it| it.loosened(0.0, joints * underflow))
+            .values,
+    );
 }

@@ -4,16 +4,19 @@ For a sum, the forward also computes the gradients while it has each chunk's log
 backward only scales them. Otherwise the backward computes the logits again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._core.class_shards import WHOLE
+from ..._core.launch import kernel
 from ..._core.operator import Operator, Tensors
 from ..._core.routing import backward_route, needs_gradient
 from ..._core.tensors import check_choice, check_shape, in_kernel_type, number, per_row
 from ..cross_entropy.operator import new_loss
+from ..head import epilogue
 from ..head.call import checked_head, flattened
 from ..head.products import (
     Gradients,
@@ -21,7 +24,8 @@ from ..head.products import (
     HeadSettings,
     early_gradients,
     fake_gradients,
-    late_gradients,
+    in_own_dtypes,
+    new_gradients,
     sweep,
 )
 from ..rescale import rescaled
@@ -33,6 +37,7 @@ from .of_logits import (
     checked_definition,
     checked_mask,
     constant,
+    definition_fields,
     in_torch,
 )
 
@@ -107,7 +112,11 @@ def linear_divergence(
     for place, each in enumerate(student[:3]):
         if is_sum and is_bounded and needs_gradient(each):
             early += 1 << place
-    call = _Call(student.settings, *teacher.settings[:2], definition, is_sum, early)
+    is_in_epilogue = all(
+        epilogue.takes(head, WHOLE) and (cap or 0) <= epilogue.LARGEST_CAP
+        for head, cap in zip((student, teacher), definition[2:], strict=True)
+    )
+    call = _Call(student.settings, *teacher.settings[:2], definition, is_sum, early, is_in_epilogue)
     constants = [None if each is None else constant(each) for each in flattened(teacher)[:3]]
     inputs = *student[:3], *constants, mask, None if learnt else divisor
     result: Tensor = _LINEAR_DIVERGENCE(call, *inputs)[0]
@@ -133,6 +142,20 @@ class _Call(NamedTuple):
     definition: Definition
     is_sum: bool  # A mean is a sum with a divisor.
     early: int  # a bit for each of the student's tensors whose gradient the forward computes
+    is_in_epilogue: bool
+
+
+def _fields(call: _Call) -> dict[str, Any]:
+    fields = {**epilogue.head_fields(call.student), **definition_fields(call.definition)}
+    return {**fields, "teacher_logit_scale": call.teacher_scale}
+
+
+_DIVERGENCE: Final = kernel(
+    "LinearDivergence",
+    "input weight bias teacher_input teacher_weight teacher_bias mask upstream -> "
+    "divergence dinput dweight dbias",
+    _fields,
+)
 
 
 class LinearDivergence(Operator):
@@ -153,7 +176,7 @@ class LinearDivergence(Operator):
             if call.student.dtype == torch.float16:
                 own = _F16_SCALE * call.definition.temperature
                 scale, factor = values.new_full((), own), scale / own
-        sweep(student, _visitor(call, teacher, mask, values, scale), gradients)
+        _compare(call, (student, teacher), mask, scale, values, gradients)
         return _reduced(call, values, divisor), *gradients[:3], factor
 
     def fake_forward(self, call: _Call, _with_statistics: bool, *inputs: Any) -> Tensors:
@@ -178,8 +201,10 @@ class LinearDivergence(Operator):
     def backward(self, call: _Call, needed: Sequence[bool], *tensors: Any) -> Tensors:
         (student, teacher), (mask, divisor) = _heads(call, tensors), tensors[6:8]
         upstream = _share(tensors[-1], divisor).contiguous()
-        visit = _visitor(call, teacher, mask, per_row(student.input, 1), upstream)
-        return *late_gradients(student, [*needed[:3], False, False], visit), None, None, None
+        room = epilogue.new_gradients if call.is_in_epilogue else new_gradients
+        gradients = room(student, [*needed[:3], False, False])
+        _compare(call, (student, teacher), mask, upstream, per_row(student.input, 1), gradients)
+        return *in_own_dtypes(student, gradients), None, None, None
 
     def fake_backward(self, _call: _Call, needed: Sequence[bool], *tensors: Any) -> Tensors:
         return fake_gradients(needed, tensors)
@@ -198,10 +223,20 @@ def _heads(call: _Call, inputs: Tensors) -> tuple[Head, Head]:
     )
 
 
-def _visitor(
-    call: _Call, teacher: Head, mask: Tensor | None, values: Tensor, upstream: Tensor | None
-) -> Callable[[slice, Tensor], None]:
-    """For the student's `sweep`. With an `upstream`, it leaves the gradient in the logits."""
+def _compare(
+    call: _Call,
+    heads: tuple[Head, Head],
+    mask: Tensor | None,
+    upstream: Tensor | None,
+    values: Tensor,
+    gradients: Gradients,
+) -> None:
+    """Fills `values`, and with an `upstream` the student's `gradients`."""
+    student, teacher = heads
+    if call.is_in_epilogue:
+        both = *epilogue.operands_of(student), *epilogue.operands_of(teacher)
+        _DIVERGENCE(call, *both, mask, upstream, values, *gradients[:3])
+        return
     # Its weight is cast once, and it takes each of the student's chunks whole.
     settings = teacher.settings._replace(chunk_rows=len(values))
     teacher = teacher._replace(weight=teacher.weight.to(settings.dtype), settings=settings)
@@ -216,11 +251,12 @@ def _visitor(
 
         sweep(teacher._replace(input=teacher.input[rows]), compare)
 
-    return visit
+    sweep(student, visit, gradients)
 
 
 def _early_gradients(call: _Call, student: Head) -> Gradients:
-    return early_gradients(student, [bool(call.early >> place & 1) for place in range(5)])
+    wanted = [bool(call.early >> place & 1) for place in range(5)]
+    return (epilogue.new_gradients if call.is_in_epilogue else early_gradients)(student, wanted)
 
 
 def _reduced(call: _Call, values: Tensor, divisor: Tensor | None) -> Tensor:

@@ -32,7 +32,7 @@ class Definition(NamedTuple):
     teacher_softcap: float | None
 
 
-def _fields(definition: Definition) -> dict[str, Any]:
+def definition_fields(definition: Definition) -> dict[str, Any]:
     fields = definition._asdict()
     if 0 < definition.beta < 1:
         # In f32 it must not round to either end, where the divergence jumps from 0 to a KL.
@@ -41,7 +41,7 @@ def _fields(definition: Definition) -> dict[str, Any]:
 
 
 KERNEL: Final = kernel(
-    "Divergence", "student teacher mask upstream -> divergence gradient", _fields
+    "Divergence", "student teacher mask upstream -> divergence gradient", definition_fields
 )
 
 

@@ -17,22 +17,22 @@ from .products import Gradients, Head, HeadSettings
 
 # A smaller weight's gradient has too few tiles to fill a GPU, and cuBLAS cuts it up better.
 LEAST_WEIGHTS = 1 << 22
-# Of the log-probabilities.
+# Of the log-probabilities and the divergences.
 LARGEST_CAP: Final = 64
 
 
-def _head_fields(head: HeadSettings) -> dict[str, Any]:
+def head_fields(head: HeadSettings) -> dict[str, Any]:
     return {"head": {"logit_scale": head.logit_scale, "chunk_rows": head.chunk_rows}}
 
 
 def _loss_fields(key: tuple[HeadSettings, LossSettings]) -> dict[str, Any]:
     definition = dict(zip(LossSettings._fields[:5], key[1][:5], strict=True))
-    return {"loss_options": definition, **_head_fields(key[0]), **launch_options(key[1])}
+    return {"loss_options": definition, **head_fields(key[0]), **launch_options(key[1])}
 
 
 def _log_prob_fields(key: tuple[HeadSettings, LogProbSettings]) -> dict[str, Any]:
     definition = dict(zip(LogProbSettings._fields[:3], key[1][:3], strict=True))
-    return {"definition": definition, **_head_fields(key[0])}
+    return {"definition": definition, **head_fields(key[0])}
 
 
 _LOSS: Final = kernel(
@@ -82,7 +82,7 @@ def loss(
 ) -> Tensor:
     """Also fills `gradients`. `constants` are the targets, the class weights and the divisor."""
     result = per_row(head.input, 1 if settings.reduction == "none" else 2)
-    operands = *_operands(head), *constants, upstream, result, *gradients[:3]
+    operands = *operands_of(head), *constants, upstream, result, *gradients[:3]
 
     def launch(flag: Tensor | int | None) -> None:
         _LOSS((head.settings, settings), *operands, flag)
@@ -98,7 +98,7 @@ def log_probs(
     head: Head, settings: LogProbSettings, target: Tensor, results: Sequence[Tensor]
 ) -> None:
     def launch(flag: Tensor | int | None) -> None:
-        _LOG_PROBS((head.settings, settings), *_operands(head), target, *results, flag)
+        _LOG_PROBS((head.settings, settings), *operands_of(head), target, *results, flag)
 
     stopping_at_bad(launch, target, len(head.weight), settings.ignore_index)
 
@@ -107,8 +107,8 @@ def log_probs_backward(
     head: Head, settings: LogProbSettings, per_token: Sequence[Any], gradients: Gradients
 ) -> None:
     """`per_token` are the targets, the four values that were saved, and the upstream gradients."""
-    _LOG_PROBS_BACKWARD((head.settings, settings), *_operands(head), *per_token, *gradients[:3])
+    _LOG_PROBS_BACKWARD((head.settings, settings), *operands_of(head), *per_token, *gradients[:3])
 
 
-def _operands(head: Head) -> list[Tensor | None]:
+def operands_of(head: Head) -> list[Tensor | None]:
     return [None if it is None else in_packets(it.to(torch.bfloat16)) for it in head.tensors()[:3]]
