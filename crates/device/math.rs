@@ -38,6 +38,14 @@ pub fn log2(value: f32) -> f32 {
     either!(gpu: compute!("lg2.approx.f32 {}, {};" -> reg32, reg32 value), host: value.log2())
 }
 
+/// As [`log2`], in one instruction and not four, with subnormal numbers taken as 0.
+pub fn log2_of_normal(value: f32) -> f32 {
+    either!(
+        gpu: compute!("lg2.approx.ftz.f32 {}, {};" -> reg32, reg32 value),
+        host: flush_to_zero(value).log2(),
+    )
+}
+
 /// About `1 / value`, with subnormal numbers taken as 0.
 pub fn reciprocal(value: f32) -> f32 {
     either!(

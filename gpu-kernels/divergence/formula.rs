@@ -4,7 +4,7 @@
 //! error in a softmax's sum, which all classes share, does not swamp a small divergence.
 
 use core::f32::consts::{LN_2, LOG2_E};
-use rowfuse_device::math::{self, exp2, fma, log2};
+use rowfuse_device::math::{self, exp2, fma, log2_of_normal};
 use rowfuse_rows::{Float, Vector};
 
 /// Where `|ln(p / q)|` is below this, a term comes from its series.
@@ -73,7 +73,7 @@ impl Formula {
             }),
             beta => log_q.zip(log_p, |log_q, log_p| {
                 let mixture = fma(beta, exp2((log_p - log_q).min(MOST_BITS)), 1.0 - beta);
-                exp2(log_q) * fma(log2(mixture), (beta - 1.0) * LN_2 * scale, level)
+                exp2(log_q) * fma(log2_of_normal(mixture), (beta - 1.0) * LN_2 * scale, level)
             }),
         }
     }
@@ -84,7 +84,7 @@ impl Formula {
         let log_ratio = (log_p - log_q).map(|it| it.max(LEAST_BITS));
         let of_teacher = log_ratio.map(exp2) * beta;
         let mixture = of_teacher + (1.0 - beta);
-        let log_mixture = mixture.map(log2);
+        let log_mixture = mixture.map(log2_of_normal);
 
         let far = of_teacher.mul_add(log_ratio, mixture.zip(log_mixture, |m, log| -m * log));
         let series = [

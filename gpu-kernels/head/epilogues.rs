@@ -35,11 +35,12 @@ pub struct Logits {
 #[repr(C)]
 pub struct Args {
     pub logits: Logits,
-    /// Says that there is no bias, scale, temperature or level.
+    /// Says that there is no bias, scale, temperature or tilt.
     pub is_plain: bool,
     /// For each slot, as [`ordered`] gives them.
     pub references: Slice<i32>,
-    /// Each slot's terms are multiplied by `level + tilt * (logit - reference)`, unless these are empty.
+    /// Each slot's terms are multiplied by `level + tilt * (logit - reference)`. Where these are empty,
+    /// a level is 1 and a tilt 0. No level is negative.
     pub levels: Slice<f32>,
     pub tilts: Slice<f32>,
     /// Gets the terms, with 0 for the target. It may be empty.
@@ -176,6 +177,8 @@ struct Terms<'a>(&'a Args);
 struct Rows {
     targets: [u32; 2],
     references: [f32; 2],
+    /// What is added to the exponents. With no tilt that has the level, which then costs nothing.
+    offsets: [f32; 2],
     levels: [f32; 2],
     tilts: [f32; 2],
     totals: [f32; 2],
@@ -202,7 +205,7 @@ impl Terms<'_> {
             let values: [f32; 8] = array::from_fn(|index| {
                 let (capped, half) = (capped.lane(index), half(index));
                 let gap = capped * logits.inverse_temperature - rows.references[half];
-                let term = math::exp2(math::fma(gap, LOG2_E, -HEADROOM));
+                let term = math::exp2(math::fma(gap, LOG2_E, rows.offsets[half]));
                 (rows.peaks[half], rows.totals[half]) =
                     (rows.peaks[half].max(capped), rows.totals[half] + term);
                 match self.0.is_plain {
@@ -257,18 +260,15 @@ impl Epilogue for Terms<'_> {
         writer: &mut Writer,
     ) {
         let (args, rows) = (self.0, rows_of(&strip[0]));
-        let [levels, tilts] = [(args.levels, 1.0), (args.tilts, 0.0)].map(|(all, usual)| {
-            rows.map(|row| {
-                if args.is_plain || all.is_empty() {
-                    usual
-                } else {
-                    all.get(row)
-                }
-            })
-        });
+        let [levels, tilts] = [(args.levels, 1.0), (args.tilts, 0.0)]
+            .map(|(all, usual)| rows.map(|row| if all.is_empty() { usual } else { all.get(row) }));
         let own = &mut Rows {
             targets: rows.map(|row| args.logits.columns.get(row)),
             references: rows.map(|row| f32::from_bits(ordered(args.references.get(row)) as u32)),
+            offsets: levels.map(|level| match args.is_plain && !args.levels.is_empty() {
+                true => math::log2(level * math::exp2(-HEADROOM)),
+                false => -HEADROOM,
+            }),
             levels,
             tilts,
             totals: [0.0; 2],

@@ -61,6 +61,17 @@ impl LogProbs {
         })
     }
 
+    /// A token's level and tilt, and the sign that they lack.
+    #[inline(always)]
+    fn slopes(&self, chunk: &Chunk, token: u32) -> [f32; 3] {
+        let [on_log_prob, on_entropy] = self.upstream(chunk, token);
+        let [entropy, log_sum] = [self.entropy, self.log_sum].map(|it| it.get(token as usize));
+        let level = math::fma(on_entropy, log_sum - entropy, -on_log_prob);
+        let sign = if level < 0.0 { -1.0 } else { 1.0 };
+        let to_probability = sign * math::exp2(HEADROOM) * exp(-log_sum);
+        [level * to_probability, -on_entropy * to_probability, sign]
+    }
+
     #[inline(always)]
     fn measure(&self, chunk: &Chunk, slot: Slot) {
         let logit = chunk.logits.own.get(slot.row);
@@ -115,12 +126,8 @@ impl Goal for LogProbs {
         }
         let (level, tilt, reference) =
             slot.map_or((0.0, 0.0, f32::INFINITY), |Slot { token, .. }| {
-                let [on_log_prob, on_entropy] = self.upstream(chunk, token);
-                let [entropy, peak, log_sum] =
-                    [self.entropy, self.peak, self.log_sum].map(|it| it.get(token as usize));
-                let to_probability = math::exp2(HEADROOM) * exp(-log_sum);
-                let level = math::fma(on_entropy, log_sum - entropy, -on_log_prob);
-                (level * to_probability, -on_entropy * to_probability, peak)
+                let [level, tilt, _] = self.slopes(chunk, token);
+                (level, tilt, self.peak.get(token as usize))
             });
         if warp::lane_id() == 0 {
             self.levels.set(row, level);
@@ -133,7 +140,7 @@ impl Goal for LogProbs {
 impl Finish for LogProbs {
     #[inline(always)]
     fn finish<T: Float>(&self, chunk: &Chunk, slot: Slot) -> Gradient {
-        let mut at_target = None;
+        let (mut at_target, mut factor) = (None, 1.0);
         if slot.class.is_none() {
             self.store(slot.token, [f32::NAN; 4], false);
         } else if self.levels.is_empty() {
@@ -145,11 +152,9 @@ impl Finish for LogProbs {
             let of_entropy = exp(log_prob) * on_entropy * (log_prob.max(LEAST_LOG) + entropy);
             let gradient = Vector::<T>::splat(-on_log_prob * exp_m1(log_prob) - of_entropy);
             let capped = Vector::splat(chunk.logits.own.get(slot.row));
-            at_target = Some(chunk.logits.softcap.backward(capped, gradient).lane(0));
+            [_, _, factor] = self.slopes(chunk, slot.token);
+            at_target = Some(factor * chunk.logits.softcap.backward(capped, gradient).lane(0));
         }
-        Gradient {
-            at_target,
-            factor: 1.0,
-        }
+        Gradient { at_target, factor }
     }
 }

@@ -464,7 +464,13 @@ def test_an_output_projection_may_write_to_the_models_copy(has_a_hook, checkpoin
             attention.o_proj = Steering(attention.o_proj)
         if checkpoints:
             model.gradient_checkpointing_enable()
-    assert_same_run(*models, 2e-5, use_cache=False)
+    if DEVICE == "cuda" and not checkpoints:
+        # There attention's result lies as the model wants it, so neither makes a copy.
+        for model in models:
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                run(model, indices(VOCABULARY, 2, 7), use_cache=False)
+    else:
+        assert_same_run(*models, 2e-5, use_cache=False)
     assert fused_parts(models[1])["rope"]
 
 

@@ -205,27 +205,27 @@ print("bad", run().item())
 
 @needs_gpu
 @pytest.mark.parametrize("is_counted", [False, True])
-def test_good_labels_never_wait_for_the_gpu(is_counted):
+def test_the_host_waits_for_a_loss_and_not_for_what_follows_it(is_counted):
     logits, labels = normal(2, 7, 64, grad=True), indices(64, 2, 7)
     count = torch.tensor(12, device=DEVICE) if is_counted else None
     slept = torch.cuda.Event()
 
-    def steps():
-        for _ in range(3):
-            causal_lm_loss(logits, labels, 64, count).backward()
+    def losses():
+        return sum(causal_lm_loss(logits, labels, 64, count) for _ in range(3))
 
     # The first calls load kernels and allocate, which may wait.
-    steps()
+    losses().backward()
+    losses().backward()
     torch.optim.SGD([logits], lr=0.1).step()
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
     torch.cuda._sleep(2_000_000_000)
     slept.record()
-    steps()
+    loss = losses()
     assert not slept.query()
-    # An optimiser waits for the loss, and not for what follows it.
     torch.cuda._sleep(2_000_000_000)
     slept.record()
+    loss.backward()
     torch.optim.SGD([logits], lr=0.1).step()
     assert not slept.query()
     torch.cuda.synchronize()

@@ -89,7 +89,10 @@ impl Pass {
                 let entries = if self.is_backward { &TERMS } else { &MEASURES };
                 launch.beside(&GATHER_FOR_LOG_PROBS, DType::Bf16, grid, args)?;
                 sweep.multiply(launch, (entries, &chunk), |args| {
-                    (args.levels, args.tilts) = (*levels, *tilts)
+                    args.levels = *levels;
+                    if !dentropy.is_empty() {
+                        args.tilts = *tilts;
+                    }
                 })?;
                 launch.beside(&FINISH_LOG_PROBS, DType::Bf16, grid, args)
             })

@@ -361,7 +361,7 @@ impl Sweep {
                 ..
             } = args.logits;
             args.is_plain = self.head.bias.is_none()
-                && args.levels.is_empty()
+                && args.tilts.is_empty()
                 && [scale, inverse_temperature] == [1.0; 2];
             launch.main(entries, DType::Bf16, args, &matrices.maps)
         }
