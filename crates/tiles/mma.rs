@@ -91,25 +91,28 @@ fn sum<S: Source, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
             step <= last,
         )
     };
-    let mut is_aligned = true;
-    for step in 0..hint::unhoisted(AHEAD) {
-        (0..4).for_each(|place| is_aligned &= fetch_panel(me, step, place));
-        copy::commit();
-    }
-    for step in 0..tile.steps {
+    for fetched in 0..tile.steps + AHEAD {
         copy::wait(AHEAD - 1);
         thread::sync_threads();
         // Sixteen addresses cost less to work out again than to keep.
         let fetcher = hint::unhoisted(me);
-        for quarter in 0..4 {
-            let transposed = [A_TRANSPOSED, B_TRANSPOSED];
-            add_quarter::<S::Element>(stage(step), transposed, [me, 16 * quarter], &mut sums);
-            // The tensor cores would idle during a burst of copies, so those go between the quarters.
-            is_aligned &= fetch_panel(fetcher, step + AHEAD, quarter);
-        }
+        let is_aligned = (0..4).fold(true, |all, place| {
+            all & fetch_panel(fetcher, fetched, place)
+        });
         copy::commit();
+        if !is_aligned || fetched < AHEAD {
+            assert!(is_aligned, "a source that says it is aligned is not");
+            continue;
+        }
+        for quarter in 0..4 {
+            add_quarter::<S::Element>(
+                stage(fetched - AHEAD),
+                [A_TRANSPOSED, B_TRANSPOSED],
+                [me, 16 * quarter],
+                &mut sums,
+            );
+        }
     }
-    assert!(is_aligned, "a source that says it is aligned is not");
     copy::wait(0);
     sums
 }
