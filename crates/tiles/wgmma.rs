@@ -56,24 +56,24 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
             Self::take_turn(&mut ring, warp, &mut parity);
         }
         while let (tile, true) = ring.read_tile() {
-            let (ring, steps) = (&mut ring, tile.steps);
+            let (ring, tile) = (&mut ring, &tile);
             // The layouts are part of the instruction.
             let sums = match source.transposed() {
-                _ if S::IS_SCALED => Self::sum_scaled(ring, warp, &tile, source),
-                _ if steps == 0 => Self::skip(ring, warp),
-                [false, false] => Self::sum::<S::Element, false, false>(ring, warp, steps, writer),
-                [false, true] => Self::sum::<S::Element, false, true>(ring, warp, steps, writer),
-                [true, false] => Self::sum::<S::Element, true, false>(ring, warp, steps, writer),
-                [true, true] => Self::sum::<S::Element, true, true>(ring, warp, steps, writer),
+                _ if S::IS_SCALED => Self::sum_scaled(ring, warp, tile, source),
+                _ if tile.steps == 0 => Self::skip(ring, warp),
+                [false, false] => Self::sum::<S::Element, false, false>(ring, warp, tile, writer),
+                [false, true] => Self::sum::<S::Element, false, true>(ring, warp, tile, writer),
+                [true, false] => Self::sum::<S::Element, true, false>(ring, warp, tile, writer),
+                [true, true] => Self::sum::<S::Element, true, true>(ring, warp, tile, writer),
             };
             writer.flush_all();
             if E::ROUNDS_FIRST {
-                Self::finish_rounded::<S::Element>(&tile, top, &sums, epilogue, writer);
+                Self::finish_rounded::<S::Element>(tile, top, &sums, epilogue, writer);
             } else {
                 // No loop: the compiler might not unroll it, and registers cannot be indexed.
-                Self::finish(&tile, top, sums.first(), epilogue, writer);
-                Self::finish(&tile, top + PANEL, sums.get(1), epilogue, writer);
-                Self::finish(&tile, top + 2 * PANEL, sums.get(2), epilogue, writer);
+                Self::finish(tile, top, sums.first(), epilogue, writer);
+                Self::finish(tile, top + PANEL, sums.get(1), epilogue, writer);
+                Self::finish(tile, top + 2 * PANEL, sums.get(2), epilogue, writer);
             }
             Self::take_turn(ring, warp, &mut parity);
             if S::IS_SCALED {
@@ -167,12 +167,51 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
     fn sum<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
         ring: &mut Ring,
         warp: u32,
-        steps: u32,
+        tile: &Tile,
         writer: &mut Writer,
     ) -> [[Sums; PANELS]; OWN] {
         let (mut sums, mut last) = ([[[0.0; _]; _]; _], *ring);
         Self::start_step::<T, A_TRANSPOSED, B_TRANSPOSED>(ring, warp, &mut sums, true);
         ring.advance();
+        // A last panel beyond the tile's rows is left out. That takes a loop of its own, since a
+        // branch among the products makes the assembler wait for them.
+        let top = tile.row + (Self::first_panel(warp) + OWN as u32 - 1) * PANEL;
+        let [whole, short] = if top < tile.end_row {
+            [tile.steps, 1]
+        } else {
+            [1, tile.steps]
+        };
+        Self::go_on::<T, A_TRANSPOSED, B_TRANSPOSED>(
+            [ring, &mut last],
+            warp,
+            whole,
+            &mut sums,
+            writer,
+        );
+        Self::go_on::<T, A_TRANSPOSED, B_TRANSPOSED>(
+            [ring, &mut last],
+            warp,
+            short,
+            &mut sums[..OWN - 1],
+            writer,
+        );
+        if tile.steps == 1 {
+            Self::end_turn(*ring, warp);
+        }
+        wgmma::wait::<0>(sums.as_flattened_mut());
+        last.release();
+        sums
+    }
+
+    /// The steps after the first. `last` is the stage of the one before.
+    #[inline(always)]
+    fn go_on<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
+        [ring, last]: [&mut Ring; 2],
+        warp: u32,
+        steps: u32,
+        sums: &mut [[Sums; PANELS]],
+        writer: &mut Writer,
+    ) {
         for step in 1..steps {
             if Self::TAKES_TURNS && step + 1 == steps {
                 hint::rarely();
@@ -180,7 +219,7 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
                 ring.wait_until_full();
                 ring.next().end_turn(warp);
             }
-            Self::start_step::<T, A_TRANSPOSED, B_TRANSPOSED>(ring, warp, &mut sums, false);
+            Self::start_step::<T, A_TRANSPOSED, B_TRANSPOSED>(ring, warp, sums, false);
             wgmma::wait::<1>(sums.as_flattened_mut());
             last.release();
             if !Self::TAKES_TURNS && step <= 5 {
@@ -191,15 +230,15 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
                     _ => {}
                 }
             }
-            last = *ring;
+            *last = *ring;
             ring.advance();
         }
-        if steps == 1 {
-            Self::end_turn(*ring, warp);
-        }
-        wgmma::wait::<0>(sums.as_flattened_mut());
-        last.release();
-        sums
+    }
+
+    /// The first of a warp's panels of `a`.
+    #[inline(always)]
+    fn first_panel(warp: u32) -> u32 {
+        if Self::TAKES_TURNS { 0 } else { warp / 4 }
     }
 
     /// The same in FP8, whose tensor cores keep too few bits for a long K. So each step has sums of its
@@ -294,10 +333,9 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
     fn start_step<T: Factor, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
         ring: &Ring,
         warp: u32,
-        sums: &mut [[Sums; PANELS]; OWN],
+        sums: &mut [[Sums; PANELS]],
         is_first: bool,
     ) {
-        let first = if Self::TAKES_TURNS { 0 } else { warp / 4 };
         let panel = |index: u32| ring.address() + index * PANEL_BYTES;
         ring.wait_until_full();
         wgmma::fence(if is_first {
@@ -307,7 +345,7 @@ impl<const PANELS: usize, const OWN: usize> Wgmma<PANELS, OWN> {
         });
         for quarter in 0..4 {
             let b = Descriptor::new(panel(Self::ROWS / PANEL), B_TRANSPOSED, quarter);
-            for (own, sums) in (first..).zip(&mut *sums) {
+            for (own, sums) in (Self::first_panel(warp)..).zip(&mut *sums) {
                 let a = Descriptor::new(panel(own), A_TRANSPOSED, quarter);
                 // SAFETY: the stage has these panels, and the sums are read only after the last wait.
                 unsafe {
