@@ -1,7 +1,7 @@
 //! Plans for matrix products: the engine, the tiles, and whether to cut K.
 
 use rowfuse_runtime::{Architecture, DeviceInfo, Error, Grid, Result};
-use rowfuse_tiles::{Mma, Raster, Sharing, Wgmma};
+use rowfuse_tiles::{Mma, PANEL, Raster, Sharing, Wgmma};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -248,7 +248,13 @@ impl Product {
             self.raster(plan),
             plan.engine.tile().map(|side| side as f32),
         );
-        let work = self.turns(&tiles, 0.5) / self.clusters(plan, device) as f32;
+        // A piece's last tile leaves out a panel that it does not need, but a block below it only waits.
+        let unused = if plan.pairing == Pairing::Below {
+            0.5
+        } else {
+            0.3
+        };
+        let work = self.turns(&tiles, unused) / self.clusters(plan, device) as f32;
         // Power bounds a long product, so what a last turn leaves idle is not all lost.
         let turns = if work <= 1.0 {
             1.0
@@ -257,10 +263,11 @@ impl Product {
         };
         // L2 bounds the speed, or takes the power. Two blocks that share a factor wait for each other,
         // which pays only over several turns.
-        let is_odd = self.size[1].div_ceil(columns as usize) % 2 == 1;
+        let across = plan.engine.tile()[1] << u32::from(plan.pairing == Pairing::Beside);
+        let beyond = self.size[1].next_multiple_of(across as usize) - self.size[1];
         let (pairing, fetched) = match plan.pairing {
-            // Clusters with an idle block fall out of step, and each reads the weights for itself.
-            Pairing::Beside if is_odd && self.listing.is_some() => (1.3, rows + columns),
+            // Tiles with a panel beyond the edge fall out of step, and each reads the weights for itself.
+            _ if beyond >= PANEL as usize && self.listing.is_some() => (1.3, rows + columns),
             Pairing::Alone => (1.0, rows + columns),
             _ if turns <= 1.0 => (1.01, rows + columns),
             Pairing::Below => (1.0, rows + columns / 2.0),
