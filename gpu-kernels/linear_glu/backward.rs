@@ -31,13 +31,14 @@ impl<T: Factor> Ungating<'_, T> {
     #[inline(always)]
     fn ungate(&self, activation: Activation, strip: &[[Packets; 3]; 2]) {
         for operands in strip {
-            let mut results = *operands;
+            let [row, column] = operands[0].place;
             for index in 0..4 {
                 let operands = operands.map(|it| Vector::<T>::unpack(it.packets[index]));
                 let found = activation.gradients(self.0.limit, operands);
-                (0..3).for_each(|at| results[at].packets[index] = found[at].pack::<T>(0));
+                // Storing each packet at once keeps the assembler from working on more than the registers hold.
+                let place = [row + index as u32 * Packets::APART, column];
+                (0..3).for_each(|at| self.0.results[at].set_packet(place, found[at].pack::<T>(0)));
             }
-            (0..3).for_each(|at| self.0.results[at].set_packets(results[at]));
         }
     }
 }
@@ -53,6 +54,8 @@ impl<T: Factor> Epilogue for Ungating<'_, T> {
         writer: &mut Writer,
     ) {
         const { assert!(PANELS == 2) }
+        // Each store would check this, and the values that are held across such a branch spill.
+        assert!(self.0.results.iter().all(|it| it.as_input().is_aligned()));
         // The loads are under way while the sums are laid out. A prefetch would only be evicted.
         let sides = |at: usize| {
             self.0
