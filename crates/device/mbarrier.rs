@@ -79,6 +79,8 @@ impl Mbarrier {
             gpu: unsafe {
                 asm!(
                     "{{ .reg .pred p; .reg .b32 there; setp.ne.u32 p, {2}, 0;",
+                    // Or `there` might keep an older value, and would hold a register all along.
+                    "mov.b32 there, {0};",
                     "@p mapa.shared::cluster.u32 there, {0}, {1};",
                     "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }}",
                     in(reg32) self.0, in(reg32) rank, in(reg32) u32::from(wanted),
