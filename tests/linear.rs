@@ -6,6 +6,7 @@ use rowfuse::{
     Device, Error, Stream,
     raw::{Array, Linear, Matrix, Operation},
 };
+use rowfuse_ops::product::{Listing, Pairing, Product};
 
 /// At made-up addresses, which a dry run never touches.
 fn linear([m, n, k]: [usize; 3]) -> Linear {
@@ -113,5 +114,17 @@ fn a_margin_leaves_its_multiprocessors() {
             unsafe { linear.launch(&Stream::new(&device).unwrap()) }.unwrap();
             assert!(device.take_launches()[0].1.blocks.x <= 132 - margin);
         }
+    }
+}
+
+#[test]
+fn the_tiles_of_a_listed_product_keep_within_its_columns() {
+    let device = card(Sm90, (9, 0));
+    for [n, k] in [[2048, 768], [2048, 1536], [768, 2048], [2880, 2880]] {
+        let mut product = Product::new(73600, n, k);
+        product.listing = Some(Listing::Rows(128));
+        let plan = product.default_plan(device.info());
+        let across = plan.engine.tile()[1] << u32::from(plan.pairing == Pairing::Beside);
+        assert!(n.is_multiple_of(across as usize), "{plan} for {n} columns");
     }
 }
