@@ -34,6 +34,7 @@ fn run_on_simulator(architecture: Architecture, size: Size) {
 }
 
 #[test]
+#[ignore = "it takes minutes, and the small table reaches every entry"]
 fn sm_90_passes_on_the_simulator() {
     run_on_simulator(Sm90, Size::Medium);
 }
@@ -42,6 +43,23 @@ fn sm_90_passes_on_the_simulator() {
 #[ignore = "it takes minutes, and the small table reaches every entry"]
 fn sm_80_passes_on_the_simulator() {
     run_on_simulator(Sm80, Size::Medium);
+}
+
+/// The small table of the row kernels. Of the medium one, every product and a sample of the rest.
+#[test]
+fn a_share_of_sm_90s_cases_reaches_every_entry() {
+    let device = Device::simulator(Sm90, 0);
+    let mut cases = table(&device, Size::Small).unwrap();
+    let groups = ["product/", "gated/", "head/", "experts/", "fp8/"];
+    let is_product = |case: &Case| groups.iter().any(|it| case.name.starts_with(it));
+    cases.retain(|case| !is_product(case));
+    let medium = (0..).zip(table(&device, Size::Medium).unwrap());
+    cases.extend(
+        medium
+            .filter(|(at, case)| at % 11 == 0 || is_product(case))
+            .map(|(_, case)| case),
+    );
+    assert_right_and_complete(&device, &cases);
 }
 
 /// The general entry gives the same results, and can take twice as long.
@@ -67,8 +85,7 @@ fn a_common_ragged_forward_has_an_entry_of_its_own() {
 }
 
 #[test]
-fn the_small_table_reaches_every_entry() {
-    run_on_simulator(Sm90, Size::Small);
+fn the_small_table_reaches_every_entry_of_sm_80() {
     run_on_simulator(Sm80, Size::Small);
 }
 
