@@ -106,7 +106,7 @@ fn private_transpose<'py>(value: &Object<'py>) -> PyResult<Option<Bound<'py, Laz
     Ok(found.and_then(|(view, dimensions)| swaps(&dimensions).then_some(view)))
 }
 
-/// `rows.view(B, S, -1, D).transpose(1, 2)`, perhaps with a norm between the two steps.
+/// `rows.view(B, S, -1, D).transpose(1, 2)`, perhaps with a norm after either step.
 struct Side<'py> {
     rows: Object<'py>,
     heads: Heads,
@@ -116,14 +116,17 @@ struct Side<'py> {
 
 impl<'py> Side<'py> {
     fn of(heads: &Object<'py>) -> PyResult<Option<Self>> {
-        let Some(transpose) = private_transpose(heads)? else {
+        let mut normed = None;
+        let mut past_a_norm = |value: Object<'py>| match lazy::normed(&value)? {
+            Some(it) if normed.is_none() && is_private(&it) && it.borrow().owns_input => {
+                Lazy::operand(normed.insert(it), 0)
+            }
+            _ => Ok(value),
+        };
+        let Some(transpose) = private_transpose(&past_a_norm(heads.clone())?)? else {
             return Ok(None);
         };
-        let mut source = Lazy::operand(&transpose, 0)?;
-        let normed = lazy::normed(&source)?.filter(|it| is_private(it) && it.borrow().owns_input);
-        if let Some(normed) = &normed {
-            source = Lazy::operand(normed, 0)?;
-        }
+        let source = past_a_norm(Lazy::operand(&transpose, 0)?)?;
         let Some((view, mut sizes)) = private_view(&source, intern!(heads.py(), "view"))? else {
             return Ok(None);
         };

@@ -72,7 +72,7 @@ def test_a_family(family, changes, norms, adds):
         assert_near_in_norm(patched(tokens).logits, original(tokens).logits, 2e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
 def test_rope_reads_q_and_k_as_their_linears_give_them(family):
     _, model = pair(family)
     keys = model(indices(VOCABULARY, 2, 7), use_cache=True).past_key_values.layers[0].keys

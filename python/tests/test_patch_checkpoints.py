@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from models import assert_same_results, patched_copy, randomised
-from support import DEVICE, normal
+from models import assert_same_results, patched_copy, randomised, tiny_model
+from support import DEVICE, indices, normal
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import checkpoint as checkpointing
@@ -84,6 +84,17 @@ def test_pytorchs_hooks_run_once_for_a_block(monkeypatch):
     monkeypatch.setitem(checkpointing._allowed_determinism_checks_to_fns, "default", seen.append)
     checkpoint(block, normal(3, 8, grad=True))
     assert len(seen) == 1
+
+
+def test_only_the_second_forward_copies_a_norms_input(monkeypatch):
+    model, copies, clone = patched_copy(tiny_model("llama").bfloat16()), [], torch.Tensor.clone
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    monkeypatch.setattr(torch.Tensor, "clone", lambda it: copies.append(it.shape) or clone(it))
+    model.model.norm = nn.Identity()
+    hidden = model.model(indices(9, 2, 7)).last_hidden_state
+    assert hidden.shape not in copies
+    hidden.sum().backward()
+    assert copies.count(hidden.shape) == 1
 
 
 def test_a_group_of_backwards_recomputes_once_and_an_access_each_time():

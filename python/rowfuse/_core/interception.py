@@ -163,6 +163,10 @@ class Obstacles:
         bundle.open()
         return bundle
 
+    def drops_what_is_saved(self) -> bool:
+        hooks: Any = self.is_checkpointed and not self.is_second and saved_tensor_hooks()
+        return bool(hooks) and type(hooks[0]) is Bundle
+
     def obstacle(self, module: nn.Module) -> str:
         if self.is_second:
             reason = self.met.get(id(module), "")

@@ -115,10 +115,10 @@ def _gradients(
     is_own = is_fp8 or (is_whole and joined.is_faster(upstream[0], weights))
     dys = [*map(in_packets, dys)] if is_own else dys
     adapters, waiting_for_x = [], []
-    for (scale, dropout, _), mask, a, members, low_rank in bundles:
+    for (scale, dropout, members), mask, a, low_rank, each_b in bundles:
         dlow_rank, gain = torch.empty_like(low_rank), scale / (1 - dropout)
-        dparts = by_member(dlow_rank, [b for _, _, b in members])
-        for ((index, place), part, b), dpart in zip(members, dparts, strict=True):
+        parts = by_member(low_rank, each_b), by_member(dlow_rank, each_b)
+        for (index, place), b, part, dpart in zip(members, each_b, *parts, strict=True):
             if (dy := dys[index]) is None:
                 dpart.zero_()
                 continue
@@ -128,13 +128,13 @@ def _gradients(
             if wanted[place + 2]:
                 found[place + 2] = scale * dy.sum(0, dtype=parameters[place + 2].dtype)
         adapters.append((dlow_rank, a, mask))
-        if any(wanted[place] for (_, place), _, _ in members):
-            waiting_for_x.append((dlow_rank, mask, members))
+        if any(wanted[place] for _, place in members):
+            waiting_for_x.append((dlow_rank, mask, members, each_b))
     places = slice(0, 2 * len(dys), 2)
     needs_dw = any(wanted[places])
     needs_x = waiting_for_x or needs_dw
     low_rank = joined.NO_LOW_RANK
-    if is_own and adapters and adapters[0][2] is None and len(adapters[0][1]) % PACKET == 0:
+    if is_own and adapters and adapters[0][2] is None and adapters[0][1].size(0) % PACKET == 0:
         dlow_rank, a, _ = adapters.pop(0)
         low_rank = dlow_rank, in_packets(a)
     is_ungated = is_own and needs_dx and type(lead) is GluSettings and not adapters and not dys[1:]
@@ -184,10 +184,9 @@ def _gradients(
             found[2 * index] = _product(dy.t(), x, parameters[2 * index])
         if dy is not None and wanted[2 * index + 1]:
             found[2 * index + 1] = dy.sum(0)
-    for dlow_rank, mask, members in waiting_for_x:
-        da = _product(dlow_rank.t(), x if mask is None else x * mask, parameters[members[0][0][1]])
-        each_da = by_member(da, [b for _, _, b in members], 0)
-        for ((index, place), _, _), each in zip(members, each_da, strict=True):
+    for dlow_rank, mask, members, each_b in waiting_for_x:
+        da = _product(dlow_rank.t(), x if mask is None else x * mask, parameters[members[0][1]])
+        for (index, place), each in zip(members, by_member(da, each_b, 0), strict=True):
             found[place] = each if wanted[place] and dys[index] is not None else None
     return [*of_inputs, *found]
 
@@ -213,10 +212,10 @@ def _gradients_in_torch(
             F.linear(x, as_saved(parameters[2 * index], each), biases[index])
             for index, each in enumerate(weights)
         ]
-        for (scale, dropout, _), mask, a, members, _ in bundles:
+        for (scale, dropout, members), mask, a, _, each_b in bundles:
             dropped = x if mask is None else x * mask.view(x.shape) / (1 - dropout)
-            each_a = by_member(a, [b for _, _, b in members], 0)
-            for ((index, place), _, b), own in zip(members, each_a, strict=True):
+            each_a = by_member(a, each_b, 0)
+            for (index, place), own, b in zip(members, each_a, each_b, strict=True):
                 y = F.linear(dropped, as_saved(parameters[place], own))
                 y, bias = F.linear(y, as_saved(parameters[place + 1], b)), parameters[place + 2]
                 ys[index] = ys[index] + scale * (y if bias is None else y + bias.to(plan.dtype))

@@ -17,7 +17,7 @@ from ..glu import GluSettings
 from ..head import product_dtype
 from ..norm import NormSettings
 from .backward import backward
-from .plan import INPUTS, Bundle, Plan, Projection, as_rows, by_bundle, sides
+from .plan import INPUTS, Bundle, Plan, Projection, as_rows, by_bundle, by_member, sides
 
 
 def project(
@@ -35,6 +35,8 @@ def project(
     With `copies_input`, the caller may overwrite a norm's x before the backward.
     """
     flags = obstacles.is_checkpointed, obstacles.is_second and type(lead) is not NormSettings
+    # A checkpoint's first forward keeps nothing.
+    copies_input = copies_input and not obstacles.drops_what_is_saved()
     plan = Plan(lead, dtype, len(projections), *flags, copies_input)
     tensors, bundles, x = [*inputs], plan.bundles, inputs[0]
     plan.adds = inputs[3] is not None and type(lead) is GluSettings
@@ -195,7 +197,7 @@ def _products(plan: Plan, x: Any, kept: Any, cast: Any, low_ranks: Any, addend: 
         x = glu.forward(plan.lead, kept[0], kept[1])
     if plan.is_fp8:
         results = _in_fp8(plan, x, kept, cast, _as_one_adapter(bundles, weights))
-    elif joined.is_faster(x, weights) and not sum([it[4].size(1) for it in bundles]) % PACKET:
+    elif joined.is_faster(x, weights) and not sum([it[3].size(1) for it in bundles]) % PACKET:
         low_rank = _as_one_adapter(bundles, weights)
         return _own_products(plan, x, weights, cast[1::2], low_rank, addend)
     else:
@@ -206,8 +208,8 @@ def _products(plan: Plan, x: Any, kept: Any, cast: Any, low_ranks: Any, addend: 
 def _by_cublas(x: Tensor, cast: Any, bundles: Any) -> list[Tensor]:
     # An adapter's result is written first, and the large product adds to it as it stores its own.
     sums: list[Any] = [None] * (len(cast) // 2)
-    for *_, members, _ in bundles:
-        for (index, _), part, b in members:
+    for (_, _, members), _, _, low_rank, each_b in bundles:
+        for (index, _), part, b in zip(members, by_member(low_rank, each_b), each_b, strict=True):
             bias, start = cast[2 * index + 1], sums[index]
             sums[index] = F.linear(part, b, bias) if start is None else start.addmm_(part, b.t())
     results = []
@@ -225,10 +227,11 @@ def _as_one_adapter(bundles: Any, weights: Sequence[Tensor]) -> joined.LowRank:
     """Their first products side by side, and a matrix with each `b` in its own rows and columns."""
     if not bundles:
         return joined.NO_LOW_RANK
-    low_x = torch.cat([each[4] for each in bundles], 1) if bundles[1:] else bundles[0][4]
+    low_x = torch.cat([each[3] for each in bundles], 1) if bundles[1:] else bundles[0][3]
     blocks: list[Any] = [None] * len(weights)
-    for (index, _), _, b in (member for each in bundles for member in each[3]):
-        blocks[index] = b if blocks[index] is None else torch.cat([blocks[index], b], 1)
+    for (_, _, members), _, _, _, each_b in bundles:
+        for (index, _), b in zip(members, each_b, strict=True):
+            blocks[index] = b if blocks[index] is None else torch.cat([blocks[index], b], 1)
     blocks = [
         weight[:, :0] if it is None else it for it, weight in zip(blocks, weights, strict=True)
     ]

@@ -99,12 +99,9 @@ def by_member(tensor: Tensor, each_b: Sequence[Tensor], dim: int = 1) -> Sequenc
 
 
 def by_bundle(plan: Plan, low_ranks: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """For each: itself, the mask, `a`, each member's part of the product and `b`, the product."""
+    """For each: itself, the mask, `a`, the first product, and each member's `b`."""
     found, start = [], 0
     for bundle in plan.bundles:
         mask, a, low_rank, *each_b = low_ranks[start : (start := start + 3 + len(bundle.members))]
-        parts = by_member(low_rank, each_b)
-        found.append(
-            (bundle, mask, a, list(zip(bundle.members, parts, each_b, strict=True)), low_rank)
-        )
+        found.append((bundle, mask, a, low_rank, each_b))
     return found
