@@ -153,11 +153,13 @@ impl<'a, X: Source> Outputs<'a, X> {
             |span, parameters| {
                 let x = x(span);
                 let y = y(x, parameters);
+                // Before the store's branch, so that both share one conversion.
+                if args.transposed.is_present() {
+                    let [low, high, ..] = output.bytes(y);
+                    stash.at(row).replace(span, [low, high, low, high]);
+                }
                 output.store(row, span, y);
                 args.sum.line(row).store(span, x);
-                if args.transposed.is_present() {
-                    stash.at(row).replace(span, output.bytes(y));
-                }
             },
         );
         args.transposed.store(team, &stash.at(row));
