@@ -260,15 +260,22 @@ impl Reducer {
     }
 }
 
-/// Each group of up to `width` lanes combines the `count` packets from `slots` on, for itself.
+/// Each group of `width` lanes combines the `count` packets from `slots` on, for itself.
 fn over_slots<R: Combine>(slots: u32, count: u32, lane: u32, width: u32) -> R {
-    let width = width.min(count.next_power_of_two());
-    let mut value = R::IDENTITY;
-    let mut index = lane & (width - 1);
-    while index < count {
+    let read = |index: u32| {
         // SAFETY: the caller has waited for the writes.
         let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };
-        value = value.combine(R::from_words(|word| f32::from_bits(packet[word])));
+        R::from_words(|word| f32::from_bits(packet[word]))
+    };
+    // To leave out the shuffles that a few packets do not need would take longer than they do.
+    let mut value = if lane < count {
+        read(lane)
+    } else {
+        R::IDENTITY
+    };
+    let mut index = lane + width;
+    while index < count {
+        value = value.combine(read(index));
         index += width;
     }
     over_lanes(value, width)

@@ -13,9 +13,10 @@ entries! {
         cross_entropy_alone_ragged_x4: [F16, Bf16] registers [80, 80] = bare().unaligned().off_chip().one_turn().batch(4).gradient(Absent);
         cross_entropy_smoothed_x4: [F16, Bf16] = bare().smoothed().aligned().one_turn().batch(4).gradient(Native).unsharded();
         cross_entropy_alone_smoothed_x4: [Bf16] = bare().smoothed().aligned().one_turn().batch(4).gradient(Absent);
-        cross_entropy_capped_x2: [F16, Bf16] = bare().capped().aligned().one_turn().batch(2).gradient(Native).unsharded();
+        cross_entropy_capped_x4: [F16, Bf16] = bare().capped().aligned().one_turn().batch(4).gradient(Native).unsharded();
         cross_entropy_ragged_x2: [F16, Bf16] = bare().unaligned().one_turn().batch(2).gradient(Native).unsharded();
-        cross_entropy_aligned: [F32, F16, Bf16] registers [72, 64] = any().aligned().one_turn();
+        cross_entropy_aligned_roomy: [F16, Bf16] registers [72, 72] = any().aligned().one_turn();
+        cross_entropy_aligned: [F32] registers [72, 64] = any().aligned().one_turn();
         cross_entropy: [F32, F16, Bf16] registers [128, 128] = any();
     }
 
