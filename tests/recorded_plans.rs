@@ -255,3 +255,28 @@ fn the_backward_gets_plans_that_measured_well() {
         assert!(plan.contains(expected), "{rows}x{columns}: {plan}");
     }
 }
+
+/// As under LoRA. The entry for dx alone takes up to twice as long.
+#[test]
+fn a_backward_with_a_frozen_weight_is_one_launch_of_an_entry_that_keeps_sums() {
+    for (card, device) in devices() {
+        for (words, entry) in [
+            ("frozen,dsum", "| 0 | rms_backward"),
+            ("frozen,layer", "| 0 | layer_backward"),
+        ] {
+            for columns in [128, 1152, 3001, 4096, 16384] {
+                let mut operands = Operands {
+                    dtype: Bf16,
+                    rows: 16384,
+                    columns,
+                    made: 0,
+                };
+                let found = describe(&operands.backward(words), &device).unwrap();
+                // Without clusters, the widest rows have no such entry.
+                let is_expected = found.contains(entry) || (card, columns) == ("a100", 16384);
+                assert!(is_expected, "{card} {words} {columns}: {found}");
+                assert_eq!(found.matches("<<<").count(), 1);
+            }
+        }
+    }
+}

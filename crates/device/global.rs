@@ -171,15 +171,6 @@ pub unsafe fn atomic_max(address: u64, value: i32) {
     )
 }
 
-/// As [`prefetch`], and L2 keeps the line for longer than others, at the cost of later kernels too.
-pub fn prefetch_evicting_last(address: u64) {
-    either!(
-        // SAFETY: a prefetch never faults, and changes no value.
-        gpu: unsafe { asm!("prefetch.global.L2::evict_last [{}];", in(reg64) address) },
-        host: _ = address,
-    )
-}
-
 /// Asks for a line to be brought into L2. All writes pass through L2, so this cannot make a later
 /// load stale, and it is allowed before [`wait_for_producers`](crate::grid::wait_for_producers).
 pub fn prefetch(address: u64) {

@@ -98,6 +98,7 @@ impl<'a> Survey<'a> {
             stages: 1,
             early_clusters: 0,
             early_turns: 1,
+            rows_ahead: 0,
             one_turn: true,
             on_chip: true,
             interleaved: false,

@@ -25,14 +25,18 @@ impl<X: Source> Inputs<X> {
     }
 
     pub fn prefetch<T: Float>(&self, team: &Team, args: &Args, spans: Spans<T>, row: Row) {
-        self.x.prefetch(spans, row);
-        self.residual.prefetch(spans, row);
+        self.prefetch_rows(spans, row);
         self.weight.prefetch(spans, row);
         self.bias.prefetch(spans, row);
         if team.is_latency_bound() {
             args.y.line(row).prepare_for_stores(spans.of(row));
             args.rstd.prefetch(row.only_if(team.is_leader()));
         }
+    }
+
+    pub fn prefetch_rows<T: Float>(&self, spans: Spans<T>, row: Row) {
+        self.x.prefetch(spans, row);
+        self.residual.prefetch(spans, row);
     }
 
     pub fn fetch<T: Float>(&self, spans: Spans<T>, row: Row) {

@@ -19,7 +19,7 @@ entries! {
         rms_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).weight(Native);
         rms_tiled_x1: [F16, Bf16] = plain().one_turn().steps(1).weight(Native);
         rms_tiled_wide_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Wide);
-        rms_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Wide);
+        rms_tiled_wide_x2: [F16, Bf16] registers [64, 48] = plain().one_turn().batch(2).weight(Wide);
         rms_tiled_fp8_x4: [F16, Bf16] = plain().one_turn().batch(4).fp8();
         rms_tiled_fp8_by_row_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native).scaled(ByRow);
         rms_tiled_fp8_by_row_x2: [F16, Bf16] = plain().one_turn().batch(2).weight(Native).scaled(ByRow);
@@ -65,6 +65,7 @@ entries! {
         layer_tiled_bare_x3: [Bf16] = plain().one_turn().batch(3).usual_weight(Absent);
         layer_tiled_x3: [Bf16] = plain().one_turn().batch(3).usual_weight(Native).bias(Native);
         layer_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native);
+        layer_tiled_unbiased_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native);
         layer_tiled_wide_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Wide).bias(Wide);
         layer_tiled_residual_x2: [F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native).residual(Native);
         layer_tiled_fp8_by_block_x4: [Bf16] registers [72, 64] = plain().one_turn().batch(4).usual_weight(Native).bias(Native).scaled(ByBlock);

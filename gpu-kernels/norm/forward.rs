@@ -17,9 +17,7 @@ pub struct Args {
     pub eps: f32,
     pub weight_offset: f32,
     pub rounding: Rounding,
-    /// Whether a tiled kernel has L2 evict x last.
-    pub favours_x: bool,
-    /// The same for an FP8 y, which a transposition then reads and lets go of.
+    /// Whether L2 should evict an FP8 y last, which a transposition then reads and lets go of.
     pub favours_y: bool,
     pub x: Rows,
     pub weight: PerColumn,
@@ -42,9 +40,9 @@ pub fn tiled<T: Float, N: Norm>(args: &Args) {
     let inputs = Inputs::new(&team, args, args.x, Stash::through_cache);
     let spans = |row| team.spans::<T>(args.x.line(row));
     team.start(|row| inputs.prefetch(&team, args, spans(row), row));
-    if args.favours_x {
-        let row = team.row(0);
-        args.x.line(row).favour_in_cache(spans(row).of(row));
+    // FP8 and ragged rows are bound by instructions.
+    if args.y.is_present() && !spans(team.row(0)).is_ragged() {
+        team.look_ahead(|row| inputs.prefetch_rows(spans(row), row));
     }
     normalize_rows::<T, N>(&team, args, &inputs, spans, |_| true);
 }

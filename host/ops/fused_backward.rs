@@ -51,17 +51,15 @@ impl<A: Copy> FusedBackward<'_, A> {
         let mut profile = Profile::default();
         (profile.keeps_spans, profile.registers) = (Keeps::Always, 128);
         profile.staged_scalars = self.statistics.iter().flatten().count() as u32;
-        if let count @ 1.. = self.count() as u32 {
-            let views = &survey.views;
-            let args = |tiling| (self.args)(views, without_sums(views, tiling, self.statistics));
-            let threads = survey.threads_with_steps(self.with_sums, SUMMING_STEPS as u32, args);
-            // Keeping the sums takes a block for each section. A margin limits the blocks, and an
-            // invariant plan must suit any number of sections.
-            let problem = survey.problem;
-            let may_keep_sums = !problem.batch_invariant || problem.sm_margin == 0;
-            let threads = [if may_keep_sums { threads } else { 0 }, 0, 0];
-            profile.side_work = SideWork::ColumnSums { count, threads };
-        }
+        let (views, count) = (&survey.views, self.count() as u32);
+        let args = |tiling| (self.args)(views, without_sums(views, tiling, self.statistics));
+        let threads = survey.threads_with_steps(self.with_sums, SUMMING_STEPS as u32, args);
+        // Keeping the sums takes a block for each section. A margin limits the blocks, and an
+        // invariant plan must suit any number of sections.
+        let problem = survey.problem;
+        let may_keep_sums = !problem.batch_invariant || problem.sm_margin == 0;
+        let threads = [if may_keep_sums { threads } else { 0 }, 0, 0];
+        profile.side_work = SideWork::ColumnSums { count, threads };
         profile
     }
 
@@ -89,6 +87,9 @@ impl<A: Copy> FusedBackward<'_, A> {
                 outputs: self.outputs.map(|it| views.per_section(it)),
             };
             launch.main(self.with_sums, (self.args)(views, args))?;
+            if self.count() == 0 {
+                return Ok(());
+            }
             launch.on_grid(&SUM_PARTIALS, &placement.sums_alone.grid, args.sums)
         }
     }

@@ -65,6 +65,19 @@ def test_gated_views(gate_first, groups):
     check_gated(*leaves((2, 3, 16), (3, 16), (16,)), gate_first, groups, offset=1.0)
 
 
+@pytest.mark.parametrize("kind", ["gated", "by sample", "by row"])
+def test_many_rows_with_nothing_to_sum(kind):
+    """So many that each team takes several."""
+    shape = 3, 60 if DEVICE == "cpu" else 4000, 384
+    [x], weight = leaves(shape, dtype=BF16), normal(384, dtype=BF16)
+    if kind == "gated":
+        check_gated(x, *leaves(shape, dtype=BF16), weight, groups=3)
+    elif kind == "by sample":
+        check_modulated(False, x, *normal(2, 3, 1, 384, dtype=BF16), weight)
+    else:
+        check_modulated(True, x, *leaves(shape, shape, dtype=BF16))
+
+
 @pytest.mark.parametrize("narrow", range(3), ids=["x", "gate", "weight"])
 def test_gated_mixed_types(narrow):
     shapes = enumerate([(3, 16), (3, 16), (16,)])

@@ -56,6 +56,15 @@ impl Placement {
         if plan.tiles.is_some() {
             return Err("it is that of a matrix product");
         }
+        if let SideWork::ColumnSums { count: 0, threads } = problem.profile.side_work {
+            let with = |side_work| {
+                let mut problem = *problem;
+                problem.profile.side_work = side_work;
+                Self::new(&problem, plan, device)
+            };
+            let as_if_summing = with(SideWork::ColumnSums { count: 1, threads });
+            return as_if_summing.or_else(|_| with(SideWork::None));
+        }
         check_team(plan, device)?;
         check_schedule(problem, plan)?;
         let mut plan = widened(plan, problem.least_threads());
@@ -78,6 +87,7 @@ impl Placement {
             stages: plan.stages.max(1),
             early_clusters: 0,
             early_turns: 1,
+            rows_ahead: 0,
             one_turn: false,
             on_chip: plan.stages > 0,
             interleaved: false,
@@ -140,6 +150,7 @@ impl Placement {
         if dependent {
             tiling.early_clusters = early::clusters(problem, plan, &tiling, resident, device);
             tiling.early_turns = early::turns(problem, plan, &tiling);
+            tiling.rows_ahead = early::rows_ahead(problem, &tiling, resident, device);
         }
         let grid = Grid::new(tiling.clusters * plan.cluster, block)
             .with_cluster(plan.cluster)

@@ -58,7 +58,8 @@ pub enum SideWork {
         is_fusable: bool,
     },
     /// `count` sums down the columns. `threads` is how many fit on a multiprocessor if each keeps
-    /// those of 2, 3 or 4 spans, and 0 where no entry does.
+    /// those of 2, 3 or 4 spans, and 0 where no entry does. With a `count` of 0, those entries still
+    /// run where a plan suits them.
     ColumnSums {
         count: u32,
         threads: [u32; 3],

@@ -36,7 +36,7 @@ pub fn rated_plans(problem: &Problem, device: &DeviceInfo) -> impl Iterator<Item
     });
     recipes.filter_map(|recipe| {
         let plan = recipe.plan(problem);
-        let placement = Placement::exactly(problem, plan, device)?;
+        let placement = Placement::exactly(problem, plan, device).filter(|it| it.fused)?;
         // Teams within a warp gain nothing from a cluster.
         let is_useful = plan.cluster == 1 || plan.threads >= WARP_SIZE;
         // A small team's accesses are short, and too many of them would end within a sector.
@@ -95,7 +95,7 @@ fn estimate(problem: &Problem, placement: &Placement, device: &DeviceInfo) -> f3
         _ => (memory.powi(4) + (turns * turn).powi(4)).powf(0.25) + 0.82 * turn,
     };
     let partials = 11.0 * tiling.clusters as f32 * row_bytes / BYTES_PER_MICROSECOND;
-    let tree = 0.36 * (plan.teams as f32).log2() * f32::from(!tiling.adds_by_column(plan.teams));
+    let tree = 0.36 * (plan.teams as f32).log2() * f32::from(plan.cluster > 1 || plan.teams < 4);
     main + problem.profile.column_sums() as f32 * (partials + tree)
 }
 

@@ -119,19 +119,6 @@ impl Line {
         }
     }
 
-    /// Has L2 evict these spans last, so that what the kernel writes leaves it first. They are in the
-    /// element type.
-    pub fn favour_in_cache<T: Float>(self, spans: Spans<T>) {
-        spans.for_each_packed(
-            |_| (),
-            |span, ()| {
-                if self.exists && span.is_whole() {
-                    global::prefetch_evicting_last(self.run::<T, T>(span, 0).address);
-                }
-            },
-        );
-    }
-
     pub(super) fn prefetch<T: Float>(self, span: Span<T>) {
         let bytes = match self.format {
             Format::Wide => F32::BYTES,

@@ -45,12 +45,21 @@ impl Team {
             let turns = if self.tiling.unrolling.rows {
                 1
             } else {
-                self.tiling.plan.early_turns
+                self.tiling.plan.early_turns.into()
             };
             (0..turns).for_each(|turn| prefetch(self.row(turn)));
             self.reducer.wait_for_cluster();
         }
         grid::wait_for_producers();
+    }
+
+    /// In a grid of one turn, passes to `prefetch` the row of a team that is about to start, if the
+    /// plan expects a gain from that.
+    pub fn look_ahead(&self, prefetch: impl Fn(Row)) {
+        let plan = &self.tiling.plan;
+        if plan.rows_ahead > 0 && cluster::index() >= plan.early_clusters {
+            prefetch(plan.shape.row(self.row(0).index + plan.rows_ahead));
+        }
     }
 
     /// Visits the team's rows in turn. Each is passed to `fetch` `stages - 1` turns ahead, and is

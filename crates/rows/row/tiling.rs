@@ -68,8 +68,10 @@ pub struct TilingPlan {
     pub stages: u32,
     /// The clusters that may start while the previous kernel runs, and read into L2 meanwhile.
     pub early_clusters: u32,
-    /// The turns whose rows they read.
-    pub early_turns: u32,
+    /// The other clusters may read a row into L2 that is so many further on, unless this is 0.
+    pub rows_ahead: u32,
+    /// The turns whose rows the early ones read.
+    pub early_turns: u8,
     /// Whether the grid has a team for every row.
     pub one_turn: bool,
     /// If not, the stashes hold nothing and every pass reads device memory.
@@ -104,9 +106,14 @@ impl Unrolling {
 
 impl TilingPlan {
     /// Whether a block of `teams` adds up their sums by column, so that their spans may differ.
-    /// Otherwise they all take those of its first row.
+    /// Otherwise they all take those of its first row, and add as a tree, which is quicker if it is low.
     pub fn adds_by_column(&self, teams: u32) -> bool {
-        self.cluster == 1 && teams >= 4
+        let least = if self.framing == Framing::Aligned {
+            9
+        } else {
+            4
+        };
+        self.cluster == 1 && teams >= least
     }
 
     pub fn shared_bytes(&self, block: [u32; 2]) -> u64 {

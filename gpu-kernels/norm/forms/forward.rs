@@ -138,9 +138,6 @@ impl Form<Args> for Forward {
             entry.fix(&mut args.weight_offset, NO_OFFSET);
             entry.fix(&mut args.rounding, Rounding::Single);
         }
-        if self.rows.is_unaligned() {
-            entry.fix(&mut args.favours_x, false);
-        }
         if self.rows.is_unaligned()
             || self.transposes
             || self.y != Some(E4m3)

@@ -41,9 +41,8 @@ unsafe impl Kernels for NormBackward {
             let args = |tiling| self.args(views, tiling, views.no_strips(), partials);
             survey.threads_with_steps(self.summing_entries(steps), steps, args)
         });
-        if let count @ 1.. = self.sum_count() as u32 {
-            profile.side_work = SideWork::ColumnSums { count, threads };
-        }
+        let count = self.sum_count() as u32;
+        profile.side_work = SideWork::ColumnSums { count, threads };
         profile
     }
 
@@ -84,7 +83,7 @@ unsafe impl Kernels for NormBackward {
                 };
                 launch.on_grid(entries, &main.grid, args)?;
             }
-            if placement.fused {
+            if placement.fused && self.sum_count() > 0 {
                 let sums = self.sums(views, launch.strips_over_partials(outputs));
                 launch.on_grid(
                     &entries::SUM_PARTIALS,

@@ -13,14 +13,8 @@ use rowfuse_ops::{
     Kernels, Launch, Problem, Profile, Schedule, Survey, Views, all_aligned, checks, launch_entry,
     plan::{Keeps, SideWork, Work},
 };
-use rowfuse_rows::{
-    Bands, Entries, Framing, Gathered, RowForm, Rows, Shape, Slabs, Tiling, Transposition,
-};
+use rowfuse_rows::{Bands, Entries, Gathered, RowForm, Rows, Shape, Slabs, Tiling, Transposition};
 use rowfuse_runtime::{DType, Error, Matrix, Result};
-
-/// The L2 policy gains up to 3%, and the lines that it leaves can cost a later kernel 7 microseconds.
-/// From this size of x on, the gain is as large.
-const LEAST_FAVOURED_BYTES: u64 = 1 << 29;
 
 // SAFETY: the body stashes x and the residual, and may keep the weight and the bias.
 unsafe impl Kernels for NormForward {
@@ -86,7 +80,6 @@ unsafe impl Kernels for NormForward {
         }
         let schedule = placement.plan.schedule;
         let args = Args {
-            favours_x: self.gains_by_l2_policy(launch),
             favours_y: self.transposed.is_some() && all_aligned(16, [Some(self.y)]),
             ..self.args(&launch.views, launch.tiling(), schedule, placement.fused)
         };
@@ -111,20 +104,6 @@ impl NormForward {
         let is_whole =
             |it: Matrix| (it.address | it.flattened().row_stride as u64).is_multiple_of(32);
         all_aligned(16, [self.transposed]) && self.transposed.is_none_or(is_whole)
-    }
-
-    fn gains_by_l2_policy(&self, launch: &Launch) -> bool {
-        let Problem {
-            shape,
-            dtype,
-            framing,
-            ..
-        } = *launch.problem;
-        u64::from(shape.rows) * u64::from(shape.columns) * dtype.size() as u64
-            >= LEAST_FAVOURED_BYTES
-            && framing == Framing::Aligned
-            && self.residual.is_none()
-            && self.y.dtype == dtype
     }
 
     fn check_settings(&self) -> Result<()> {
@@ -227,7 +206,6 @@ impl NormForward {
             eps: self.eps,
             weight_offset: offset_for_kernel(self.weight_offset),
             rounding: self.rounding.for_kernel(),
-            favours_x: false,
             favours_y: false,
         }
     }

@@ -15,6 +15,14 @@ pub fn add(table: &mut Table) {
     rows_past_the_end(table);
     wide_grids(table);
     three_steps(table);
+    for dtype in [F16, Bf16] {
+        let case = Case::new(forward(Layer), dtype, 5, ALIGNED).with(&["weight"]);
+        table.add(
+            Size::Small,
+            "common/no-bias",
+            case.set(|it| it.plan = Steps(4)),
+        );
+    }
 }
 
 fn three_steps(table: &mut Table) {
