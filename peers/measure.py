@@ -45,7 +45,6 @@ def _measure(
     if not timed:
         return Measurement("; ".join([*notes, "checked, not timed"]))
     timing, outputs = time_jobs(jobs, restore)
-    # A kernel on another stream would have escaped the graph, and left no result.
     check(cell, input_sets[-1], jobs[-1], outputs)
     if jobs[0].waits_on_host:
         notes.append("waits on the host, so this is the sum of its kernels' times")

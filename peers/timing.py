@@ -68,6 +68,10 @@ def _replay(jobs: Sequence[Job], make_cold: Callable[[], None]) -> tuple[list[fl
         outputs = [job.run() for job in jobs]
     finally:
         graph.capture_end()
+    # A kernel on another stream has escaped the graph and run at once. Its result must not count.
+    torch.cuda.synchronize()
+    for output in outputs[-1].values():
+        output.detach().zero_()
     warm_at = time.monotonic() + WARM_UP_SECONDS
     while time.monotonic() < warm_at:
         make_cold()

@@ -68,12 +68,16 @@ class _Graph:
         return [rows, columns, 1, 1], [columns, 1, columns, columns]
 
 
-@cache
 def _handle() -> Any:
+    return _handle_of(torch.cuda.current_stream().cuda_stream)
+
+
+@cache
+def _handle_of(stream: int) -> Any:
     import cudnn
 
     handle = cudnn.create_handle()
-    cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
+    cudnn.set_stream(handle=handle, stream=stream)
     return handle
 
 

@@ -61,6 +61,24 @@ def test_a_wrong_result_gets_a_note_and_no_time():
     assert found.note.startswith("WrongResult: y is off")
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_job_that_escapes_the_graph_gets_no_time():
+    cell, other = parse_cell("ln_fwd:4x8"), torch.cuda.Stream()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    inputs = Inputs(cell, DEVICE)
+    right = torch.nn.functional.layer_norm(inputs.x, (8,), eps=cell.eps)
+    y = right.clone()
+    torch.cuda.synchronize()
+
+    def run():
+        with torch.cuda.stream(other):
+            return {"y": y.copy_(right)}
+
+    found = measure(Implementation("", KINDS, lambda *_: Job(run)), cell, [inputs], timed=True)
+    assert (found.wrong, found.timing) == (True, None)
+
+
 def test_a_run_with_a_missing_peer(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "quack.cross_entropy", None)
     peers = "--peers=rowfuse,rowfuse-onepass,torch,quack"
