@@ -1,7 +1,6 @@
 """Times rowfuse beside PyTorch as an eager program meets them, on a GPU, in bf16.
 
-Wall time includes Python and the launches. Device time is what the GPU spends once the work is
-queued, the gaps between kernels included.
+The times are by the wall's clock, so they include Python and the launches.
 """
 
 import statistics
@@ -28,18 +27,6 @@ def wall_microseconds(step: Step, calls: int = 200) -> float:
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def device_microseconds(step: Step, calls: int = 10) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # The GPU spins for tens of milliseconds, in which the host queues every call.
-    torch.cuda._sleep(50_000_000)
-    start.record()
-    for _ in range(calls):
-        step()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1e3 / calls
-
-
 def norm_step(kind: type[nn.RMSNorm], rows: int, columns: int, backward: bool) -> Step:
     norm = kind(columns, eps=1e-6, device="cuda", dtype=torch.bfloat16)
     x = torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16, requires_grad=True)
@@ -64,9 +51,9 @@ def loss_step(kind: type[nn.CrossEntropyLoss], rows: int, classes: int) -> Step:
     return forward_and_backward
 
 
-def report(label: str, clock: Callable[[Step], float], steps: list[Step]) -> None:
+def report(label: str, steps: list[Step]) -> None:
     # The two take turns, so that a change of clock speed meets both. The first round warms up.
-    rounds = [[clock(step) for step in steps] for _ in range(1 + ROUNDS)][1:]
+    rounds = [[wall_microseconds(step) for step in steps] for _ in range(1 + ROUNDS)][1:]
     theirs, ours = (statistics.median(times) for times in zip(*rounds, strict=True))
     print(f"| {label} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f} |", flush=True)
 
@@ -81,9 +68,9 @@ def main() -> None:
             backward = mode == "forward and backward"
             steps = [norm_step(home.RMSNorm, rows, 4096, backward) for home in (nn, rowfuse)]
             with torch.set_grad_enabled(mode != "forward, no_grad"):
-                report(f"RMSNorm {rows}x4096 {mode}, wall", wall_microseconds, steps)
+                report(f"RMSNorm {rows}x4096 {mode}, wall", steps)
     steps = [loss_step(home.CrossEntropyLoss, 1024, 128256) for home in (nn, rowfuse)]
-    report("Cross-entropy 1024x128256 forward and backward, device", device_microseconds, steps)
+    report("Cross-entropy 1024x128256 forward and backward, wall", steps)
 
 
 if __name__ == "__main__":
