@@ -56,6 +56,7 @@ impl Placement {
         if plan.tiles.is_some() {
             return Err("it is that of a matrix product");
         }
+        // With nothing to sum, the summing entries are still the fastest, but no plan is refused for them.
         if let SideWork::ColumnSums { count: 0, threads } = problem.profile.side_work {
             let with = |side_work| {
                 let mut problem = *problem;

@@ -95,6 +95,7 @@ fn estimate(problem: &Problem, placement: &Placement, device: &DeviceInfo) -> f3
         _ => (memory.powi(4) + (turns * turn).powi(4)).powf(0.25) + 0.82 * turn,
     };
     let partials = 11.0 * tiling.clusters as f32 * row_bytes / BYTES_PER_MICROSECOND;
+    // The fit has no such term for a lone block of many teams, however that adds.
     let tree = 0.36 * (plan.teams as f32).log2() * f32::from(plan.cluster > 1 || plan.teams < 4);
     main + problem.profile.column_sums() as f32 * (partials + tree)
 }
