@@ -123,6 +123,15 @@ impl<'py> Side<'py> {
             }
             _ => Ok(value),
         };
+        // The results lie by token, as a norm after the transpose may not leave them.
+        let keeps_layout = imported!(heads.py(), "rowfuse._patch.norms.forward", "keeps_layout");
+        if let Some(last) = lazy::normed(heads)?.filter(is_private)
+            && !keeps_layout
+                .call1((Lazy::operand(&last, 1)?,))?
+                .is_truthy()?
+        {
+            return Ok(None);
+        }
         let Some(transpose) = private_transpose(&past_a_norm(heads.clone())?)? else {
             return Ok(None);
         };

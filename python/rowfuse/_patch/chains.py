@@ -142,14 +142,19 @@ class Normed(Lazy):
             source.scope.site.note("residual")
 
 
-class Scaled(Lazy):
-    """A norm's result times a tensor, which a shift would make a modulated norm."""
+class Product(Lazy):
+    """Its operands are two factors, and whether the first is the left: a product lies as that."""
 
     def compute(self) -> Any:
-        return force(self.operands[0]) * self.operands[1]
+        first, second, is_left = map(force, self.operands)
+        return first * second if is_left else second * first
+
+
+class Scaled(Product):
+    """A norm's result times a tensor, which a shift would make a modulated norm."""
 
     def shifted(self, shift: Tensor) -> Any:
-        (normed, factor), site = self.operands, self.scope.site
+        (normed, factor, _), site = self.operands, self.scope.site
         found = self.is_only_for(1) and normed.is_only_for(1) and normed.inputs(adds=False)
         if not found or found[2].result_dtype(found[0].dtype) is not found[0].dtype:
             site.note("modulation", _SHARED)
@@ -175,18 +180,18 @@ class Activated(Lazy):
         return self.operands[2](force(self.operands[0]))
 
 
-class Gated(Lazy):
+class Gated(Product):
     """An `Activated` times another tensor."""
 
     def compute(self) -> Any:
         if found := self.inputs():
             self.ran()
             return glu.apply(*found)
-        return force(self.operands[0]) * force(self.operands[1])
+        return super().compute()
 
     def inputs(self, request: Any = None) -> tuple[GluSettings, Tensor, Tensor | None] | None:
         """`request` is a `Gate`, for the linears that make the two if they have not run yet."""
-        (activated, up), site = self.operands, self.scope.site
+        (activated, up, is_left), site = self.operands, self.scope.site
         if not activated.is_only_for(1):
             site.note("mlp", _SHARED)
             return None
@@ -202,7 +207,8 @@ class Gated(Lazy):
                     gate, up, settings = both, None, packed
         gate, up = force(_gating(gate, up, settings, request)), force(up)
         is_taken = has_kernels(gate, up) and gate.ndim and is_in_rows(gate)
-        if not is_taken or not (up is None or (up.shape == gate.shape and up.dtype is gate.dtype)):
+        is_alike = is_taken and (up is None or (up.shape == gate.shape and up.dtype is gate.dtype))
+        if not is_alike or not (is_left or up is None or is_in_rows(up)):
             site.note("mlp", NO_KERNELS)
             return None
         return settings, gate, up

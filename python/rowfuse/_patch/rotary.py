@@ -117,7 +117,11 @@ def _by_kernel(
     options = rotation.pairs == "neighbours", *norm, site.batch_invariant, site.sm_margin
     inputs = *(*heads, None)[:2], cos, sin, *(*weights, None, None)[:2]
     results = apply(RopeSettings(heads[0].shape[1], *options), *inputs)
-    for normed, *views in chains:
+    for index, (normed, *views) in enumerate(chains):
+        if not norms.keeps_layout(normed.operands[1]):
+            # Its result would have been contiguous before the transposes.
+            turn = partial(torch.transpose, dim0=1, dim1=1 + len(views) % 2)
+            given[index] = turn(torch.empty(turn(given[index]).shape, device="meta"))
         normed.ran()
         for view in views:
             view.is_absorbed = True

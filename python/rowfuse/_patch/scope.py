@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from .._core.effects import EFFECTS, is_harmless
 from .._core.interception import Obstacles
 from .._core.sites import SITE, Site
+from .._core.tensors import is_in_rows
 from .._integrations import peft, transformers
 from .._integrations.transformers import reads_config
 from .._native import UsualSteps, is_our_norm
@@ -104,10 +105,11 @@ class Scope:
         for one, other in ((left, right), (right, left)):
             if type(one) in LAZY and one.value is None:
                 if type(one) is Activated and _is_a_value(other):
-                    return Gated(self, one, other)
+                    return Gated(self, one, other, one is left)
                 # The kernel adds 1 itself, and would lose the digits of any other small factor.
-                if type(one) is Normed and "modulation" in self.parts and self._is_one_plus(other):
-                    return Scaled(self, one, other)
+                is_scaled = type(one) is Normed and "modulation" in self.parts
+                if is_scaled and self._is_one_plus(other) and (one is left or is_in_rows(other)):
+                    return Scaled(self, one, other, one is left)
                 if type(one) is head.Logits and head.is_a_factor(other):
                     return one.then("mul", other)
         return force(left) * force(right)

@@ -117,6 +117,11 @@ def _of_our_module(norm: Any, x: Tensor, dtype: torch.dtype) -> Operands | str:
     return _in_kernel_types(found, dtype)
 
 
+def keeps_layout(norm: nn.Module) -> bool:
+    formula = getattr(norm.__dict__.get(SITE), "formula", None)
+    return formula is not None and formula.keeps_layout
+
+
 def note(norm: nn.Module, reason: str = "") -> None:
     if (site := norm.__dict__.get(SITE)) is not None:
         site.note("norms", reason)
