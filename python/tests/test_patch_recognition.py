@@ -42,6 +42,7 @@ SAME = {
     "default eps": lambda m, x: F.rms_norm(x.float(), (m.width,)),
     "offset of two": lambda m, x: F.rms_norm(x.float(), (WIDTH,), 2 + m.gain.float(), m.tiny),
     "bias": lambda m, x: m.shift.float() + m.gain.float() * F.rms_norm(x.float(), [WIDTH], eps=0.1),
+    "promotion": lambda m, x: rms(x, m.tiny) * m.gain.to(torch.promote_types(x.dtype, torch.float)),
     "variance": lambda m, x: (
         (x.float() - x.float().mean(-1, keepdim=True))
         / (x.float().var(-1, correction=0, keepdim=True) + m.tiny).sqrt()

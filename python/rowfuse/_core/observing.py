@@ -27,7 +27,7 @@ from .sites import Unproven
 MISSING: Final = ...
 
 _CONTAINERS: Final = abc.MutableMapping, abc.MutableSequence, abc.MutableSet
-_QUERIES: Final = {"dtype", "is_floating_point", "dim", "ndim", "shape", "size"}
+_QUERIES: Final = {"dtype", "is_floating_point", "promote_types", "dim", "ndim", "shape", "size"}
 # Autocast has no rule for these.
 _ELEMENTWISE: Final = {
     *("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone"),
