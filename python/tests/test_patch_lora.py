@@ -230,3 +230,36 @@ def test_an_f32_adapter_on_an_f16_head_keeps_its_range():
         found.append(torch.autograd.grad(loss, model.lm_head.lora_A.default.weight))
     assert_same_results(*found, 1e-2)
     assert "more range than f16" in str(rowfuse.report(patched))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (nn.Linear(64, 64, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        return torch.cat([self.a(x), self.b(x)], -1)
+
+
+@pytest.mark.parametrize("is_on_our_products", [False, True])
+def test_an_update_below_the_last_digit_survives_on_average(is_on_our_products, request):
+    """PEFT adds it to a result that is already rounded, which mostly keeps its value."""
+    launches = request.getfixturevalue("own_products") if is_on_our_products else None
+    original = adapted(randomised(Pair()).bfloat16(), target_modules=["a", "b"], r=8)
+    patched, x, shares = copy.deepcopy(original), normal(512, 64, dtype=torch.bfloat16), []
+    rowfuse.patch(patched)
+
+    def update(model, x):
+        results = []
+        for size in (1e-4, 0.0):
+            for layer in (model.a, model.b):
+                nn.init.constant_(layer.lora_B.default.weight, size)
+            results.append(model(x).float())
+        return (results[0] - results[1]).flatten()
+
+    exact = update(copy.deepcopy(original).float(), x.float())
+    for model in (patched, original):
+        shares.append((update(model, x) @ exact / (exact @ exact)).item())
+    assert shares[0] == pytest.approx(1, abs=0.15)
+    assert shares[1] < 0.3
+    assert launches is None or launches["joined"]
