@@ -134,6 +134,9 @@ def brief(value: Any) -> str:
 
 def memory_order(x: Tensor) -> list[int] | None:
     """The dimensions from the widest stride to the last dimension, or None if they are in order."""
+    if 0 in x.stride():
+        # An expanded dimension has no say in the order of PyTorch's results.
+        x = torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta"))
     order: list[int] = []
     # Compiled code cannot call `sorted` on symbolic strides.
     for dim in range(x.dim() - 1):

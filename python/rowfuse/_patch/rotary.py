@@ -81,6 +81,8 @@ def _without_its_norm(chain: list[Any]) -> Any:
 def _by_kernel(
     site: Any, rotation: Rotation, cos: Any, sin: Any, apply: Any, given: Any, chains: Any
 ) -> list[Any] | None:
+    if 0 in given[0].stride() + given[-1].stride():
+        return None  # the tables would have a say in how the results of expanded heads lie
     dtype, weights, norm = given[0].dtype, list[Any](), (0.0, 0.0, False)
     # The dtype in which the model's function would get the heads.
     seen_dtype, heads = dtype, [*map(rotation.standard_heads, given)]
@@ -91,13 +93,13 @@ def _by_kernel(
         weight, bias, settings, _, copies_input = found
         if weight is None or bias is not None or settings.centred or settings.row_dims != 1:
             return None
-        if weight.dtype not in (dtype, torch.float32):
-            return None
-        if weights and (settings[2:5], weight.dtype) != (norm, weights[0].dtype):
+        own = settings[2:5], weight.dtype, found.result_dtype(dtype)
+        is_alike = not weights or own == (norm, weights[0].dtype, seen_dtype)
+        if not is_alike or weight.dtype not in (dtype, torch.float32):
             return None
         if copies_input and not normed.owns_input:
             heads[index] = norms.kept(heads[index], weight)
-        seen_dtype, norm, weights = found.result_dtype(dtype), settings[2:5], [*weights, weight]
+        (norm, _, seen_dtype), weights = own, [*weights, weight]
     result_dtype = rotation.dtypes.get((seen_dtype, cos.dtype))
     if result_dtype not in DTYPES or (sin.dtype, sin.shape) != (cos.dtype, cos.shape):
         return None

@@ -124,15 +124,13 @@ def _with_its_limits(probe: "_Probe", steps: list[Any]) -> Rotation:
     steps.append(probe.run(probe.inputs((2**6, 2**6, 2**7, 2**3, 2**20, 2**8), device="meta"))[1])
     if any(each != steps[0] for each in steps):
         raise Unproven("it depends on the sizes, on autocast or on whether there is a gradient")
-    dtypes, may_be_partial = {}, False
+    dtypes, may_be_partial, is_contiguous = {}, False, probe.check(_SHAPES[0])[0].is_contiguous()
     for pair in product(DTYPES, (*DTYPES, torch.float64)):
         with suppress(Unproven):
             dtypes[pair] = probe.check(_SHAPES[0], *pair)[0].dtype
     with suppress(Unproven):
-        for shape, share in zip(_SHAPES, (4, 2, 2), strict=True):
-            probe.check(shape, share=share)
-        may_be_partial = True
-    is_contiguous = probe.check(_SHAPES[0])[0].is_contiguous()
+        parts = [probe.check(it, share=n)[0] for it, n in zip(_SHAPES, (4, 2, 2), strict=True)]
+        may_be_partial = parts[0].is_contiguous() == is_contiguous
     return Rotation(*probe.rotation[:3], may_be_partial, is_contiguous, dtypes)
 
 
@@ -212,6 +210,9 @@ class _Probe(NamedTuple):
             expected = rotation.own_heads(torch.cat((turning * cos + partners * sin, rest), -1))
             if found.shape != expected.shape or found.dtype is not results[0].dtype:
                 raise Unproven(_NO_MATCH)
-            if not (found.double() - expected).abs().max() <= tolerance * expected.abs().max():
+            # All are contiguous, or all lie as their inputs do.
+            dense = found if results[0].is_contiguous() else found.transpose(-3, -2)
+            is_near = (found.double() - expected).abs().max() <= tolerance * expected.abs().max()
+            if not is_near or not dense.is_contiguous():
                 raise Unproven(_NO_MATCH)
         return results[0], steps

@@ -173,7 +173,7 @@ def own_forward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _by_kernel(norm: nn.Module, site: Site, x: Any, *gates: Any) -> Tensor | str:
     if reason := _why_not(x, site):
         return reason
-    if gates and not (isinstance(gates[0], Tensor) and gates[0].shape == x.shape):
+    if not all(isinstance(it, Tensor) and it.shape == x.shape and is_in_rows(it) for it in gates):
         return "it has no gate like its input"
     found = operands(norm, x, x.dtype, *(each.dtype for each in gates))
     if isinstance(found, str):
