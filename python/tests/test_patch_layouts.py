@@ -100,6 +100,26 @@ def test_a_rotation_that_would_lie_otherwise_runs_itself(kind, width, expanded, 
     assert parts["rope"] == is_fused
 
 
+def rotary_from_the_left(q, k, cos, sin):
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return cos * q + sin * rotate_half(q), cos * k + sin * rotate_half(k)
+
+
+class FromTheLeft(Attention):
+    def forward(self, q, k, cos, sin):
+        return rotary_from_the_left(self.q_norm(q).transpose(1, 2), k, cos, sin)
+
+
+@pytest.mark.parametrize("turned", ["heads", "tables"])
+@pytest.mark.parametrize("kind", [FromTheLeft, WithARest])
+def test_a_rotation_lies_as_its_left_factors(kind, turned):
+    heads, tables = normal(2, 3, 3, 2, 16), normal(2, 3, 3, 16)
+    q, k = heads.transpose(1, 2) if turned == "heads" else heads
+    cos, sin = tables.transpose(1, 2) if turned == "tables" else tables
+    parts = compare(kind(LlamaRMSNorm), q, k.transpose(1, 2), cos, sin)
+    assert parts["rope"] == (kind is WithARest)
+
+
 class Widening(LlamaRMSNorm):
     def forward(self, x):
         return F.rms_norm(x.float(), [16], self.weight.float(), self.variance_epsilon)

@@ -157,7 +157,7 @@ class _Probe(NamedTuple):
 
         tensors = []
         for count in counts[: self.call.head_count()]:
-            # They are not contiguous, to show whether the results keep their order.
+            # They lie in another order than the tables, to show which the results follow.
             inner = (tokens, count, size) if token_dim == 2 else (count, tokens, size)
             heads = 300 * normal(*[batches][: self.call.heads_rank - 3], *inner)
             tensors.append(heads.to(dtype).requires_grad_().transpose(-3, -2))
@@ -166,8 +166,8 @@ class _Probe(NamedTuple):
             table.insert(3 - token_dim, 1)
         width = size // share // (2 if self.rotation.tables == "twice" else 1)
         # Tables that are no cosines and sines show which entry each column uses.
-        tables = [normal(*table[1 - self.call.table_rank :], width) for _ in range(2)]
-        return tensors + [each.to(table_dtype) for each in tables]
+        tables = [normal(width, *table[1 - self.call.table_rank :]) for _ in range(2)]
+        return tensors + [each.movedim(0, -1).to(table_dtype) for each in tables]
 
     def run(self, inputs: list[Tensor]) -> tuple[Any, list[str]]:
         tensors, recorder = iter(inputs), Recorder(_REARRANGING)
