@@ -11,6 +11,8 @@ use rowfuse_rows::{Float, Vector};
 const NEAR: f32 = 0.25;
 /// Beyond this `log2(p / q)`, q adds nothing to the mixture, and the ratio is still finite.
 const MOST_BITS: f32 = 60.0;
+/// Beyond this one, q is 0 in f32. A gradient needs the ratio itself up to there.
+const NORMAL_BITS: f32 = 126.0;
 /// Below this, a power of two is 0 in f32. A bound keeps that from being multiplied by an infinity.
 const LEAST_BITS: f32 = -200.0;
 
@@ -72,7 +74,7 @@ impl Formula {
                 )
             }),
             beta => log_q.zip(log_p, |log_q, log_p| {
-                let mixture = fma(beta, exp2((log_p - log_q).min(MOST_BITS)), 1.0 - beta);
+                let mixture = fma(beta, exp2((log_p - log_q).min(NORMAL_BITS)), 1.0 - beta);
                 exp2(log_q) * fma(log2_of_normal(mixture), (beta - 1.0) * LN_2 * scale, level)
             }),
         }

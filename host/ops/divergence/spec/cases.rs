@@ -74,6 +74,18 @@ pub fn add(table: &mut Table, kind: Kind) {
             };
             (usual(dtype, 8, classes).holding("student", lacking(0))).holding("teacher", lacking(1))
         });
+        // The teacher's second class is 2^95 times as likely as the student's.
+        table.add_across(
+            &group("hard/vast-ratio"),
+            &[DType::F32],
+            &[3, 75],
+            |dtype, classes| {
+                usual(dtype, 2, classes)
+                    .setting(|it: &mut Divergence| it.definition.temperature = 1.0)
+                    .holding("student", [0.0, -66.0, 1.0])
+                    .holding("teacher", 0.0)
+            },
+        );
         table.add_across(&group("hard/equal"), &FLOATS, &WIDTHS, |dtype, classes| {
             let logits = || Values::new(|row, at| (at * 37 % 101) as f64 / 8.0 - 90.0 * row as f64);
             usual(dtype, 2, classes)
