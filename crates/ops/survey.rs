@@ -36,6 +36,26 @@ impl<'a> Survey<'a> {
         entry.row_form(args)
     }
 
+    /// Whether entries keep a thread's one or two spans in registers.
+    pub fn holds_in_registers<A: Copy>(
+        &self,
+        table: &Entries<A>,
+        args: impl Fn(Tiling) -> A,
+    ) -> bool {
+        // The answer depends on the rows' alignment, and an invariant plan must not.
+        !self.problem.batch_invariant
+            && [1, 2].into_iter().all(|steps| {
+                let plan = TilingPlan {
+                    on_chip: false,
+                    ..self.trial(steps)
+                };
+                let form = self
+                    .select(table, plan, &args)
+                    .and_then(|(entry, args)| entry.row_form(args));
+                form.is_some_and(RowForm::is_in_registers)
+            })
+    }
+
     /// Whether an entry for one turn takes so many spans at a time.
     pub fn has_batch<A: Copy>(
         &self,

@@ -174,6 +174,8 @@ pub struct Reducer {
     round: Cell<u32>,
     /// Whether all mbarriers of the cluster are known to be set up.
     is_ready: Cell<bool>,
+    /// Whether to spend registers on a shorter path.
+    pub(crate) is_hurried: bool,
 }
 
 impl Reducer {
@@ -195,6 +197,7 @@ impl Reducer {
             cluster,
             round: Cell::new(0),
             is_ready: Cell::new(cluster == 1),
+            is_hurried: false,
         }
     }
 
@@ -234,6 +237,9 @@ impl Reducer {
             }
             thread::sync_threads();
         }
+        if self.is_hurried && parts <= 16 {
+            return over_few_slots(slots, parts);
+        }
         over_slots(
             slots,
             parts,
@@ -262,11 +268,7 @@ impl Reducer {
 
 /// Each group of `width` lanes combines the `count` packets from `slots` on, for itself.
 fn over_slots<R: Combine>(slots: u32, count: u32, lane: u32, width: u32) -> R {
-    let read = |index: u32| {
-        // SAFETY: the caller has waited for the writes.
-        let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };
-        R::from_words(|word| f32::from_bits(packet[word]))
-    };
+    let read = |index| read_slot::<R>(slots, index);
     // To leave out the shuffles that a few packets do not need would take longer than they do.
     let mut value = if lane < count {
         read(lane)
@@ -279,6 +281,31 @@ fn over_slots<R: Combine>(slots: u32, count: u32, lane: u32, width: u32) -> R {
         index += width;
     }
     over_lanes(value, width)
+}
+
+/// The same for up to 16 packets, in the same order. Loads overlap, where shuffles wait for each other.
+fn over_few_slots<R: Combine>(slots: u32, count: u32) -> R {
+    let (first, step) = if count > 4 {
+        (thread::thread_idx_x() % 4, 4)
+    } else {
+        (0, 1)
+    };
+    let read = |place: u32| match first + place * step {
+        index if index < count => read_slot(slots, index),
+        _ => R::IDENTITY,
+    };
+    let value = read(0).combine(read(2)).combine(read(1).combine(read(3)));
+    if count > 4 {
+        value.over_lanes(4)
+    } else {
+        value
+    }
+}
+
+fn read_slot<R: Combine>(slots: u32, index: u32) -> R {
+    // SAFETY: the caller has waited for the writes.
+    let packet = unsafe { shared::load(slots + index * PACKET_BYTES) };
+    R::from_words(|word| f32::from_bits(packet[word]))
 }
 
 fn pack<R: Combine>(value: R) -> Packet {

@@ -46,6 +46,10 @@ impl<X: Source> Inputs<X> {
         self.bias.fetch(spans, row);
     }
 
+    pub fn is_stashed(&self, row: Row) -> bool {
+        self.x.at(row).is_on_chip()
+    }
+
     /// The row that the norm sees: x, or `x + residual` as it is stored in `format`. It is NaN if its index is not valid.
     pub fn summed<T: Float>(
         &self,
@@ -80,7 +84,7 @@ impl<X: Source> Inputs<X> {
 }
 
 /// A span's weights and biases.
-pub type Parameters<T> = (Vector<T>, Vector<T>);
+pub type Parameters<T> = [Vector<T>; 2];
 
 /// The weight and the bias, either of which may be absent.
 pub struct Affine<'a> {
@@ -92,14 +96,14 @@ pub struct Affine<'a> {
 impl Affine<'_> {
     #[inline(always)]
     pub fn read<T: Float>(&self, span: Span<T>) -> Parameters<T> {
-        (self.weight.read(span), self.bias.read(span))
+        [self.weight.read(span), self.bias.read(span)]
     }
 
     #[inline(always)]
     pub fn apply<T: Float>(
         &self,
         normalized: Vector<T>,
-        (weights, biases): Parameters<T>,
+        [weights, biases]: Parameters<T>,
     ) -> Vector<T> {
         let y = self.args.rounding.before_weight(normalized);
         let weights = weights + self.args.weight_offset;

@@ -4,7 +4,7 @@ use super::{
     Norm, Rounding, Statistics,
     column_sums::{self, FromRows, Sums},
 };
-use core::array::from_fn;
+use core::{array::from_fn, convert::identity};
 use rowfuse_rows::{
     Float, Line, OwnSums, Partials, PerColumn, Row, Rows, ScalarStash, Scalars, Source, Span,
     Spans, Stash, Team, Tiling, Vector, reduce::Combine,
@@ -114,13 +114,27 @@ pub fn dx_only<T: Float, N: Norm>(args: &Args) {
     let fetch = |row| inputs.fetch(row);
     team.for_each_row(fetch, |row| {
         let (spans, statistics) = (inputs.spans.recomputed().of(row), inputs.statistics(row));
-        let normalized = |span| statistics.normalize(inputs.x.at(row).read(span));
-        let gradient = |span| inputs.dy.at(row).read(span) * inputs.weight(row, span);
+        let read = identity(
+            #[inline(always)]
+            |span| {
+                let (x, dy) = (inputs.x.at(row).read(span), inputs.dy.at(row).read(span));
+                [statistics.normalize(x), dy * inputs.weight(row, span)]
+            },
+        );
+        let kept = spans.keep(read);
+        let read = identity(
+            #[inline(always)]
+            |span| kept.get(spans, span).unwrap_or_else(|| read(span)),
+        );
 
-        let moments = team.reduce(spans, |span| N::moments(normalized(span), gradient(span)));
+        let moments = team.reduce(spans, |span| {
+            let [normalized, gradient] = read(span);
+            N::moments(normalized, gradient)
+        });
         let cancelled = N::cancelled(&team, moments);
         spans.for_each(|span| {
-            let dx = cancelled.dx(normalized(span), gradient(span), statistics.rstd);
+            let [normalized, gradient] = read(span);
+            let dx = cancelled.dx(normalized, gradient, statistics.rstd);
             let dx = inputs.plus_dsum(row, span, dx);
             args.dx.line(row).store(span, dx);
             args.rounded_dx.line(row).store(span, dx);

@@ -1,5 +1,6 @@
 //! The norms' entries. The first line of a table that takes a call runs it, so the fastest come first.
-//! A suffix such as `x4` is the number of spans that a thread takes at a time.
+//! A suffix such as `x4` is the number of spans that a thread takes at a time, and `held` means that it
+//! has no more, and keeps them in registers.
 //!
 //! The `_X3` and `_X4` tables take only the commonest calls, and the planner asks them which. Every
 //! other call has a line in the other tables. A limit of registers between 64 and 128 leaves room for a
@@ -51,9 +52,12 @@ entries! {
     }
 
     pub static RMS_PERSISTENT: forward::Args = forward::persistent::<T, Rms> => {
-        rms_persistent_once: [F16, Bf16] = plain().one_turn().steps(1).weight(Native);
-        rms_persistent_residual_once: [F16, Bf16] = plain().one_turn().steps(1).weight(Native).residual(Native);
-        rms_persistent_ragged_once: [F16, Bf16] = ragged().in_step().steps(1).usual_weight(Native);
+        rms_held_x1: [F16, Bf16] = plain().weight(Native).in_registers(1);
+        rms_held_x2: [F16, Bf16] = plain().weight(Native).in_registers(2);
+        rms_held_residual_x1: [F16, Bf16] = plain().weight(Native).residual(Native).in_registers(1);
+        rms_held_residual_x2: [F16, Bf16] = plain().weight(Native).residual(Native).in_registers(2);
+        rms_held_ragged_x1: [F16, Bf16] = ragged().in_step().usual_weight(Native).in_registers(1);
+        rms_held_ragged_x2: [F16, Bf16] = ragged().in_step().usual_weight(Native).in_registers(2);
         rms_persistent_x4: [F32, F16, Bf16] = plain().batch(4).usual_weight(Native);
         rms_persistent_x2: [F32, F16, Bf16] = plain().batch(2);
         rms_persistent_ragged: [F16, Bf16] = bare().unaligned().one_slab();
@@ -63,6 +67,7 @@ entries! {
     pub static LAYER_TILED: forward::Args = forward::tiled::<T, Layer> => {
         layer_tiled_bare_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Absent);
         layer_tiled_bare_x3: [Bf16] = plain().one_turn().batch(3).usual_weight(Absent);
+        layer_tiled_held_x3: [Bf16] = plain().one_turn().one_block().steps(3).usual_weight(Native).bias(Native);
         layer_tiled_x3: [Bf16] = plain().one_turn().batch(3).usual_weight(Native).bias(Native);
         layer_tiled_x2: [F32, F16, Bf16] = plain().one_turn().batch(2).usual_weight(Native).bias(Native);
         layer_tiled_unbiased_x4: [F16, Bf16] = plain().one_turn().batch(4).usual_weight(Native);
@@ -97,7 +102,7 @@ entries! {
         rms_backward_usual_x3: [F16, Bf16] registers [144, 144] = summing(3).aligned().usual().no_dbias();
         rms_backward_native_x3: [F16, Bf16] registers [168, 168] = summing(3).aligned().native().no_dbias();
         rms_backward_in_step_x3: [F16, Bf16] registers [144, 160] = summing(3).in_step().usual().no_dbias();
-        rms_backward_ragged_x3: [F16, Bf16] registers [160, 144] = summing(3).unaligned().usual().no_dbias();
+        rms_backward_ragged_x3: [F16, Bf16] registers [160, 160] = summing(3).unaligned().usual().no_dbias();
     }
 
     pub static RMS_BACKWARD_X4: backward::Args = backward::with_sums::<T, Rms, 4> => {
@@ -122,8 +127,8 @@ entries! {
     pub static RMS_DX: backward::Args = backward::dx_only::<T, Rms> => {
         rms_dx_once: [F16, Bf16] registers [128, 80] = dx().aligned().native().one_turn().steps(1).sums_alike();
         rms_dx_once_x2: [F16, Bf16] registers [128, 80] = dx().aligned().native().one_turn().steps(2).sums_alike();
-        rms_dx_ragged_once: [F16, Bf16] = dx().in_step().usual().one_turn().steps(1).sums_alike();
-        rms_dx_ragged_once_x2: [F16, Bf16] = dx().in_step().usual().one_turn().steps(2).sums_alike();
+        rms_dx_held_ragged_x1: [F16, Bf16] = dx().in_step().usual().sums_alike().in_registers(1);
+        rms_dx_held_ragged_x2: [F16, Bf16] = dx().in_step().usual().sums_alike().in_registers(2);
         rms_dx: [F32, F16, Bf16] registers [128, 128] = dx();
     }
 

@@ -69,6 +69,10 @@ pub fn persistent<T: Float, N: Norm>(args: &Args) {
 }
 
 #[inline(always)]
+#[allow(
+    clippy::needless_borrows_for_generic_args,
+    reason = "the register limits were fitted with these closures borrowed"
+)]
 fn normalize_rows<T: Float, N: Norm>(
     team: &Team,
     args: &Args,
@@ -81,9 +85,25 @@ fn normalize_rows<T: Float, N: Norm>(
     team.for_each_row(fetch, |row| {
         let spans = spans(row).of(row);
         let x = inputs.summed(row, args.sum.format(), is_valid(row));
+        let is_stashed = inputs.is_stashed(row);
+        // With no stash, x and the vectors should be on their way together.
+        let kept = spans.keep(|span| {
+            let x = x(span);
+            let [weights, biases] = if is_stashed {
+                [x; 2]
+            } else {
+                inputs.affine(row, args).read(span)
+            };
+            [x, weights, biases]
+        });
+        let x = |span| kept.get(spans, span).map_or_else(|| x(span), |[x, ..]| x);
         let statistics = N::statistics(team, spans, &x, args.eps);
 
         let affine = inputs.affine(row, args);
+        let parameters = |span| match kept.get(spans, span) {
+            Some([_, parameters @ ..]) if !is_stashed => parameters,
+            _ => affine.read(span),
+        };
         // FP8 is scaled anyway, and one product can serve for both.
         let (rstd, factor) = match !args.y.is_present() && affine.is_linear() {
             true => (1.0, statistics.rstd),
@@ -92,7 +112,13 @@ fn normalize_rows<T: Float, N: Norm>(
         let early = Statistics { rstd, ..statistics };
         let y = |x, parameters| affine.apply(early.normalize(x), parameters);
 
-        outputs.store_row(row, spans, &x, |span| affine.read(span), y, factor);
+        // A ragged row has no registers to spare for its addresses.
+        let spans = if spans.is_ragged() {
+            spans.recomputed()
+        } else {
+            spans
+        };
+        outputs.store_row(row, spans, &x, parameters, y, factor);
         outputs.store_statistics(row, statistics);
     });
     outputs.finish();

@@ -23,6 +23,8 @@ pub enum PlanChoice {
     KeptSums(u32),
     /// A forward writes its transposed copy itself, with about this many spans a thread.
     Transposing(u32),
+    /// The same as `Steps` with no stash, as for the smallest problems.
+    InRegisters(u32),
     /// Keeps no row on chip, as for the widest rows.
     Looping,
     /// Spreads each row over this many blocks, as for wide rows.
@@ -39,7 +41,7 @@ impl PlanChoice {
                 let candidates = case.unplaced().candidates(device)?;
                 return Ok(Some(candidates[index % candidates.len()]));
             }
-            Self::Steps(steps) | Self::KeptSums(steps) => (steps, 1),
+            Self::Steps(steps) | Self::InRegisters(steps) | Self::KeptSums(steps) => (steps, 1),
             Self::Transposing(steps) => return transposing(case, device, steps).map(Some),
             Self::Looping => (2, 1),
             Self::Cluster(blocks) => (2, blocks),
@@ -60,7 +62,7 @@ impl PlanChoice {
         };
         let mut plan = spelt_out(case, device, schedule, threads, cluster)?;
         plan.stages = match schedule {
-            _ if self == Self::Looping => 0,
+            _ if matches!(self, Self::Looping | Self::InRegisters(_)) => 0,
             Schedule::Persistent => steps.min(3),
             _ => 1,
         };
@@ -112,6 +114,7 @@ impl fmt::Display for PlanChoice {
             Self::Transposing(steps) => write!(formatter, "transposing-{steps}"),
             Self::KeptSums(2) => write!(formatter, "kept-sums"),
             Self::KeptSums(steps) => write!(formatter, "kept-sums-{steps}"),
+            Self::InRegisters(steps) => write!(formatter, "in-registers-{steps}"),
             Self::Looping => write!(formatter, "looping"),
             Self::Cluster(blocks) => write!(formatter, "cluster-{blocks}"),
             Self::Candidate(index) => write!(formatter, "candidate-{index:03}"),

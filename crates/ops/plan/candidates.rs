@@ -71,7 +71,10 @@ fn recipes(problem: &Problem, cluster: u32) -> Vec<Recipe> {
     match problem.profile.side_work {
         SideWork::ColumnSums { .. } => return recipes,
         SideWork::Transpose { is_fusable: true } => {}
-        _ => recipes.push(Recipe::one_turn(Schedule::Persistent, 1, cluster)),
+        _ => recipes.extend([1, 2].map(|steps| Recipe {
+            stages: u32::from(!problem.profile.holds_in_registers),
+            ..Recipe::one_turn(Schedule::Persistent, steps, cluster)
+        })),
     }
     for recipe in [2, 4].map(|steps| Recipe::persistent(steps, cluster)) {
         for (share, blocks_per_multiprocessor) in [(1, 1), (2, 1), (2, 2), (4, 4)] {

@@ -13,10 +13,6 @@ use crate::Schedule;
 use rowfuse_rows::{Framing, MAX_BATCH};
 use rowfuse_runtime::DeviceInfo;
 
-/// What keeps the memory busy, for each multiprocessor.
-const BYTES_IN_FLIGHT: f32 = 49_000.0;
-/// The most that a multiprocessor has on its way while its threads do heavy work on four spans each.
-const HEAVY_IN_FLIGHT: f32 = 56_000.0;
 /// For each multiprocessor: a problem of about 5 to 10 microseconds, and one of up to 25.
 const BRIEF_SPANS: [u64; 2] = [3500, 8192];
 const SHORT_SPANS: u64 = 20_000;
@@ -51,6 +47,7 @@ pub fn default_plan(problem: &Problem, device: &DeviceInfo) -> Plan {
         .or_else(|| planner.fewest_instructions())
         .or_else(|| planner.one_turn());
     let plan = on_chip.unwrap_or_else(|| planner.looping());
+    let plan = latency::evenly(problem, plan, device).unwrap_or(plan);
     // Blocks that only find that they have nothing to do still take time.
     let with_few_blocks = Plan {
         schedule: Schedule::Persistent,
@@ -102,12 +99,14 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             _ if latency::is_bound(self.problem, self.device) => return None,
             ..=128 => (16, USUAL_CLUSTER),
             // A multiple of four spans a thread suits the fastest entry, and eight make up for its set-up.
+            // Fast memory wants more on its way.
             129..=1024 => {
+                let is_hungry = memory::is_hungry(self.device) && self.spans >= 512;
                 let steps = self
                     .spans
                     .div_ceil(8 * USUAL_CLUSTER)
                     .next_multiple_of(4)
-                    .max(8);
+                    .max(if is_hungry { 16 } else { 8 });
                 let cluster = self.spans.div_ceil(8 * steps);
                 let recipe = Recipe::transposing(self.problem, 8, cluster);
                 return (self.legal)(recipe);
@@ -160,14 +159,11 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
     /// A grid that fetches ahead has most of a brief problem on its way at once.
     fn brief(&self) -> Option<Plan> {
         let problem = self.problem;
-        let bounds = [
-            BRIEF_SPANS[0],
-            BRIEF_SPANS[1] << u32::from(self.is_hungry()),
-        ];
         let suits = problem.is_plain()
             && (problem.framing, problem.schedule) == (Framing::Aligned, Schedule::Auto)
             && self.spans <= 256
-            && bounds.map(|spans| latency::is_within(problem, self.device, spans)) == [false, true];
+            && BRIEF_SPANS.map(|spans| latency::is_within(problem, self.device, spans))
+                == [false, true];
         let recipe = Recipe {
             block_threads: 256,
             blocks_per_multiprocessor: 2,
@@ -187,7 +183,7 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             return None;
         }
         let is_short = latency::is_within(problem, self.device, SHORT_SPANS);
-        let steps: &[u32] = match (is_short, self.is_hungry()) {
+        let steps: &[u32] = match (is_short, memory::is_hungry(self.device)) {
             (true, _) => &[8, 4],
             (_, false) => &[16, 12, 8],
             (_, true) => &[16, 12, 8, 20],
@@ -208,7 +204,8 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             let percent = 100
                 + plan.threads.saturating_sub(128) / 32
                 + 4 * u32::from(steps > 16)
-                + u32::from(cluster > USUAL_CLUSTER) * if self.is_hungry() { 5 } else { 3 };
+                + u32::from(cluster > USUAL_CLUSTER)
+                    * if memory::is_hungry(self.device) { 5 } else { 3 };
             let is_thin = cluster > 1 && plan.threads < 128;
             let is_thick = is_short && plan.threads > 256;
             (!is_thin && !is_thick)
@@ -221,13 +218,20 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
     /// leave few spans spare, and suit an entry that takes many at a time.
     fn fewest_instructions(&self) -> Option<Plan> {
         let (problem, profile) = (self.problem, self.problem.profile);
+        // One that looks ahead does better with four spans, unless its team would be small or idle.
+        let prefers_four = profile.looks_ahead
+            && match problem.kept_slots {
+                0 => self.fills(4, 6),
+                _ => self.fills(4, 7) && self.spans > 64,
+            };
         let suits = (profile.work, problem.framing, self.schedule)
             == (Work::Heavy, Framing::Aligned, Schedule::Tiled)
             && (problem.staged_slots, problem.lanes()) == (1, 8)
             && (17..=1024).contains(&self.spans)
             && profile.batches.contains(&true)
+            && !(prefers_four && (64..=512).contains(&self.spans))
             && !latency::is_within(problem, self.device, BRIEF_SPANS[1])
-            && self.is_hungry();
+            && memory::is_hungry(self.device);
         let recipes = [12, 10, 8, 6, 4].map(|steps| Recipe::one_turn(self.schedule, steps, 1));
         let rated = recipes.into_iter().filter(|_| suits).filter_map(|recipe| {
             let Placement { plan, tiling, .. } =
@@ -254,7 +258,8 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
         let is_plain = self.problem.is_plain();
         let eighths = if is_plain { 6 } else { 7 };
         let is_light = profile.work == Work::Light;
-        let is_hungry = self.is_hungry();
+        let is_hungry = memory::is_hungry(self.device);
+        let is_short = latency::is_within(self.problem, self.device, SHORT_SPANS);
         // With less of such a row in a block, more blocks overlap their loads and their arithmetic.
         let is_spread = (profile.work, profile.keeps_spans) == (Work::Heavy, Keeps::Never)
             && staged_slots > 1
@@ -279,10 +284,12 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             ..=8 => (2, 2048),
             13..16 if is_light => (2, 2048),
             ..=32 if is_light && self.fills(2, 7) && (!is_hungry || staged_slots > 1) => (2, 2048),
+            64..=256 if is_hungry && is_plain && is_short && self.fills(2, 7) => (2, 2048),
             257..1024 if is_hungry && is_light && staged_slots > 2 => (2, 2048),
             9..=512 => (4, 2048),
             1024..=1536 if is_hungry && is_plain && kept_slots > 1 => (8, 2048),
             ..=1536 if is_light => (4, 2048),
+            ..=8192 if is_plain && kept_slots <= 1 => (4, 1024),
             2049..=4096 if is_light => (8, 2048),
             513..1024 if is_hungry && !is_light && staged_slots > 1 => (4, 2048),
             513..=2048 if !is_light => (8, 2048),
@@ -320,11 +327,6 @@ impl<F: Fn(Recipe) -> Option<Plan>> Planner<'_, F> {
             ..Recipe::one_turn(self.schedule, 4, cluster)
         };
         (self.legal)(recipe(USUAL_CLUSTER)).unwrap_or_else(|| recipe(1).plan(self.problem))
-    }
-
-    /// Whether the memory wants more on its way than threads of four spans can have.
-    fn is_hungry(&self) -> bool {
-        memory::in_flight(BYTES_IN_FLIGHT, self.device) > HEAVY_IN_FLIGHT
     }
 
     /// Whether a team with this many spans for each of its threads uses so many `eighths` of them.

@@ -51,7 +51,8 @@ pub struct Plan {
     pub teams: u32,
     /// The blocks that each team spans.
     pub cluster: u32,
-    /// The rows that a team keeps in shared memory. With 0, each pass reads the row again.
+    /// The rows that a team keeps in shared memory. With 0, each pass reads the row again, unless
+    /// an entry holds so few spans in registers.
     pub stages: u32,
     /// The most blocks that share a multiprocessor, up to 16. With 0, as many as fit.
     pub blocks_per_multiprocessor: u32,
@@ -80,7 +81,7 @@ impl fmt::Display for Plan {
             write!(formatter, " cluster={}", self.cluster)?;
         }
         match self.stages {
-            0 => write!(formatter, " looping")?,
+            0 => write!(formatter, " no-stash")?,
             1 => {}
             stages => write!(formatter, " stages={stages}")?,
         }

@@ -150,7 +150,7 @@ impl Placement {
             && problem.sm_margin == 0;
         if dependent {
             tiling.early_clusters = early::clusters(problem, plan, &tiling, resident, device);
-            tiling.early_turns = early::turns(problem, plan, &tiling);
+            tiling.early_turns = early::turns(problem, plan, &tiling, device);
             tiling.rows_ahead = early::rows_ahead(problem, &tiling, resident, device);
         }
         let grid = Grid::new(tiling.clusters * plan.cluster, block)

@@ -15,10 +15,13 @@ pub struct Profile {
     pub can_gather: bool,
     /// Whether it reads each span only once.
     pub is_single_pass: bool,
+    /// Whether it gains from [`Team::look_ahead`](rowfuse_rows::Team::look_ahead), if it calls that.
+    pub looks_ahead: bool,
     /// Whether it often finds that it has nothing to do. It then gets few blocks, but the same teams.
     pub is_often_idle: bool,
-    /// Whether the persistent schedule has an entry for a single turn. Its others are slower there.
-    pub has_one_turn_entry: bool,
+    /// Whether it has entries that keep a single turn's spans in registers. They take a plan with no stages,
+    /// which is persistent if only that schedule keeps its spans.
+    pub holds_in_registers: bool,
     /// Whether the tiled one has an entry for narrow rows, which takes spans one at a time.
     pub has_narrow_entry: bool,
     /// Whether it is far faster with exactly two spans a thread, as for a [`Pairing`](rowfuse_rows::Pairing).
@@ -77,8 +80,9 @@ impl Default for Profile {
             side_work: SideWork::None,
             can_gather: false,
             is_single_pass: false,
+            looks_ahead: true,
             is_often_idle: false,
-            has_one_turn_entry: false,
+            holds_in_registers: false,
             has_narrow_entry: false,
             pairs_spans: false,
             batches: [false; 3],

@@ -47,7 +47,7 @@ impl StripGrid {
     }
 
     /// The same over rows of partial sums, with blocks for each sum. The strips are narrower if a thread
-    /// would otherwise wait for memory many times.
+    /// would otherwise wait for memory many times, but take at least 64 bytes of a row.
     pub(super) fn over_partials(
         problem: &Problem,
         partials: u32,
@@ -58,15 +58,20 @@ impl StripGrid {
             problem.shape.columns.div_ceil(problem.lanes()),
             down(partials / problem.sections),
         );
-        let widest = (2 * PARTIALS_BLOCK_THREADS / down).clamp(2, 64);
+        let widest = (2 * PARTIALS_BLOCK_THREADS / down).clamp(4, 64);
         let across = (spans.saturating_mul(problem.sections))
             .div_ceil(device.multiprocessors)
             .next_power_of_two()
-            .clamp(2, widest);
+            .clamp(4, widest);
         let threads = (across * down).clamp(WARP_SIZE, PARTIALS_BLOCK_THREADS);
+        let lanes = match problem.framing {
+            Framing::Aligned => problem.lanes(),
+            _ => Strips::PARTIAL_LANES as u32,
+        };
+        let across = (across * problem.lanes() / lanes).min(threads);
         Self::alone(
             across,
-            problem.profile.column_sums() * spans.div_ceil(across),
+            problem.profile.column_sums() * problem.shape.columns.div_ceil(across * lanes),
             threads,
             grid,
         )

@@ -44,14 +44,14 @@ impl RowForm {
         self.aligned == Some(false)
     }
 
-    /// Whether it is [`ForRows::one_turn`].
-    pub fn is_one_turn(self) -> bool {
-        self.one_turn
-    }
-
     /// Its [`ForRows::batch`].
     pub fn spans_at_a_time(self) -> u32 {
         self.batch.into()
+    }
+
+    /// Whether it is [`ForRows::in_registers`].
+    pub fn is_in_registers(self) -> bool {
+        self.exact_steps && self.on_chip == Some(false)
     }
 
     /// Whether it is [`ForRows::narrow`].
@@ -141,6 +141,11 @@ pub trait ForRows: Sized {
         self.rows().exact_steps = true;
         self.batch(steps)
     }
+
+    /// One turn of `steps` spans, which the body [keeps](super::Spans::keep) with no stash. It goes last.
+    fn in_registers(self, steps: u32) -> Self {
+        self.one_turn().off_chip().steps(steps)
+    }
 }
 
 impl ForRows for RowForm {
@@ -182,7 +187,12 @@ impl Specialiser {
         self.fix(&mut plan.steps, steps);
         self.rows = Some(form);
         if self.overwrites {
-            tiling.unrolling = Unrolling { batch, rows, fit };
+            tiling.unrolling = Unrolling {
+                batch,
+                spans: form.exact_steps,
+                rows,
+                fit,
+            };
         }
     }
 }

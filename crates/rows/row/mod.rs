@@ -41,7 +41,7 @@ pub use scalars::{Indices, Scalars};
 pub use sections::{PerSection, Sections};
 pub use shape::{Domain, Row, Shape, Slabs};
 pub use span::{FRINGE_THREADS, MAX_BATCH, Span};
-pub use spans::Spans;
+pub use spans::{Registers, Spans};
 pub use stash::{Held, Room, ScalarStash, Stash, Taken};
 pub use strided::{Alternating, Strided};
 pub use strips::Strips;

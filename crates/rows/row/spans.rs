@@ -19,10 +19,27 @@ pub struct Spans<T> {
     pub(super) column_step: i32,
     pub(super) steps: u32,
     pub(super) batch: u32,
+    /// Whether the entry has fixed their number, so that each step is code of its own.
+    pub(super) is_unrolled: bool,
     /// The width of the row.
     pub(super) columns: u32,
     /// This thread's place among those that take the fringe. Most lie beyond it.
     pub(super) place: u32,
+}
+
+/// What [`Spans::keep`] has read: for each packed span, and then for the fringe.
+pub struct Registers<T, const N: usize>([[Vector<T>; N]; MAX_BATCH + 1]);
+
+impl<T: Float, const N: usize> Registers<T, N> {
+    /// Those of one span, if any were kept.
+    #[inline(always)]
+    pub fn get(&self, spans: Spans<T>, span: Span<T>) -> Option<[Vector<T>; N]> {
+        match (spans.is_unrolled, span.is_scattered()) {
+            (false, _) => None,
+            (true, true) => Some(self.0[MAX_BATCH]),
+            (true, false) => Some(self.0[(span.slot_offset / SLOT_STEP) as usize % MAX_BATCH]),
+        }
+    }
 }
 
 impl<T: Float> Spans<T> {
@@ -49,6 +66,29 @@ impl<T: Float> Spans<T> {
             "the thread has another number of spans"
         );
         array::from_fn(|step| self.nth(step as u32))
+    }
+
+    /// In an entry that has fixed the number of spans, reads them all now. Any other keeps nothing.
+    #[inline(always)]
+    pub fn keep<const N: usize>(self, read: impl Fn(Span<T>) -> [Vector<T>; N]) -> Registers<T, N> {
+        let mut values = [[Vector::splat(0.0); N]; MAX_BATCH + 1];
+        if self.is_unrolled {
+            if let Some(span) = self.fringe() {
+                values[MAX_BATCH] = read(span);
+            }
+            #[allow(
+                clippy::needless_range_loop,
+                reason = "an iterator would keep the array in memory"
+            )]
+            for step in 0..MAX_BATCH {
+                if step < self.batch as usize {
+                    // The compiler would otherwise leave their arithmetic until after the reduction.
+                    let now = |value: f32| f32::from_bits(unhoisted(value.to_bits()));
+                    values[step] = read(self.nth(step as u32)).map(|it| it.map(now));
+                }
+            }
+        }
+        Registers(values)
     }
 
     /// Whether the row may have a fringe. It is the same for every thread.

@@ -147,6 +147,11 @@ impl Held {
         self.line.is_present()
     }
 
+    /// If not, every read goes to device memory.
+    pub fn is_on_chip(&self) -> bool {
+        self.on_chip
+    }
+
     /// Lanes outside the row are 0, and so is an absent operand.
     pub fn read<T: Float>(&self, span: Span<T>) -> Vector<T> {
         if !self.is_present() {
@@ -215,6 +220,7 @@ impl<T: Float> Taken<T> {
 /// Only a team's first thread in each warp copies it. Copies from one address are served one by one.
 pub struct ScalarStash {
     source: Scalars,
+    on_chip: bool,
     first_slot: u32,
     /// From that thread's lane to this one's.
     distance: u32,
@@ -224,6 +230,7 @@ impl ScalarStash {
     pub fn new(team: &Team, source: Scalars) -> Self {
         Self {
             source,
+            on_chip: team.tiling.plan.on_chip,
             first_slot: team.allocate_staged(source.is_present().into()) - closing_up(1),
             distance: thread::thread_idx_x() % WARP_SIZE,
         }
@@ -234,7 +241,7 @@ impl ScalarStash {
     }
 
     pub fn fetch(&self, row: Row) {
-        if let Some(address) = self.own_address(row) {
+        if let Some(address) = self.own_address(row.only_if(self.on_chip)) {
             // SAFETY: the slot is this thread's, and the row has a value.
             unsafe { copy::start_word(self.first_slot + row.stage_offset, address, true) }
         }
@@ -242,8 +249,8 @@ impl ScalarStash {
 
     /// 0 if there is no such value. The whole warp calls this.
     pub fn get(&self, row: Row) -> f32 {
-        if !self.source.is_present() {
-            return 0.0;
+        if !self.source.is_present() || !self.on_chip {
+            return self.source.get(row).unwrap_or(0.0);
         }
         let own = self.own_address(row).map_or(0, |_| {
             // SAFETY: the slot is this thread's.

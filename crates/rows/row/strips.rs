@@ -21,6 +21,8 @@ pub struct Strips {
 impl Strips {
     /// The rows that a thread asks for before it waits for the first.
     pub const ROWS_IN_FLIGHT: u32 = 4;
+    /// The columns that a thread takes in partial sums that are not aligned. It has more rows in flight.
+    pub const PARTIAL_LANES: usize = 2;
     /// The columns that a thread takes in rows that are not aligned. Each is a load of its own.
     pub const SCATTERED_LANES: usize = 4;
 
@@ -67,6 +69,7 @@ impl Strips {
                 self.sum_down(
                     &totals,
                     span,
+                    Self::ROWS_IN_FLIGHT,
                     outputs,
                     #[inline(always)]
                     |row, span| terms(row, span),
@@ -95,7 +98,12 @@ impl Strips {
     /// Adds up what the clusters of an earlier kernel left. A block takes one of the two sums, to stay
     /// small enough to share a multiprocessor with the kernel before it and the one after it.
     pub fn sum_partials<T: Float>(&self, partials: [Partials; 2], outputs: [PerColumn; 2]) {
-        let (totals, lanes) = (Totals::alone(self.across), T::LANES as u32);
+        let totals = Totals::alone(self.across);
+        let lanes = if self.aligned {
+            T::LANES
+        } else {
+            Self::PARTIAL_LANES
+        } as u32;
         let (columns, width) = (self.domain.columns_of::<T>(), lanes * self.across);
         let strips = columns.saturating_add(width - 1) >> width.trailing_zeros();
         grid::launch_dependents();
@@ -110,14 +118,16 @@ impl Strips {
             };
             let terms = |row, span| [partials.0.stored_as(Format::Wide).line(row).load(span)];
             let (left, place) = (strip * width, totals.place_in_team());
-            let sum = |span| self.sum_down::<T, 1>(&totals, span, [output], terms);
+            // The multiprocessors are often a few over a power of two, and one more row saves a round.
+            let in_flight = Self::ROWS_IN_FLIGHT * 8 / lanes + 1;
+            let sum = |span| self.sum_down::<T, 1>(&totals, span, in_flight, [output], terms);
             match self.aligned {
                 true => sum(Span::packed((left + place * lanes) as i32, columns)),
                 // Neighbouring threads take neighbouring columns, so that a warp's loads coalesce.
                 false => sum(Span::scattered(
                     (left + place) as i32,
                     columns,
-                    T::LANES,
+                    Self::PARTIAL_LANES,
                     self.across,
                 )),
             }
@@ -131,17 +141,19 @@ impl Strips {
         &self,
         totals: &Totals,
         span: Span<T>,
+        in_flight: u32,
         outputs: [PerColumn; N],
         terms: impl Fn(Row, Span<T>) -> [Vector<T>; N],
     ) {
         let own = self.sum_own_rows(
             totals,
+            in_flight,
             #[inline(always)]
             |row| terms(row, span),
         );
         for index in 0..N {
             if outputs[index].is_present()
-                && let Some([total]) = totals.merge([span.masked(own[index], 0.0)])
+                && let Some(total) = totals.merge_quickly(span.masked(own[index], 0.0))
             {
                 outputs[index].line().store(span, total);
             }
@@ -152,12 +164,13 @@ impl Strips {
     fn sum_own_rows<T: Float, const N: usize>(
         &self,
         totals: &Totals,
+        in_flight: u32,
         terms: impl Fn(Row) -> [Vector<T>; N],
     ) -> [Vector<T>; N] {
         let (mut sums, rows) = ([Vector::splat(0.0); N], self.domain.rows());
         let mut index = totals.team;
         while index < rows {
-            for _ in 0..Self::ROWS_IN_FLIGHT {
+            for _ in 0..in_flight {
                 // Reading the last row again, where a branch would skip it, lets the loads overlap.
                 let terms = terms(self.domain.row(index.min(rows - 1)));
                 let counted =

@@ -18,6 +18,7 @@ pub struct Team {
     pub(super) tiling: Tiling,
     reducer: Reducer,
     pub(super) sections: Option<Sections>,
+    is_reversed: bool,
     /// The slots of a thread that are in use: in each stage, and after the stages.
     staged: Cell<u32>,
     kept: Cell<u32>,
@@ -28,13 +29,26 @@ impl Team {
         // SAFETY: whoever made the tiling vouches for the grid, and nothing can have changed it.
         unsafe { thread::assume_block_dim_x(tiling.plan.threads) };
         grid::launch_dependents();
+        // SAFETY: as above, and a plan's shared memory starts with this scratch.
+        let mut reducer = unsafe { Reducer::new(tiling.plan.cluster) };
+        reducer.is_hurried =
+            tiling.unrolling.spans && tiling.unrolling.rows && !tiling.plan.on_chip;
         Self {
             tiling,
-            // SAFETY: as above, and a plan's shared memory starts with this scratch.
-            reducer: unsafe { Reducer::new(tiling.plan.cluster) },
+            reducer,
             sections: None,
+            is_reversed: false,
             staged: Cell::new(0),
             kept: Cell::new(0),
+        }
+    }
+
+    /// One that starts with the rows that a forward read last, which may still be in L2. That takes an
+    /// entry for one turn, and a body that does not [look ahead](Self::look_ahead).
+    pub fn last_rows_first(tiling: Tiling) -> Self {
+        Self {
+            is_reversed: tiling.unrolling.rows,
+            ..Self::new(tiling)
         }
     }
 
@@ -103,7 +117,9 @@ impl Team {
                 copy::commit();
                 (fetched, fetch_stage) = (fetched + 1, next_stage(fetch_stage));
             }
-            copy::wait(stages - 1);
+            if self.tiling.plan.on_chip {
+                copy::wait(stages - 1);
+            }
             let due = mem::replace(&mut upcoming, scalars(self.row(turn + 1)));
             visit(
                 Row {
@@ -175,6 +191,7 @@ impl Team {
             column_step: (thread::block_dim_x() * lanes) as i32,
             steps: plan.steps,
             batch: self.tiling.unrolling.batch,
+            is_unrolled: self.tiling.unrolling.spans,
             columns,
             place,
         }
@@ -246,9 +263,13 @@ impl Team {
         if let Some(sections) = self.sections {
             return sections.row_of_turn(turn, team);
         }
+        let cluster = match self.is_reversed {
+            true => clusters - 1 - cluster::index(),
+            false => cluster::index(),
+        };
         let first = match self.tiling.plan.interleaved {
-            true => team * clusters + cluster::index(),
-            false => cluster::index() * teams + team,
+            true => team * clusters + cluster,
+            false => cluster * teams + team,
         };
         first + turn * clusters * teams
     }

@@ -90,6 +90,8 @@ pub struct TilingPlan {
 pub(super) struct Unrolling {
     /// The spans in one turn of a loop over a row. It divides `steps`.
     pub(super) batch: u32,
+    /// Whether a thread has just one batch.
+    pub(super) spans: bool,
     /// Whether the loop over rows is gone.
     pub(super) rows: bool,
     /// What it takes for granted of a ragged row.
@@ -99,6 +101,7 @@ pub(super) struct Unrolling {
 impl Unrolling {
     pub const NONE: Self = Self {
         batch: 1,
+        spans: false,
         rows: false,
         fit: Fit::Unknown,
     };

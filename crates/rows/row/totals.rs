@@ -11,7 +11,7 @@ use crate::{
     vector::Vector,
 };
 use core::array;
-use rowfuse_device::{hint::unhoisted, shared, thread};
+use rowfuse_device::{WARP_SIZE, hint::unhoisted, shared, thread, warp::warp_shuffle_xor};
 
 /// Room in shared memory for some vectors of f32 from each thread.
 pub(super) struct Totals {
@@ -90,6 +90,18 @@ impl Totals {
         // The slots may be used again after this.
         thread::sync_threads();
         (team == 0).then_some(sums)
+    }
+
+    /// The same for one vector, by shuffles within a warp. A kernel that keeps sums has no registers for that.
+    pub fn merge_quickly<T: Float>(&self, mut sum: Vector<T>) -> Option<Vector<T>> {
+        let mut warps = Self { ..*self };
+        while warps.threads < WARP_SIZE {
+            sum = sum.map(|own| own + warp_shuffle_xor(own, warps.threads));
+            (warps.team, warps.teams) = (warps.team / 2, warps.teams / 2);
+            warps.threads *= 2;
+        }
+        let [total] = warps.merge([sum])?;
+        (self.team == 0).then_some(total)
     }
 
     fn publish<T: Float, const N: usize>(&self, sums: [Vector<T>; N]) {

@@ -36,11 +36,11 @@ unsafe impl Kernels for NormBackward {
         let mut profile = Profile::default();
         (profile.keeps_spans, profile.registers) = (Keeps::Always, 128);
         profile.staged_scalars = 1 + u32::from(self.mean.is_some());
-        let threads = [2, 3, 4].map(|steps| {
-            let (views, partials) = (&survey.views, [Partials::ABSENT; 2]);
-            let args = |tiling| self.args(views, tiling, views.no_strips(), partials);
-            survey.threads_with_steps(self.summing_entries(steps), steps, args)
-        });
+        let (views, partials) = (&survey.views, [Partials::ABSENT; 2]);
+        let args = |tiling| self.args(views, tiling, views.no_strips(), partials);
+        profile.holds_in_registers = survey.holds_in_registers(self.dx_entries(), args);
+        let threads = [2, 3, 4]
+            .map(|steps| survey.threads_with_steps(self.summing_entries(steps), steps, args));
         let count = self.sum_count() as u32;
         profile.side_work = SideWork::ColumnSums { count, threads };
         profile
@@ -76,10 +76,9 @@ unsafe impl Kernels for NormBackward {
                     launch.strips_over_rows(&main, outputs),
                     partials,
                 );
-                let entries = match (self.norm, placement.fused) {
-                    (_, true) => self.summing_entries(placement.tiling.steps),
-                    (Norm::Rms, false) => &entries::RMS_DX,
-                    (Norm::Layer, false) => &entries::LAYER_DX,
+                let entries = match placement.fused {
+                    true => self.summing_entries(placement.tiling.steps),
+                    false => self.dx_entries(),
                 };
                 launch.on_grid(entries, &main.grid, args)?;
             }
@@ -103,6 +102,13 @@ impl NormBackward {
 
     fn sum_count(&self) -> usize {
         self.outputs().iter().flatten().count()
+    }
+
+    fn dx_entries(&self) -> &'static Entries<Args> {
+        match self.norm {
+            Norm::Rms => &entries::RMS_DX,
+            Norm::Layer => &entries::LAYER_DX,
+        }
     }
 
     fn summing_entries(&self, steps: u32) -> &'static Entries<Args> {

@@ -41,16 +41,19 @@ unsafe impl Kernels for NormForward {
     }
 
     fn profile(&self, survey: &Survey) -> Profile {
-        let form = |schedule, transposes| {
-            let args = |tiling| self.args(&survey.views, tiling, schedule, transposes);
-            survey.form_for_one_turn(self.entries(schedule), args)
+        let form = |transposes| {
+            let args = |tiling| self.args(&survey.views, tiling, Schedule::Tiled, transposes);
+            survey.form_for_one_turn(self.entries(Schedule::Tiled), args)
         };
         let is_light = self.norm == Norm::Rms && !self.y.dtype.is_fp8();
         let mut profile = Profile::of(if is_light { Work::Light } else { Work::Heavy });
         (profile.keeps_spans, profile.can_gather) = (Keeps::WhenPersistent, true);
-        profile.has_one_turn_entry =
-            form(Schedule::Persistent, false).is_some_and(RowForm::is_one_turn);
-        profile.has_narrow_entry = form(Schedule::Tiled, false).is_some_and(RowForm::is_narrow);
+        profile.looks_ahead = !self.y.dtype.is_fp8();
+        profile.holds_in_registers = survey
+            .holds_in_registers(self.entries(Schedule::Persistent), |tiling| {
+                self.args(&survey.views, tiling, Schedule::Persistent, false)
+            });
+        profile.has_narrow_entry = form(false).is_some_and(RowForm::is_narrow);
         // Those depend on the rows' alignment, and an invariant plan must not.
         profile.batches = [2, 3, 4].map(|batch| {
             let args = |tiling| self.args(&survey.views, tiling, Schedule::Tiled, false);
@@ -67,7 +70,7 @@ unsafe impl Kernels for NormForward {
             let is_fusable = matches!(schedule, Schedule::Auto | Schedule::Tiled)
                 && (sm_margin, batch_invariant) == (0, false)
                 && self.transposes_whole_sectors()
-                && form(Schedule::Tiled, true).is_some();
+                && form(true).is_some();
             profile.side_work = SideWork::Transpose { is_fusable };
         }
         profile

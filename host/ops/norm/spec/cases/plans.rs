@@ -3,7 +3,7 @@
 use crate::{
     DType::*,
     Norm::*,
-    Schedule::Auto,
+    Schedule::{Auto, Persistent},
     ops::norm::spec::{backward, forward},
     spec::{ALIGNED, Case, FLOATS, PlanChoice::*, RAGGED, Size, Table},
 };
@@ -15,6 +15,7 @@ pub fn add(table: &mut Table) {
     rows_past_the_end(table);
     wide_grids(table);
     three_steps(table);
+    in_registers(table);
     for dtype in [F16, Bf16] {
         let case = Case::new(forward(Layer), dtype, 5, ALIGNED).with(&["weight"]);
         table.add(
@@ -33,6 +34,26 @@ fn three_steps(table: &mut Table) {
         ] {
             let case = make(forward(Layer), Bf16, 37, columns).set(|it| it.plan = Steps(steps));
             table.add(Size::Small, group, case);
+        }
+    }
+}
+
+fn in_registers(table: &mut Table) {
+    for dtype in [F16, Bf16] {
+        let usual = |kind, columns| Case::usual(kind, dtype, 5, columns);
+        let once = |columns| usual(forward(Rms), columns).scheduled(Persistent);
+        let summed = once(ALIGNED).with(&["residual", "sum"]);
+        let cases = [
+            ("aligned", once(ALIGNED)),
+            ("ragged", once(RAGGED).in_place("y", "x")),
+            ("residual", summed.in_place("sum", "residual")),
+            ("ragged", usual(backward(Rms), RAGGED)),
+        ];
+        for (name, case) in cases {
+            for steps in [1, 2] {
+                let case = case.clone().set(|it| it.plan = InRegisters(steps));
+                table.add(Size::Small, &format!("common/held-{name}"), case);
+            }
         }
     }
 }
