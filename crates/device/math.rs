@@ -94,6 +94,22 @@ pub fn max_bf16_pairs(one: u32, other: u32) -> u32 {
     )
 }
 
+/// The lesser of each two f16 in two words. It skips NaN.
+pub fn min_f16_pairs(one: u32, other: u32) -> u32 {
+    either!(
+        gpu: compute!("min.f16x2 {}, {}, {};" -> reg32, reg32 one, reg32 other),
+        host: larger_halves(one, other, |bits| -crate::convert::f16_to_f32(bits)),
+    )
+}
+
+/// The same for bf16.
+pub fn min_bf16_pairs(one: u32, other: u32) -> u32 {
+    either!(
+        gpu: compute!("min.bf16x2 {}, {}, {};" -> reg32, reg32 one, reg32 other),
+        host: larger_halves(one, other, |bits| -f32::from_bits(u32::from(bits) << 16)),
+    )
+}
+
 #[cfg(not(target_arch = "nvptx64"))]
 fn larger_halves(one: u32, other: u32, value: impl Fn(u16) -> f32) -> u32 {
     bytemuck::cast([0, 16].map(|shift| {

@@ -31,6 +31,9 @@ pub trait Float: Element {
     /// The larger value at each place of two words. It skips NaN.
     fn larger(one: u32, other: u32) -> u32;
 
+    /// The same for the lesser.
+    fn lesser(one: u32, other: u32) -> u32;
+
     /// The value at place `index` of a word.
     fn unpack(word: u32, index: usize) -> f32;
 }
@@ -72,6 +75,10 @@ impl Float for F32 {
         f32::from_bits(one).max(f32::from_bits(other)).to_bits()
     }
 
+    fn lesser(one: u32, other: u32) -> u32 {
+        f32::from_bits(one).min(f32::from_bits(other)).to_bits()
+    }
+
     fn unpack(word: u32, _: usize) -> f32 {
         f32::from_bits(word)
     }
@@ -93,6 +100,10 @@ impl Float for F16 {
         math::max_f16_pairs(one, other)
     }
 
+    fn lesser(one: u32, other: u32) -> u32 {
+        math::min_f16_pairs(one, other)
+    }
+
     fn unpack(word: u32, index: usize) -> f32 {
         convert::f16_to_f32((word >> (16 * index)) as u16)
     }
@@ -112,6 +123,10 @@ impl Float for Bf16 {
 
     fn larger(one: u32, other: u32) -> u32 {
         math::max_bf16_pairs(one, other)
+    }
+
+    fn lesser(one: u32, other: u32) -> u32 {
+        math::min_bf16_pairs(one, other)
     }
 
     /// A bf16 is the upper half of an f32.

@@ -14,7 +14,7 @@ pub use element::{Float, Precision};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use entries::{Entries, Entry};
 pub use row::*;
-pub use softcap::{Capping, Softcap, Terms};
+pub use softcap::{Capping, Gain, Softcap, Terms};
 pub use specialise::{Form, Specialiser};
 pub use vector::Vector;
 

@@ -1,32 +1,24 @@
 //! The softcap of logits: `cap * tanh(logit / cap)`.
 
 use crate::{Float, Precision, Specialiser, Vector, softmax::exp};
-use core::{
-    array,
-    f32::consts::{LN_2, LOG2_E},
-};
-use rowfuse_device::{hint, math};
+use core::f32::consts::{LN_2, LOG2_E};
+use rowfuse_device::{hint, math, warp};
 
 /// Up to here, the quick formulas are within 5e-5 of the true logit.
 const LARGEST_QUICK_CAP: f32 = 64.0;
-/// Under this cap, the polynomial's coefficients could overflow.
+/// Under this cap, the coefficients of the near formula could overflow.
 const LEAST_NEAR_CAP: f32 = 0.01;
-/// `tanh(x) / x` as a polynomial of x², for x up to 1. It leaves tanh an error of 3.3e-7.
-const NEAR: [f32; 6] = [
-    -0.002_983_052_4,
-    0.016_532_748,
-    -0.051_425_3,
-    0.132_756_14,
-    -0.333_286_7,
-    1.0,
-];
+/// Up to this x, `tanh(x) / x` is `a + b u + c / u`, where u is `x² + POLE`. That leaves tanh an error of 1.6e-7.
+const NEAR: f32 = 1.1;
+const POLE: f32 = 2.47445;
+const NEAR_COEFFICIENTS: [f32; 3] = [0.192_785_28, -0.003_548_723_8, 2.019_138];
 
 /// How a cap is computed. The GPU's own tanh has only 11 good bits, and the cap multiplies its error.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
 pub enum Capping {
     None,
-    /// From an exponential or a polynomial, whose absolute errors are far below the step of a 16-bit logit.
+    /// From an exponential or a rational function, whose absolute errors are far below the step of a 16-bit logit.
     Quick,
     /// With a series near 0, where that formula cancels.
     Exact,
@@ -38,9 +30,12 @@ pub struct Softcap {
     capping: Capping,
     cap: f32,
     inverse: f32,
-    /// `NEAR` to base 2 and for a logit's own square, and the largest such square.
-    near: [f32; 6],
+    /// The near formula to base 2 and for a logit itself, and its largest u.
+    pole: f32,
+    near: [f32; 3],
     largest_near: f32,
+    /// Whether the entry has passes of their own for logits that are all near.
+    has_near_passes: bool,
 }
 
 /// The compiler drops the fields that are not used.
@@ -53,6 +48,15 @@ pub struct Terms<T> {
     pub sloped: Vector<T>,
 }
 
+/// A factor of [`Terms::sloped`], made ready for one base. The default is 0.
+#[derive(Clone, Copy, Default)]
+pub struct Gain {
+    value: f32,
+    /// Its product with the slope is this quadratic of a near logit's power relative to `centre`.
+    near: [f32; 3],
+    centre: f32,
+}
+
 impl Softcap {
     #[inline]
     pub fn new(cap: Option<f32>, precision: Precision) -> Self {
@@ -62,18 +66,19 @@ impl Softcap {
             Some(_) => Capping::Exact,
         };
         let cap = cap.unwrap_or(1.0);
+        let ([a, b, c], square) = (NEAR_COEFFICIENTS.map(|it| it * LOG2_E), cap * cap);
         Self {
             capping,
             cap,
             inverse: 1.0 / cap,
-            near: array::from_fn(|at| {
-                (at + 1..NEAR.len()).fold(NEAR[at] * LOG2_E, |it, _| it / (cap * cap))
-            }),
+            pole: POLE * square,
+            near: [a, b / square, c * square],
             largest_near: if cap < LEAST_NEAR_CAP {
                 -1.0
             } else {
-                cap * cap
+                (NEAR * NEAR + POLE) * square
             },
+            has_near_passes: false,
         }
     }
 
@@ -83,6 +88,16 @@ impl Softcap {
 
     fn is_quick(self) -> bool {
         self.capping == Capping::Quick
+    }
+
+    /// Whether it is worth asking [`Self::are_near`].
+    pub fn has_near_passes(self) -> bool {
+        self.has_near_passes
+    }
+
+    /// Whether no logit of the warp needs the far formula. Each thread brings its largest magnitude.
+    pub fn are_near(self, magnitude: f32) -> bool {
+        warp::warp_vote_all(math::fma(magnitude, magnitude, self.pole) <= self.largest_near)
     }
 
     pub fn apply<T: Float>(self, logits: Vector<T>) -> Vector<T> {
@@ -116,30 +131,54 @@ impl Softcap {
         Vector::from_fn(|lane| shared(lane) * sums.lane(lane ^ 1))
     }
 
-    /// What a softmax that is relative to `base` makes of the logits.
+    /// For [`Self::terms`] with the same `base`.
+    pub fn gain(self, value: f32, base: f32) -> Gain {
+        // The quadratic would cancel around a base beyond the cap.
+        let (centre, unit) = (base.min(self.cap), LN_2 * self.inverse);
+        let (factor, tanh) = (value * exp(centre - base), centre * self.inverse);
+        let slope = [
+            -unit * unit,
+            -2.0 * tanh * unit,
+            math::fma(-tanh, tanh, 1.0),
+        ];
+        // The compiler would otherwise work them out again for each span.
+        let near = slope.map(|it| f32::from_bits(hint::unhoisted((it * factor).to_bits())));
+        Gain {
+            value,
+            near,
+            centre,
+        }
+    }
+
+    /// What a softmax that is relative to `base` makes of the logits. To know that they `are_near`
+    /// spares a test, and changes no bit.
     #[inline(always)]
-    pub fn terms<T: Float>(self, logits: Vector<T>, base: f32, gain: f32) -> Terms<T> {
+    pub fn terms<T: Float>(
+        self,
+        logits: Vector<T>,
+        base: f32,
+        gain: Gain,
+        are_near: bool,
+    ) -> Terms<T> {
         if !self.is_quick() {
             let capped = self.apply(logits);
             let terms = (capped - base).map(exp);
             return Terms {
                 capped,
                 terms,
-                sloped: self.backward(capped, terms) * gain,
+                sloped: self.backward(capped, terms) * gain.value,
             };
         }
-        // Most logits are within the cap, and there tanh needs none of the units for special functions.
-        let squares = logits * logits;
-        if squares.max() <= self.largest_near {
-            let factors = squares.map(|square| math::polynomial(self.near, square));
-            let (powers, unit) = (logits * factors, LN_2 * self.inverse);
-            let terms = logits
-                .mul_add(factors, Vector::splat(-base * LOG2_E))
-                .map(math::exp2);
+        // Most logits are within the cap, and there tanh needs one special function in place of two.
+        let (squares, [a, b, c]) = (logits.mul_add(logits, Vector::splat(self.pole)), self.near);
+        if are_near || squares.max() <= self.largest_near {
+            let factors = squares.map(|u| math::fma(c, math::reciprocal(u), math::fma(b, u, a)));
+            let powers = |base: f32| logits.mul_add(factors, Vector::splat(-base * LOG2_E));
             return Terms {
-                capped: powers * LN_2,
-                terms,
-                sloped: terms * powers.map(|it| math::fma(it * it, -unit * unit * gain, gain)),
+                capped: logits * factors * LN_2,
+                terms: powers(base).map(math::exp2),
+                sloped: powers(gain.centre)
+                    .map(|it| math::exp2(it) * math::polynomial(gain.near, it)),
             };
         }
         hint::rarely();
@@ -147,7 +186,7 @@ impl Softcap {
         let level = math::fma(-base, LOG2_E, scale);
         let terms = reciprocals.map(|it| math::exp2(math::fma(-2.0 * scale, it, level)));
         // A slope is `4 r (1 - r)` of the reciprocal.
-        let sloped = terms * reciprocals.map(|it| 4.0 * gain * math::fma(-it, it, it));
+        let sloped = terms * reciprocals.map(|it| 4.0 * gain.value * math::fma(-it, it, it));
         let capped = reciprocals.map(|it| self.capped(it));
         Terms {
             capped,
@@ -175,5 +214,9 @@ impl Specialiser {
     #[inline(always)]
     pub fn capping(&mut self, softcap: &mut Softcap, capping: Option<Capping>) {
         self.fix_some(&mut softcap.capping, capping);
+        self.ignore(
+            &mut softcap.has_near_passes,
+            capping == Some(Capping::Quick),
+        );
     }
 }

@@ -7,7 +7,7 @@ use rowfuse_rows::{
 
 entries! {
     pub static CROSS_ENTROPY: rows::Args = rows::forward::<T> => {
-        cross_entropy_x4: [F16, Bf16] = bare().aligned().one_turn().batch(4).gradient(Native).unsharded();
+        cross_entropy_x4: [F16, Bf16] registers [64, 48] = bare().aligned().one_turn().batch(4).gradient(Native).unsharded();
         cross_entropy_alone_wide_x4: [F32] registers [72, 72] = bare().aligned().off_chip().one_turn().batch(4).gradient(Absent);
         cross_entropy_alone_x4: [F16, Bf16] = bare().aligned().off_chip().one_turn().batch(4).gradient(Absent);
         cross_entropy_alone_ragged_x4: [F16, Bf16] registers [80, 80] = bare().unaligned().off_chip().one_turn().batch(4).gradient(Absent);

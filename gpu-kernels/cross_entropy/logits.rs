@@ -1,12 +1,12 @@
 //! A row of logits, and the passes over it.
 
 use super::{
-    definition::Target,
+    definition::{Slopes, Target},
     part::{AroundTarget, Part},
     rows::Args,
 };
 use rowfuse_rows::{
-    Float, Held, Loaded, Row, Source, Span, Spans, Taken, Team, Terms, Vector,
+    Float, Gain, Held, Loaded, Row, Source, Span, Spans, Taken, Team, Terms, Vector,
     reduce::Sum,
     softmax::{Picked, exp},
 };
@@ -44,6 +44,8 @@ pub struct Logits<'a, T> {
     spans: Spans<T>,
     pub target: Target,
     pub denominator: Loaded,
+    /// Whether the warp's logits are known to be near the softcap's centre.
+    are_near: bool,
 }
 
 impl<'a, T: Float> Logits<'a, T> {
@@ -62,35 +64,61 @@ impl<'a, T: Float> Logits<'a, T> {
             spans,
             target,
             denominator: scalars.denominator,
+            are_near: false,
         }
     }
 
     #[inline(always)]
     fn terms(&self, logits: Taken<T>, base: f32) -> Terms<T> {
-        self.args.definition.softcap.terms(logits.open(), base, 1.0)
+        self.args
+            .definition
+            .softcap
+            .terms(logits.open(), base, Gain::default(), false)
     }
 
     /// This thread's part of the row.
     #[inline(always)]
-    pub fn measure(&self) -> Part {
-        let (definition, column) = (&self.args.definition, self.target.column());
-        let part = self.held.fold_under_max(
-            self.spans,
-            Part::EMPTY,
-            |part, largest| {
-                part.under((part.softmax.max).max(definition.softcap.apply_to::<T>(largest)))
-            },
-            #[inline(always)]
-            |part, span, logits| {
-                part.add(
-                    definition,
-                    span,
-                    column,
-                    self.terms(logits, part.softmax.max),
-                )
-            },
-        );
+    pub fn measure(&mut self) -> Part {
+        let softcap = self.args.definition.softcap;
+        let raise = |part: Part, largest| {
+            part.under((part.softmax.max).max(softcap.apply_to::<T>(largest)))
+        };
+        let part = if softcap.has_near_passes() && self.held.is_on_chip() {
+            let peak = self.held.peak(self.spans);
+            let part = raise(Part::EMPTY, peak.value());
+            self.are_near = softcap.are_near(peak.magnitude());
+            match self.are_near {
+                true => self.add_spans::<true>(part),
+                false => self.add_spans::<false>(part),
+            }
+        } else {
+            self.held.fold_under_max(
+                self.spans,
+                Part::EMPTY,
+                raise,
+                #[inline(always)]
+                |part, span, logits| self.add(part, span, logits, false),
+            )
+        };
         part.with(self.around_target(part.softmax.max))
+    }
+
+    #[inline(always)]
+    fn add_spans<const ARE_NEAR: bool>(&self, part: Part) -> Part {
+        self.spans.fold_with(
+            |span| self.held.take(span),
+            part,
+            #[inline(always)]
+            |part, span, logits| self.add(part, span, logits, ARE_NEAR),
+        )
+    }
+
+    #[inline(always)]
+    fn add(&self, part: Part, span: Span<T>, logits: Taken<T>, are_near: bool) -> Part {
+        let definition = &self.args.definition;
+        let terms =
+            (definition.softcap).terms(logits.open(), part.softmax.max, Gain::default(), are_near);
+        part.add(definition, span, self.target.column(), terms)
     }
 
     /// An f32 cannot hold both a large maximum and the logarithm of the sum, so that is taken again.
@@ -163,6 +191,23 @@ impl<'a, T: Float> Logits<'a, T> {
                 softcap.backward(logit, gradient).lane(0)
             },
         );
+        match self.are_near {
+            true => self.store_spans::<true>(softmax.max, slopes),
+            false => self.store_spans::<false>(softmax.max, slopes),
+        }
+        // One more store costs less than looking for the target in every span.
+        if let Some(gradient) = at_target {
+            self.spans.at(column, |span| {
+                line.store(span.narrowed_to(column), Vector::splat(gradient))
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn store_spans<const ARE_NEAR: bool>(&self, max: f32, slopes: Slopes) {
+        let (definition, line) = (&self.args.definition, self.args.gradient.line(self.row));
+        let softcap = definition.softcap;
+        let gain = softcap.gain(slopes.on_term, max);
         self.spans.for_each_with(
             |span| self.held.take(span),
             #[inline(always)]
@@ -171,9 +216,9 @@ impl<'a, T: Float> Logits<'a, T> {
                     capped,
                     terms,
                     sloped,
-                } = softcap.terms(logits.open(), softmax.max, slopes.on_term);
+                } = softcap.terms(logits.open(), max, gain, ARE_NEAR);
                 // The two may cancel, so they must share the slope and its error.
-                let gradient = if is_smoothed {
+                let gradient = if definition.smoothing != 0.0 {
                     let level = definition.level(span, slopes.on_weight);
                     softcap.backward(capped, terms.mul_add(Vector::splat(slopes.on_term), level))
                 } else {
@@ -182,11 +227,5 @@ impl<'a, T: Float> Logits<'a, T> {
                 line.store(span, gradient);
             },
         );
-        // One more store costs less than looking for the target in every span.
-        if let Some(gradient) = at_target {
-            self.spans.at(column, |span| {
-                line.store(span.narrowed_to(column), Vector::splat(gradient))
-            });
-        }
     }
 }

@@ -36,7 +36,8 @@ pub struct Args {
 pub fn forward<T: Float>(args: &Args) {
     let team = Team::new(args.tiling);
     let stash = Stash::new(&team, args.logits);
-    let spans = |row| team.spans::<T>(args.logits.line(row)).of(row);
+    // A row that does not exist reads as 0 and stores nothing, so no span need ask whether it does.
+    let spans = |row| team.spans::<T>(args.logits.line(row));
     team.start(|row| stash.prefetch(spans(row), row));
 
     let fetch = |row| stash.fetch(spans(row), row);
@@ -46,7 +47,9 @@ pub fn forward<T: Float>(args: &Args) {
         scalars,
         #[inline(always)]
         |row, scalars| {
-            let logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
+            // Any earlier, it would hold up the team's own row.
+            team.look_ahead(|row| stash.prefetch(spans(row), row));
+            let mut logits = Logits::new(args, row, stash.at(row), spans(row), &scalars);
             let part = logits.measure();
             let softmax = team.combine(part.softmax);
             let spread = part.spread(&team, &args.definition, softmax.max);
@@ -60,7 +63,7 @@ pub fn forward<T: Float>(args: &Args) {
 
 /// The gradient alone.
 pub fn backward<T: Float>(args: &Args) {
-    let team = Team::new(args.tiling);
+    let team = Team::last_rows_first(args.tiling);
     let stash = Stash::new(&team, args.logits);
     let spans = |row| team.spans::<T>(args.logits.line(row)).of(row);
     // One that may have nothing to do reads nothing ahead.

@@ -4,34 +4,65 @@ use super::{Held, MAX_BATCH, Span, Spans, Taken};
 use crate::{Float, Vector};
 use core::{array, hint::select_unpredictable, marker::PhantomData};
 
-/// The largest of some elements, as they are stored: one for each place in a word. It skips NaN.
+/// The extremes of some elements, as they are stored: one for each place in a word. It skips NaN.
 #[derive(Clone, Copy)]
-pub struct Peak<T>(u32, PhantomData<T>);
+pub struct Peak<T> {
+    largest: u32,
+    /// At most 0, which is what lanes outside the row hold. The compiler drops it unless it is used.
+    least: u32,
+    element: PhantomData<T>,
+}
 
 impl<T: Float> Peak<T> {
     /// That of no elements: minus infinity.
     pub fn none() -> Self {
-        Self(T::LOWEST, PhantomData)
+        Self {
+            largest: T::LOWEST,
+            least: 0,
+            element: PhantomData,
+        }
     }
 
     /// Takes in the lanes that lie in the row, of an operand in the element type.
     pub fn include(self, span: Span<T>, values: Taken<T>) -> Self {
-        let own = match values {
+        let (largest, least) = match values {
             Taken::Packed([a, b, c, d]) => {
                 let largest = T::larger(T::larger(a, b), T::larger(c, d));
-                select_unpredictable(span.is_whole(), largest, T::LOWEST)
+                (
+                    select_unpredictable(span.is_whole(), largest, T::LOWEST),
+                    T::lesser(T::lesser(a, b), T::lesser(c, d)),
+                )
             }
-            Taken::Open(values) => Vector::<T>::splat(span.max_of(values)).pack::<T>(0)[0],
+            Taken::Open(values) => {
+                let word = |value| Vector::<T>::splat(value).pack::<T>(0)[0];
+                (word(span.max_of(values)), word(-(values * -1.0).max()))
+            }
         };
-        Self(T::larger(self.0, own), PhantomData)
+        Self {
+            largest: T::larger(self.largest, largest),
+            least: T::lesser(self.least, least),
+            ..self
+        }
     }
 
     pub fn value(self) -> f32 {
-        T::unpack(self.0, 0).max(T::unpack(self.0, T::PER_WORD - 1))
+        T::unpack(self.largest, 0).max(T::unpack(self.largest, T::PER_WORD - 1))
+    }
+
+    /// The largest magnitude.
+    pub fn magnitude(self) -> f32 {
+        let least = T::unpack(self.least, 0).min(T::unpack(self.least, T::PER_WORD - 1));
+        self.value().max(-least)
     }
 }
 
 impl Held {
+    /// That of all of a thread's spans, in a row of the element type.
+    #[inline(always)]
+    pub fn peak<T: Float>(&self, spans: Spans<T>) -> Peak<T> {
+        spans.fold_with(|span| self.take(span), Peak::none(), Peak::include)
+    }
+
     /// Folds over a row of the element type, and tells `raise` the maximum so far before `include` sees
     /// a group of spans. That is all of a thread's on chip, and otherwise a few, whatever the entry's batch.
     #[inline(always)]

@@ -5,7 +5,7 @@ use crate::{
     DType::{self, *},
     Reduction,
     raw::{CrossEntropy, CrossEntropyBackward},
-    spec::{Case, FLOATS, Kind, Size, Table, Values},
+    spec::{Case, FLOATS, Kind, PlanChoice, Size, Table, Values},
 };
 
 const BOTH: [Kind; 2] = [FORWARD, BACKWARD];
@@ -27,6 +27,21 @@ pub fn options(table: &mut Table, kind: Kind) {
     table.add_common("capped", |dtype, classes| {
         Case::usual(kind, dtype, 5, classes).defining(|loss| loss.softcap = Some(30.0))
     });
+    // One logit decides whether the second row's warp has them all near the centre of the cap.
+    for (name, far) in [
+        ("above", 100.0),
+        ("below", -100.0),
+        ("at-the-edge", -33.0),
+        ("past-the-edge", -33.25),
+    ] {
+        for dtype in [F16, Bf16] {
+            let case = Case::usual(kind, dtype, 5, 1016)
+                .defining(|loss| loss.softcap = Some(30.0))
+                .holding("logits", Values::ending_second_row(far, 1016))
+                .set(|it| it.plan = PlanChoice::Steps(4));
+            table.add(Size::Small, &format!("common/one-logit-{name}"), case);
+        }
+    }
     // Some spans lie within it, and some do not.
     table.add_across("option/small-cap", &FLOATS, &WIDTHS, |dtype, classes| {
         Case::usual(kind, dtype, 5, classes).defining(|loss| loss.softcap = Some(3.0))
