@@ -10,7 +10,7 @@
 #
 # --own-cards leaves out f16, the later cards and the old ptxas, but for the modules that sm_89 rewrites.
 # PREFIX picks the entries whose names start with it. FOLDER holds sm_80/ and sm_90/, and is by
-# default that of a build of the checkout.
+# default that of a build of the checkout, which ROWFUSE_PTX may limit to one of them.
 set -euo pipefail
 
 # Entries that have no 16-byte load or store by design.
@@ -222,7 +222,7 @@ self_check() {
 # an example gives the dependencies the features that they have in `cargo test`, whose work is reused.
 built_modules() {
     cd "$(dirname "$0")/.."
-    ROWFUSE_PTX=all cargo build --example guide --message-format json-render-diagnostics |
+    ROWFUSE_PTX=${ROWFUSE_PTX:-all} cargo build --example guide --message-format json-render-diagnostics |
         sed -n '/"build-script-executed".*ROWFUSE_KERNEL_BUILD/s/.*"out_dir":"\([^"]*\)".*/\1/p'
 }
 
